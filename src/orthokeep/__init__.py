@@ -1,0 +1,29 @@
+"""Teach a trained PyTorch model something new without it forgetting.
+
+    memory = orthokeep.remember(model, old_loader, loss)
+    optimizer = orthokeep.protect(optimizer, model, memory)
+
+Names load on first use, so importing the package does not import torch.
+"""
+
+from typing import TYPE_CHECKING
+
+from orthokeep.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from orthokeep.errors import InputError
+    from orthokeep.memory.memory import Memory, load
+    from orthokeep.protection import protect, unprotect
+    from orthokeep.remembering import remember
+
+__all__ = ["InputError", "Memory", "load", "protect", "remember", "unprotect"]
+
+__getattr__, __dir__ = lazy_names(
+    __name__,
+    {
+        "errors": ["InputError"],
+        "memory.memory": ["Memory", "load"],
+        "protection": ["protect", "unprotect"],
+        "remembering": ["remember"],
+    },
+)

@@ -1,0 +1,29 @@
+"""The one exception that bad input raises."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from pydantic import ValidationError
+
+
+class InputError(ValueError):
+    """A file, argument or model that cannot be used. The message names it and the cause."""
+
+
+def listing(names: Iterable[str], most: int = 8) -> str:
+    """Join names for a one-line message."""
+    names = list(names)
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+@contextmanager
+def validating(source: object) -> Iterator[None]:
+    """Report pydantic's first complaint as an `InputError` about `source`."""
+    try:
+        yield
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        cause = first["msg"].removeprefix("Value error, ")
+        raise InputError(f"{source}: {key}: {cause}" if key else f"{source}: {cause}") from error

@@ -1,0 +1,137 @@
+"""The memory of a whole model, and its file."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from pydantic import BaseModel, PositiveInt
+from torch import Tensor, nn
+
+from orthokeep import tensorfile
+from orthokeep.errors import InputError, listing, validating
+from orthokeep.files import StrPath
+from orthokeep.layer import Layer
+from orthokeep.memory.base import LayerMemory
+from orthokeep.memory.methods import method_named
+from orthokeep.memory.settings import Settings
+
+SECTION = "memory"
+_VERSION = 1
+
+
+class Header(BaseModel, frozen=True):
+    """Every parameter that was trainable is in a layer, held or free."""
+
+    settings: Settings
+    tasks: PositiveInt
+    layers: dict[str, Layer]
+    held: list[str]  # the old loss uses them, but they have no capture rule, so they may not move
+    free: list[str]  # the old loss does not use them
+
+    def parameter_names(self) -> set[str]:
+        in_layers = (layer.parameters for layer in self.layers.values())
+        return set(self.held).union(self.free, *in_layers)
+
+
+class Memory:
+    """What a model must not forget. `remember` makes one, and `load` reads one."""
+
+    def __init__(self, header: Header, states: Mapping[str, LayerMemory]) -> None:
+        self._header = header
+        self._states = dict(states)
+        self._names = header.parameter_names()
+
+    @property
+    def method(self) -> str:
+        """The method used, which is never `auto`."""
+        return self._header.settings.method
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its tensors, in RAM and in the file."""
+        return sum(state.nbytes for state in self._states.values())
+
+    @torch.no_grad()
+    def project(self, gradients: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Shrink the directions that would change the old behaviour, layer by layer.
+
+        `gradients` maps parameter names to tensors and is not changed. A layer's weight and bias
+        are projected as one vector, in which a missing one counts as zero.
+        """
+        if unknown := gradients.keys() - self._names:
+            raise InputError(f"the memory has no parameter {listing(sorted(unknown))}")
+        result = {name: gradients[name].clone() for name in self._header.free if name in gradients}
+        result |= {n: torch.zeros_like(gradients[n]) for n in self._header.held if n in gradients}
+        for name, layer in self._header.layers.items():
+            if not gradients.keys().isdisjoint(layer.parameters):
+                layer, state = self._fitted_layer(name, gradients)
+                matrix = layer.join(gradients)
+                projected = state.project(matrix.to(state.like), self._header.settings)
+                result |= layer.split(projected.to(matrix))
+        return {name: result[name] for name in gradients}
+
+    def save(self, path: StrPath) -> None:
+        """Write a safetensors file. If that fails, a file already at `path` stays as it was."""
+        tensorfile.write(Path(path), {SECTION: to_section(self)})
+
+    def __repr__(self) -> str:
+        return f"<Memory: {self.method}, {len(self._states)} layers, {self.nbytes:,} bytes>"
+
+    def _fitted_layer(self, name: str, tensors: Mapping[str, Tensor]) -> tuple[Layer, LayerMemory]:
+        old, state = self._header.layers[name], self._states[name]
+        new = old.fitted(tensors)
+        return new, (state if new is old else state.grown(old.shape, new.shape))
+
+
+# The functions below are for the rest of the package. They are not methods, to keep them out of
+# the public surface.
+
+
+def header_of(memory: Memory) -> Header:
+    return memory._header
+
+
+def states_of(memory: Memory) -> Mapping[str, LayerMemory]:
+    return memory._states
+
+
+def fitted(memory: Memory, model: nn.Module) -> Memory:
+    """The memory on the model's devices and grown to its shapes. Another model's is refused."""
+    parameters = dict(model.named_parameters())
+    if missing := memory._names - parameters.keys() - set(memory._header.free):
+        extra = listing(name for name in parameters if name not in memory._names)
+        raise InputError(
+            f"the memory is of another model: this one lacks {listing(sorted(missing))}"
+            + (f", and has {extra}" if extra else "")
+        )
+    layers, states = {}, {}
+    for name in memory._states:
+        layers[name], state = memory._fitted_layer(name, parameters)
+        states[name] = state.to(parameters[next(iter(layers[name].parameters))].device)
+    return Memory(memory._header.model_copy(update={"layers": layers}), states)
+
+
+def to_section(memory: Memory) -> tensorfile.Section:
+    tensors = {
+        f"{layer}/{key}": tensor
+        for layer, state in memory._states.items()
+        for key, tensor in state.tensors().items()
+    }
+    return tensorfile.Section(_VERSION, memory._header.model_dump(mode="json"), tensors)
+
+
+def load(path: StrPath) -> Memory:
+    """Read a memory file, or the memory inside a model file."""
+    section = tensorfile.read(Path(path), SECTION, _VERSION)
+    with validating(path):
+        header = Header.model_validate(section.header)
+    method = method_named(header.settings.method)
+    states = {}
+    for name, layer in header.layers.items():
+        try:
+            state = method(**{key: section.tensors[f"{name}/{key}"] for key in method.stored()})
+            state.project(state.like.new_zeros(layer.shape), header.settings)
+        except (KeyError, RuntimeError, IndexError) as error:
+            raise InputError(f"{path}: damaged: the memory of {name} does not fit it") from error
+        states[name] = state
+    return Memory(header, states)

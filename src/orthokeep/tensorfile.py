@@ -1,0 +1,74 @@
+"""The container of every stored format: safetensors, with versioned JSON in its metadata."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from orthokeep.errors import InputError
+from orthokeep.files import replacing
+
+_PREFIX = "orthokeep."
+
+
+@dataclass(frozen=True)
+class Section:
+    """One part of a file. A memory file has one; a model file has a detector's as well."""
+
+    version: int
+    header: dict[str, Any]
+    tensors: dict[str, Tensor] = field(repr=False)
+
+
+def write(path: Path, sections: Mapping[str, Section]) -> None:
+    metadata = {
+        _PREFIX + name: json.dumps({"version": section.version, **section.header})
+        for name, section in sections.items()
+    }
+    tensors = {
+        f"{name}/{key}": tensor.detach().cpu().contiguous()
+        for name, section in sections.items()
+        for key, tensor in section.tensors.items()
+    }
+    with replacing(path) as temporary:
+        temporary.touch()
+        mode = temporary.stat().st_mode  # safetensors would leave the file to its owner alone
+        try:
+            save_file(tensors, temporary, metadata)
+        except SafetensorError as error:
+            raise OSError(error) from error
+        temporary.chmod(mode)
+
+
+def read(path: Path, name: str, newest_version: int) -> Section:
+    if not path.is_file():
+        raise InputError(f"{path}: {'is a folder' if path.is_dir() else 'no such file'}")
+    try:
+        with safe_open(path, "pt") as file:
+            header = json.loads((file.metadata() or {}).get(_PREFIX + name, "null"))
+            keys = file.keys()
+            tensors = {
+                # A copy, so that the tensor outlives any change to the mapped file.
+                key.removeprefix(f"{name}/"): file.get_tensor(key).clone()
+                for key in keys
+                if key.startswith(f"{name}/")
+            }
+    except (SafetensorError, json.JSONDecodeError) as error:
+        raise InputError(f"{path}: cut off, damaged or not safetensors ({error})") from error
+    if not isinstance(header, dict):
+        raise InputError(f"{path}: holds no orthokeep {name}")
+    version = header.pop("version", None)
+    if version not in range(1, newest_version + 1):
+        raise InputError(
+            f"{path}: has {name} format version {version}, and this orthokeep reads up to "
+            f"version {newest_version}; upgrade orthokeep"
+        )
+    for key, tensor in tensors.items():
+        if not tensor.isfinite().all():
+            raise InputError(f"{path}: damaged: {key} is not finite")
+    return Section(version, header, tensors)
