@@ -1,0 +1,3 @@
+from orthokeep.cli import main
+
+main()

@@ -1,0 +1,33 @@
+"""The command line: parse, call, print. Nothing here imports torch until a command runs."""
+
+import sys
+import warnings
+
+import typer
+
+from orthokeep.cli import detectors
+from orthokeep.errors import InputError
+from orthokeep.progress import console
+
+app = typer.Typer(
+    help="Teach a trained model something new, on the device, without it forgetting.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.add_typer(detectors.app)
+
+
+def main() -> None:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+        try:
+            app(prog_name="orthokeep")
+        except (InputError, OSError) as error:
+            _say("error", error)
+            sys.exit(2)
+
+
+def _say(kind: str, message: object) -> None:
+    console.out(f"{kind}: {' '.join(str(message).splitlines())}", highlight=False)

@@ -1,0 +1,154 @@
+"""The commands that `orthokeep.vision` serves."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from orthokeep import vision
+from orthokeep.cli import options
+from orthokeep.cli.printing import print_json, print_table, size
+from orthokeep.vision import defaults
+
+app = Typer()
+
+
+@app.command()
+def train(
+    data: options.Data,
+    out: options.OutModel,
+    exclude: Annotated[
+        list[str] | None,
+        Option(metavar="CLASS", help="Leave out the images that show this class. Repeatable."),
+    ] = None,
+    backbone: options.Backbone = defaults.BACKBONE,
+    image_size: options.ImageSize = None,
+    method: Annotated[str, Option(metavar="NAME", help=f"One of {options.METHODS}.")] = "auto",
+    budget: options.Budget = None,
+    seed: options.Seed = 0,
+    device: options.Device = None,
+) -> None:
+    """Train a detector, and store it with its memory."""
+    result = vision.train(
+        data,
+        out,
+        exclude=exclude or (),
+        backbone=backbone,
+        image_size=image_size,
+        method=method,
+        budget=budget,
+        seed=seed,
+        device=device,
+    )
+    print(f"Trained on {result['images']} images: {', '.join(result['classes'])}.")
+    print(f"Validation F1 is {result['validation']['f1']:.3f} at threshold {result['threshold']}.")
+    _wrote(out, result["method"], result["memory_bytes"])
+
+
+@app.command()
+def learn(
+    model: options.ModelFile,
+    data: options.Data,
+    out: options.OutModel,
+    containing: Annotated[
+        str | None, Option(metavar="CLASS", help="Take only the images that show this class.")
+    ] = None,
+    limit: Annotated[
+        int | None, Option(metavar="N", help="Take at most N images, chosen at random.")
+    ] = None,
+    seed: options.Seed = 0,
+    device: options.Device = None,
+) -> None:
+    """Teach a model new images and their new classes, with no old data."""
+    result = vision.learn(
+        model, data, out, containing=containing, limit=limit, seed=seed, device=device
+    )
+    new = ", ".join(result["new_classes"]) or "none"
+    print(f"Learned from {result['images']} images. New classes: {new}.")
+    _wrote(out, result["method"], result["memory_bytes"])
+
+
+@app.command()
+def remember(
+    model: options.ModelFile,
+    data: options.Data,
+    out: options.OutModel,
+    method: Annotated[
+        str | None,
+        Option(metavar="NAME", help=f"One of {options.METHODS}. By default, the model's own."),
+    ] = None,
+    budget: options.Budget = None,
+    seed: options.Seed = 0,
+    device: options.Device = None,
+) -> None:
+    """Make a model's memory again, without retraining."""
+    result = vision.remember(
+        model, data, out, method=method, budget=budget, seed=seed, device=device
+    )
+    print(f"Remembered {result['images']} images.")
+    _wrote(out, result["method"], result["memory_bytes"])
+
+
+@app.command()
+def evaluate(
+    model: options.ModelFile,
+    data: options.Data,
+    split: Annotated[
+        str | None, Option(metavar="NAME", help="By default test, else val, else the only one.")
+    ] = None,
+    json: options.Json = False,
+    device: options.Device = None,
+) -> None:
+    """Score a model on labelled images."""
+    scores = vision.evaluate(model, data, split=split, device=device)
+    if json:
+        return print_json(scores)
+    print_table(
+        ["class", "precision", "recall", "F1"],
+        ([name, s["precision"], s["recall"], s["f1"]] for name, s in scores["classes"].items()),
+    )
+    print(f"\nF1 {scores['f1']:.3f}   mAP50 {scores['map50']:.3f}\n")
+    labels, counts = scores["confusion"]["labels"], scores["confusion"]["counts"]
+    rows = ([label, *row] for label, row in zip(labels, counts, strict=True))
+    print_table(["truth \\ detected", *labels], rows)
+
+
+@app.command()
+def predict(
+    model: options.ModelFile,
+    source: Annotated[Path, Argument(metavar="IMAGE|FOLDER", help="What to look at.")],
+    out: Annotated[Path | None, Option(metavar="DIR", help="Write annotated images here.")] = None,
+    json: options.Json = False,
+    device: options.Device = None,
+) -> None:
+    """Detect objects in images."""
+    found = vision.predict(model, source, out=out, device=device)
+    if json:
+        print_json(found)
+    elif found:
+        rows = (
+            [one["image"], one["class"], one["score"], *map(round, one["box"])] for one in found
+        )
+        print_table(["image", "class", "score", "x0", "y0", "x1", "y1"], rows, names=2)
+    else:
+        print("Found no objects.")
+
+
+@app.command()
+def inspect(model: options.ModelFile, json: options.Json = False) -> None:
+    """Show a model's classes, its method and the size of its memory."""
+    about = vision.inspect(model)
+    if json:
+        return print_json(about)
+    budget = f", within a budget of {size(about['budget'])}" if about["budget"] else ""
+    print(f"Classes:    {', '.join(about['classes'])}")
+    print(f"Backbone:   {about['backbone']}, at {about['image_size']} pixels")
+    print(f"Threshold:  {about['threshold']}")
+    print(f"Method:     {about['method']}")
+    print(f"Tasks:      {about['tasks']}")
+    print(f"Memory:     {size(about['memory_bytes'])}{budget}\n")
+    print_table(["layer", "bytes"], ([name, f"{n:,}"] for name, n in about["layers"].items()))
+
+
+def _wrote(out: Path, method: str, memory_bytes: int) -> None:
+    print(f"Wrote {out}, with a memory of {size(memory_bytes)} ({method}).")

@@ -1,0 +1,35 @@
+"""Arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from orthokeep.memory import methods
+
+METHODS = ", ".join(["auto", *methods.NAMES])
+
+ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A model file.")]
+Data = Annotated[
+    Path, Argument(metavar="DATA", help="A Pascal VOC, YOLO or COCO data set, or one split of it.")
+]
+OutModel = Annotated[Path, Option(metavar="MODEL", help="The model file to write.")]
+Budget = Annotated[
+    str | None, Option(metavar="SIZE", help="The most that the memory may take, such as 8MB.")
+]
+Backbone = Annotated[
+    str,
+    Option(
+        metavar="NAME",
+        help="A timm model, pretrained and frozen; or, from scratch, tiny, vgg11, vgg11-quarter.",
+    ),
+]
+ImageSize = Annotated[
+    int | None,
+    Option(metavar="N", help="The input's longer side. By default it suits the objects' size."),
+]
+Seed = Annotated[int, Option(metavar="N", help="Fixes every random choice.")]
+Device = Annotated[
+    str | None, Option(metavar="NAME", help="Such as cpu or cuda:1. By default, CUDA if present.")
+]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]

@@ -1,0 +1,74 @@
+"""Training batches, with the work that never changes done once."""
+
+import random
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from orthokeep.vision.backbones import STRIDES
+from orthokeep.vision.data import Sample
+from orthokeep.vision.detector import Detector, Objects
+from orthokeep.vision.views import View, canvas_for, features_of, on_device, plain_view, varied_view
+
+CACHE_BYTES = 3 * 10**9
+_MOST_VIEWS = 8
+
+Batch = tuple[list[Tensor], list[Objects]]  # feature maps, and each image's objects
+_Key = tuple[int, int]  # sample, view
+
+
+class Batches:
+    """An endless shuffle of a few fixed views of each image, as many as the cache holds.
+
+    The cache keeps a frozen backbone's features in half precision, or a learning backbone's input.
+    What does not fit in it is computed again each time.
+    """
+
+    def __init__(self, detector: Detector, samples: Sequence[Sample], size: int, seed: int) -> None:
+        self.detector, self.samples, self.size, self.seed = detector, samples, size, seed
+        self.canvas = canvas_for([sample.size for sample in samples], detector.image_size)
+        levels = zip(detector.backbone.channels, STRIDES, strict=True)
+        per_pixel = (
+            sum(2 * n / stride**2 for n, stride in levels) if detector.backbone.frozen else 3
+        )
+        self.capacity = int(CACHE_BYTES / (per_pixel * self.canvas[0] * self.canvas[1]))
+        self.views = min(max(self.capacity // len(samples), 1), _MOST_VIEWS)
+        self.cache: dict[_Key, tuple[list[Tensor], Objects]] = {}
+
+    def __iter__(self) -> Iterator[Batch]:
+        rng = random.Random(self.seed)
+        keys = [(index, view) for index in range(len(self.samples)) for view in range(self.views)]
+        while True:
+            rng.shuffle(keys)
+            for start in range(0, len(keys), self.size):
+                yield self._batch(keys[start : start + self.size])
+
+    def _batch(self, keys: list[_Key]) -> Batch:
+        missing = [key for key in keys if key not in self.cache]
+        fresh = dict(zip(missing, self._prepare(missing), strict=True))
+        if len(self.cache) + len(fresh) <= self.capacity:
+            self.cache.update(fresh)
+        tensors, truth = zip(*(fresh.get(key) or self.cache[key] for key in keys), strict=True)
+        device = self.detector.device
+        if self.detector.backbone.frozen:
+            levels = zip(*tensors, strict=True)
+            features = [torch.stack(maps).to(device).float().movedim(-1, 1) for maps in levels]
+        else:
+            features = features_of(self.detector, [pixels for (pixels,) in tensors])
+        return features, [on_device(objects, device) for objects in truth]
+
+    def _prepare(self, keys: list[_Key]) -> list[tuple[list[Tensor], Objects]]:
+        views = [self._view(*key) for key in keys]
+        if not views or not self.detector.backbone.frozen:
+            return [([view.pixels], view.objects) for view in views]
+        features = features_of(self.detector, [view.pixels for view in views])
+        levels = [maps.movedim(1, -1).to("cpu", torch.bfloat16) for maps in features]
+        return [([maps[i] for maps in levels], view.objects) for i, view in enumerate(views)]
+
+    def _view(self, index: int, view: int) -> View:
+        sample = self.samples[index]
+        if view == 0:
+            return plain_view(self.detector, sample, self.canvas)
+        rng = random.Random(f"{self.seed} {index} {view}")
+        return varied_view(self.detector, sample, self.canvas, rng)

@@ -1,0 +1,109 @@
+"""COCO: a JSON file for each split, beside the images or under `annotations`."""
+
+import re
+import warnings
+from functools import partial
+from pathlib import Path, PureWindowsPath
+
+from pydantic import BaseModel
+
+from orthokeep.errors import InputError, validating
+from orthokeep.files import read_text
+from orthokeep.vision.data.sample import WHOLE, Box, Sample, Splits, labelled
+from orthokeep.vision.images import files_in, in_natural_order
+
+_SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|validation|valid|val|test)(?![a-z])")
+
+
+class _Image(BaseModel):
+    id: int | str
+    file_name: str
+    width: float = 0
+    height: float = 0
+
+
+class _Category(BaseModel):
+    id: int | str
+    name: str
+
+
+class _Annotation(BaseModel):
+    image_id: int | str
+    category_id: int | str
+    bbox: Box
+    iscrowd: bool = False
+
+
+class _File(BaseModel):
+    images: list[_Image]
+    categories: list[_Category]
+    annotations: list[_Annotation]
+
+
+def find(root: Path) -> Splits:
+    files: dict[str, Path] = {}
+    for path in files_in(root, {".json"}) + files_in(root / "annotations", {".json"}):
+        if _is_coco(path):
+            named = _SPLIT_IN_NAME.search(path.stem.lower())
+            split = named[0] if named else WHOLE
+            if files.setdefault(split, path) != path:
+                raise InputError(f"{path}: {files[split].name} labels the same split; keep one")
+    return {split: partial(_read, root, path, split) for split, path in files.items()}
+
+
+def find_above(folder: Path) -> Splits:
+    """The split whose images are in `folder`, where the labels lie further up."""
+    folder = folder.resolve()
+    if named := _SPLIT_IN_NAME.search(folder.name.lower()):
+        root = folder.parents[1] if folder.parent.name == "images" else folder.parent
+        if read := find(root).get(named[0]):
+            return {WHOLE: read}
+    return {}
+
+
+def _is_coco(path: Path) -> bool:
+    """Tell labels, broken ones too, from the other JSON files that lie in data sets."""
+    if path.stem.startswith(("captions_", "person_keypoints_")):
+        return False
+    content = path.read_bytes()
+    return "coco" in path.stem or b'"file_name"' in content or b'"bbox"' in content
+
+
+def _read(root: Path, path: Path, split: str) -> list[Sample]:
+    with validating(path):
+        file = _File.model_validate_json(read_text(path))
+    names = {category.id: category.name for category in file.categories}
+    objects: dict[int | str, list[tuple[str, Box]]] = {image.id: [] for image in file.images}
+    if len(objects) < len(file.images) or len(names) < len(file.categories):
+        raise InputError(f"{path}: two images or two categories share an id")
+    for index, item in enumerate(file.annotations):
+        if item.image_id not in objects:
+            raise InputError(f"{path}: annotations.{index}: no image has id {item.image_id!r}")
+        if item.category_id not in names:
+            raise InputError(
+                f"{path}: annotations.{index}: no category has id {item.category_id!r}"
+            )
+        if not item.iscrowd:
+            x, y, width, height = item.bbox
+            objects[item.image_id].append((names[item.category_id], (x, y, x + width, y + height)))
+    if crowds := sum(item.iscrowd for item in file.annotations):
+        warnings.warn(f"{path}: skipped crowd regions: {crowds}", stacklevel=2)
+
+    subset = path.stem.removeprefix("instances_")
+    folders = [base / name for name in (subset, split, ".") for base in (root, root / "images")]
+    samples = {}
+    for image in file.images:
+        found = _locate(image.file_name, folders, path)
+        if found in samples:
+            raise InputError(f"{path}: lists {image.file_name} twice")
+        samples[found] = labelled(found, objects[image.id], path, (image.width, image.height))
+    return [samples[image] for image in in_natural_order(samples)]
+
+
+def _locate(file_name: str, folders: list[Path], source: Path) -> Path:
+    written = PureWindowsPath(file_name)  # splits at either kind of slash
+    for name in (written.as_posix(), written.name):
+        for folder in folders:
+            if (folder / name).is_file():
+                return folder / name
+    raise InputError(f"{source}: its image {file_name} is missing")

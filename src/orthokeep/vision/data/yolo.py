@@ -1,0 +1,165 @@
+"""YOLO: a text file for each image, with the class names in a YAML file or a list."""
+
+import warnings
+from functools import partial
+from pathlib import Path, PureWindowsPath
+
+import yaml
+from pydantic import BaseModel
+
+from orthokeep.errors import InputError, validating
+from orthokeep.files import read_text
+from orthokeep.vision.data.sample import WHOLE, Box, Sample, Splits, labelled
+from orthokeep.vision.images import files_in, image_size
+
+_NAME_LISTS = ("classes.txt", "obj.names")
+_SPLITS = ("train", "val", "valid", "test")
+_NULLS = ("", "~", "null", "Null", "NULL")
+_LARGEST_FRACTION = 1.5  # a box may hang over the edge; beyond this, the numbers are pixels
+
+
+class _Config(BaseModel):
+    names: list[str] | dict[int, str]
+    path: str = ""
+    train: str | list[str] = ""
+    val: str | list[str] = ""
+    valid: str | list[str] = ""
+    test: str | list[str] = ""
+
+
+def find(root: Path) -> Splits:
+    if found := _config(root):
+        path, config = found
+        entries = {split: getattr(config, split) for split in _SPLITS}
+        splits: Splits = {
+            split: partial(_read_entries, path, config, entry)
+            for split, entry in entries.items()
+            if entry not in _NULLS and (split == "train" or _exists(path, config, entry))
+        }
+        if splits:
+            return splits
+    images = root / "images" if (root / "images").is_dir() else root
+    folders = {split: images / split for split in _SPLITS if images != root}
+    folders = {split: folder for split, folder in folders.items() if folder.is_dir()}
+    return {
+        split: partial(_read_folder, folder)
+        for split, folder in (folders or {WHOLE: images}).items()
+        if any(_label_of(image) for image in files_in(folder))
+    }
+
+
+def _config(folder: Path) -> tuple[Path, _Config] | None:
+    for path in sorted(files_in(folder, {".yaml", ".yml"}), key=lambda p: p.stem != "data"):
+        try:  # BaseLoader keeps every scalar as text, so the classes `no` and `010` survive
+            content = yaml.load(read_text(path), yaml.BaseLoader)
+        except yaml.YAMLError as error:
+            raise InputError(f"{path}: broken YAML: {' '.join(str(error).split())}") from error
+        if isinstance(content, dict) and "names" in content:
+            with validating(path):
+                return path, _Config.model_validate(content)
+    return None
+
+
+def _names(config: _Config) -> dict[int, str]:
+    return config.names if isinstance(config.names, dict) else dict(enumerate(config.names))
+
+
+def _resolve(folder: Path, written: str, base: str = "") -> Path | None:
+    """Find a path that may begin with `../`, or with another machine's folders."""
+    path = PureWindowsPath(written)
+    parts = [part for part in path.parts if part not in ("..", path.anchor)]
+    tails = [folder.joinpath(*parts[start:]) for start in range(len(parts))]
+    exact = folder / base / path.as_posix()
+    candidates = [*tails[:1], exact, *tails[1:]]
+    return next((candidate for candidate in candidates if candidate.exists()), None)
+
+
+def _listed(entry: str | list[str]) -> list[str]:
+    return [entry] if isinstance(entry, str) else entry
+
+
+def _exists(path: Path, config: _Config, entry: str | list[str]) -> bool:
+    """Roboflow names all three splits, also those that it did not export."""
+    return any(_resolve(path.parent, item, config.path) for item in _listed(entry))
+
+
+def _read_entries(path: Path, config: _Config, entry: str | list[str]) -> list[Sample]:
+    def locate(written: str, source: Path) -> Path:
+        if found := _resolve(source.parent, written, config.path):
+            return found
+        raise InputError(f"{source}: {written} does not exist")
+
+    images = []
+    for item in _listed(entry):
+        place = locate(item, path)
+        if place.is_dir():
+            images += files_in(place, deep=True)
+        else:
+            lines = map(str.strip, read_text(place).splitlines())
+            images += [locate(line, place) for line in lines if line]
+    return _read(images, _names(config), path)
+
+
+def _read_folder(folder: Path) -> list[Sample]:
+    for place in (folder, *folder.absolute().parents[:2]):
+        if found := _config(place):
+            return _read(files_in(folder), _names(found[1]), folder)
+        for path in (base / name for base in (place, place / "labels") for name in _NAME_LISTS):
+            if path.is_file():
+                return _read(
+                    files_in(folder), dict(enumerate(read_text(path).splitlines())), folder
+                )
+    raise InputError(
+        f"{folder}: YOLO labels need a data.yaml or classes.txt that names the classes"
+    )
+
+
+def _label_of(image: Path) -> Path | None:
+    """The text file under the nearest `labels` in place of `images`, or beside the image."""
+    beside = image.absolute().with_suffix(".txt")
+    mirrored = [
+        parent.with_name("labels") / beside.relative_to(parent)
+        for parent in beside.parents
+        if parent.name == "images"
+    ]
+    return next((path for path in (*mirrored[:1], beside) if path.is_file()), None)
+
+
+def _read(images: list[Path], names: dict[int, str], source: Path) -> list[Sample]:
+    labels = [_label_of(image) for image in images]
+    if images and not any(labels):
+        raise InputError(f"{source}: found no label file for the images in {images[0].parent}")
+    if bare := labels.count(None):
+        message = f"{source}: images with no label file, taken to show no objects: {bare}"
+        warnings.warn(message, stacklevel=2)
+    return [
+        labelled(image, _objects(label, names, image_size(image)) if label else [], label or source)
+        for image, label in zip(images, labels, strict=True)
+    ]
+
+
+def _objects(label: Path, names: dict[int, str], size: tuple[int, int]) -> list[tuple[str, Box]]:
+    objects = []
+    for number, line in enumerate(read_text(label).splitlines(), 1):
+        if line.strip():
+            try:
+                name, (x0, y0, x1, y1) = _parse(line, names)
+            except ValueError as error:
+                raise InputError(f"{label}: line {number}: {error}") from error
+            objects.append((name, (x0 * size[0], y0 * size[1], x1 * size[0], y1 * size[1])))
+    return objects
+
+
+def _parse(line: str, names: dict[int, str]) -> tuple[str, Box]:
+    index, *values = map(float, line.split())
+    if index not in names:
+        raise ValueError(f"class {index:g} is not among the {len(names)} class names")
+    if any(abs(value) > _LARGEST_FRACTION for value in values):
+        raise ValueError("coordinates must be fractions of the image, not pixels")
+    if len(values) == 4:
+        x, y, width, height = values
+        return names[int(index)], (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
+    if len(values) < 6 or len(values) % 2:
+        raise ValueError(f"{len(values)} coordinates are neither a box nor a polygon")
+    xs, ys = values[::2], values[1::2]
+    return names[int(index)], (min(xs), min(ys), max(xs), max(ys))

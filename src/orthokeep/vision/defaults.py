@@ -1,0 +1,3 @@
+"""Defaults that the command line shows without importing torch."""
+
+BACKBONE = "resnet18.a1_in1k"

@@ -1,0 +1,34 @@
+"""Where and how the work runs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from orthokeep.errors import InputError
+
+
+def choose_device(name: str | None) -> torch.device:
+    """The named device, or CUDA where there is one."""
+    if name is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).splitlines()[0]
+        raise InputError(f"device {name!r} is not available: {cause}") from error
+
+
+def fast_arithmetic(device: torch.device) -> torch.autocast:
+    """bfloat16 on a processor that has instructions for it. Emulated, it is the slower way."""
+    can = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    native = bool(can.get("avx512_bf16") or can.get("amx_bf16"))
+    return torch.autocast("cpu", torch.bfloat16, enabled=native and device.type == "cpu")
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Fix torch's random numbers for a block, and give the caller's back afterwards."""
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+        torch.manual_seed(seed)
+        yield

@@ -1,0 +1,59 @@
+"""Finding and opening image files, as a viewer would show them."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from orthokeep.errors import InputError
+
+SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
+_QUARTER_TURNS = {5, 6, 7, 8}  # the EXIF orientations that swap width and height
+
+
+def in_natural_order(paths: Iterable[Path]) -> list[Path]:
+    """Sort so that frame9 comes before frame10."""
+    return sorted(paths, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), str(path)))
+
+
+def files_in(folder: Path, suffixes: set[str] = SUFFIXES, *, deep: bool = False) -> list[Path]:
+    """The files with one of `suffixes` in any letter case, without hidden ones."""
+    return in_natural_order(
+        path
+        for path in folder.glob("**/*" if deep else "*")
+        if path.suffix.lower() in suffixes
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        and not path.is_dir()
+    )
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path) as image:
+            yield image
+    except FileNotFoundError as error:
+        raise InputError(f"{path}: no such image") from error
+    except UnidentifiedImageError as error:
+        raise InputError(f"{path}: not an image") from error
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise InputError(f"{path}: cannot read the image: {error}") from error
+
+
+def image_size(path: Path) -> tuple[int, int]:
+    """The upright width and height."""
+    with _opened(path) as image:
+        turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+        return (image.height, image.width) if turned else image.size
+
+
+def open_image(path: Path) -> Image.Image:
+    """The upright image in 8-bit RGB."""
+    with _opened(path) as stored:
+        image = ImageOps.exif_transpose(stored)
+        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        return image.convert("RGB")

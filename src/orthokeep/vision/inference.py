@@ -1,0 +1,41 @@
+"""Running a detector on image files."""
+
+from collections.abc import Sequence
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torchvision.ops import box_area, clip_boxes_to_image
+
+from orthokeep.progress import track
+from orthokeep.vision.data import Sample
+from orthokeep.vision.detector import Detections, Detector
+from orthokeep.vision.images import open_image
+from orthokeep.vision.scoring import Scorer, Scores
+from orthokeep.vision.views import Size, box_scale, features_of, plain_pixels
+
+
+@torch.no_grad()
+def image_features(detector: Detector, image: Image.Image) -> list[Tensor]:
+    return features_of(detector, [plain_pixels(image, detector.image_size)])
+
+
+def detect_in(detector: Detector, features: Sequence[Tensor], size: Size) -> Detections:
+    """Detections before the threshold, in the pixels of the original image of that `size`."""
+    boxes, classes, scores = (part.cpu() for part in detector.detect(features))
+    boxes = clip_boxes_to_image(boxes / box_scale(size, detector.image_size), size[::-1])
+    shown = box_area(boxes) > 0
+    return Detections(boxes[shown], classes[shown], scores[shown])
+
+
+def detect(detector: Detector, image: Image.Image) -> Detections:
+    return detect_in(detector, image_features(detector, image), image.size)
+
+
+def scorer_for(detector: Detector, samples: Sequence[Sample]) -> Scorer:
+    found = [detect(detector, open_image(sample.image)) for sample in track(samples, "Detecting")]
+    return Scorer(detector.classes, samples, found)
+
+
+def score(detector: Detector, samples: Sequence[Sample]) -> Scores:
+    return scorer_for(detector, samples).scores(detector.threshold)

@@ -1,0 +1,69 @@
+"""Making a detector's memory from labelled images."""
+
+import warnings
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from orthokeep.errors import InputError
+from orthokeep.memory.memory import Memory
+from orthokeep.memory.methods import method_named
+from orthokeep.memory.settings import Settings, resolve
+from orthokeep.progress import track
+from orthokeep.remembering import remember_with
+from orthokeep.vision.data import Sample
+from orthokeep.vision.detector import Detector
+from orthokeep.vision.devices import fast_arithmetic
+from orthokeep.vision.losses import output_probe
+from orthokeep.vision.views import features_of, on_device, plain_view
+
+_SAMPLES = 2000
+_SAMPLES_IF_KEPT = 256  # for the methods whose size grows with the samples
+_ALWAYS_ENOUGH = 10_000  # bytes, for the other methods, which can shrink to a few for each layer
+
+
+def memory_settings(method: str, budget: int | str | None) -> Settings:
+    keeps_samples = method_named(resolve(method).method).keeps_samples
+    samples = _SAMPLES_IF_KEPT if keeps_samples else _SAMPLES
+    return resolve(method, budget=budget, samples=samples)
+
+
+def spread(samples: Sequence[Sample], most: int | None) -> list[Sample]:
+    """At most so many, evenly spaced, since a folder is often sorted by class or by time."""
+    count = min(most or len(samples), len(samples))
+    return [samples[index * len(samples) // count] for index in range(count)]
+
+
+def memorise(
+    detector: Detector,
+    samples: Sequence[Sample],
+    settings: Settings,
+    previous: Memory | None = None,
+) -> Memory:
+    chosen = track(spread(samples, settings.samples), "Remembering")
+    return remember_with(settings, detector, chosen, _probe, previous)
+
+
+def check_budget(detector: Detector, samples: Sequence[Sample], settings: Settings) -> None:
+    """Refuse, before training, a budget that the memory could not meet afterwards."""
+    if not settings.budget:
+        return
+    if method_named(settings.method).keeps_samples:
+        column = sum(p.nbytes for p in detector.parameters() if p.requires_grad)
+        if (needed := column * len(spread(samples, settings.samples))) > settings.budget:
+            raise InputError(
+                f"a budget of {settings.budget:,} bytes is too small: this {settings.method} "
+                f"memory needs about {needed:,}; raise the budget or choose another method"
+            )
+    elif settings.budget < _ALWAYS_ENOUGH:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            memorise(detector, samples[:1], settings)
+
+
+def _probe(detector: Detector, sample: Sample) -> Tensor:
+    view = plain_view(detector, sample)
+    with fast_arithmetic(detector.device):
+        features = features_of(detector, [view.pixels])
+    features = [maps.float() for maps in features]
+    return output_probe(detector, features, on_device(view.objects, detector.device))

@@ -1,0 +1,88 @@
+"""Training a detector on a whole data set."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from orthokeep.errors import InputError
+from orthokeep.progress import track
+from orthokeep.vision.backbones import STRIDES, make_backbone
+from orthokeep.vision.batches import Batches
+from orthokeep.vision.data import Sample, class_names
+from orthokeep.vision.detector import Detector
+from orthokeep.vision.devices import fast_arithmetic
+from orthokeep.vision.inference import scorer_for
+from orthokeep.vision.losses import detection_loss
+from orthokeep.vision.scoring import Scores
+
+BATCH_SIZE = 8
+_EPOCHS = 12
+_SMALL_SET_EPOCHS, _SMALL_SET_IMAGES = 60, 8000  # a small set is repeated, up to either limit
+_LEAST_STEPS = 200
+_LEARNING_RATE = 2e-3
+_WEIGHT_DECAY = 0.05
+_IMAGE_SIZES = (320, 640)
+_SMALL_OBJECT_PIXELS = 16
+
+
+def fitting_image_size(samples: Sequence[Sample]) -> int:
+    """A size at which all but the smallest tenth of the objects are two cells across."""
+    shares = [
+        math.sqrt((x1 - x0) * (y1 - y0)) / max(sample.size)
+        for sample in samples
+        for x0, y0, x1, y1 in sample.boxes
+    ]
+    wanted = np.clip(_SMALL_OBJECT_PIXELS / np.quantile(shares, 0.1), *_IMAGE_SIZES)
+    largest = max(max(sample.size) for sample in samples)
+    return math.ceil(min(wanted, largest) / STRIDES[-1]) * STRIDES[-1]
+
+
+def new_detector(samples: Sequence[Sample], backbone: str, image_size: int | None) -> Detector:
+    if image_size is not None and image_size < STRIDES[-1]:
+        raise InputError(f"the image size must be at least {STRIDES[-1]}, not {image_size}")
+    size = image_size or fitting_image_size(samples)
+    return Detector(make_backbone(backbone, download=True), class_names(samples), size)
+
+
+def steps_for(images: int) -> int:
+    seen = max(_EPOCHS * images, min(_SMALL_SET_EPOCHS * images, _SMALL_SET_IMAGES))
+    return max(seen // BATCH_SIZE, _LEAST_STEPS)
+
+
+def fit(detector: Detector, samples: Sequence[Sample], seed: int) -> None:
+    for _ in training_steps(detector, samples, steps_for(len(samples)), seed):
+        pass
+
+
+def training_steps(
+    detector: Detector, samples: Sequence[Sample], steps: int, seed: int
+) -> Iterator[int]:
+    """Train, yielding the number of each finished step."""
+    parameters = [parameter for parameter in detector.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(parameters, weight_decay=_WEIGHT_DECAY, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, _LEARNING_RATE, total_steps=steps, pct_start=0.1, cycle_momentum=False
+    )
+    batches = iter(Batches(detector, samples, BATCH_SIZE, seed))
+    for step in track(range(1, steps + 1), "Training"):
+        detector.train()
+        with fast_arithmetic(detector.device):
+            loss = detection_loss(detector, *next(batches)).mean()
+        if not loss.isfinite():
+            raise InputError(f"the loss is not finite at training step {step}")
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(parameters, 5.0)
+        optimizer.step()
+        schedule.step()
+        detector.eval()
+        yield step
+
+
+def choose_threshold(detector: Detector, validation: Sequence[Sample]) -> Scores:
+    """Set the detector's threshold, and return the validation scores that it gives."""
+    scorer = scorer_for(detector, validation)
+    detector.threshold = scorer.best_threshold()
+    return scorer.scores(detector.threshold)

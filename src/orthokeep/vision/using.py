@@ -1,0 +1,97 @@
+"""The commands that only read a model file: `evaluate`, `predict` and `inspect`."""
+
+from pathlib import Path
+from typing import TypedDict
+
+import torch
+
+from orthokeep.errors import InputError
+from orthokeep.files import StrPath, replacing
+from orthokeep.memory.memory import header_of, states_of
+from orthokeep.progress import track
+from orthokeep.vision.data import DataSet, class_names
+from orthokeep.vision.detector import Detections
+from orthokeep.vision.devices import choose_device
+from orthokeep.vision.images import SUFFIXES, files_in, open_image
+from orthokeep.vision.inference import detect, score
+from orthokeep.vision.model import Model, load_detector
+from orthokeep.vision.scoring import Scores
+
+Prediction = TypedDict(
+    "Prediction", {"image": str, "class": str, "score": float, "box": list[float]}
+)
+
+
+class Description(TypedDict):
+    classes: list[str]
+    backbone: str
+    image_size: int
+    threshold: float
+    method: str
+    budget: int | None
+    tasks: int
+    memory_bytes: int
+    layers: dict[str, int]
+
+
+def evaluate(
+    model: StrPath, data: StrPath, *, split: str | None = None, device: str | None = None
+) -> Scores:
+    """Score a model on a split: by default test, else validation, else the only one."""
+    detector = load_detector(model, choose_device(device))
+    dataset = DataSet(data)
+    samples = dataset.read(split) if split else dataset.testing()
+    if not class_names(samples):
+        raise InputError(f"{data}: has no labelled object to score against")
+    return score(detector, samples)
+
+
+def predict(
+    model: StrPath, source: StrPath, *, out: StrPath | None = None, device: str | None = None
+) -> list[Prediction]:
+    """Detect objects in an image or a folder of images. `out` is a folder for annotated copies."""
+    detector = load_detector(model, choose_device(device))
+    source = Path(source)
+    paths = files_in(source) if source.is_dir() else [source]
+    if not paths:
+        raise InputError(f"{source}: has no images")
+    if out is not None and Path(out).resolve() == paths[0].parent.resolve():
+        raise InputError(f"{out}: annotated copies would replace the images; choose another folder")
+    predictions: list[Prediction] = []
+    for path in track(paths, "Detecting"):
+        image = open_image(path)
+        found = detect(detector, image)
+        found = Detections(*(part[found.scores >= detector.threshold] for part in found))
+        predictions += [
+            {
+                "image": path.name,
+                "class": detector.classes[index],
+                "score": round(confidence, 4),
+                "box": [round(side, 1) for side in box],
+            }
+            for box, index, confidence in zip(*(part.tolist() for part in found), strict=True)
+        ]
+        if out is not None:
+            from orthokeep.vision.drawing import annotated  # supervision is slow to import
+
+            name = path.name if path.suffix.lower() in SUFFIXES else f"{path.name}.jpg"
+            with replacing(Path(out) / name) as temporary:
+                annotated(image, found, detector.classes).save(temporary, quality=90)
+    return predictions
+
+
+def inspect(model: StrPath) -> Description:
+    """What a model file holds. `layers` gives the bytes of each layer's memory."""
+    loaded = Model.load(model, torch.device("cpu"))
+    detector, header = loaded.detector, header_of(loaded.memory)
+    return {
+        "classes": detector.classes,
+        "backbone": detector.backbone.name,
+        "image_size": detector.image_size,
+        "threshold": detector.threshold,
+        "method": header.settings.method,
+        "budget": header.settings.budget,
+        "tasks": header.tasks,
+        "memory_bytes": loaded.memory.nbytes,
+        "layers": {name: state.nbytes for name, state in states_of(loaded.memory).items()},
+    }

@@ -1,0 +1,46 @@
+"""Tiny drawn data sets."""
+
+import random
+from xml.sax.saxutils import escape
+
+from PIL import Image, ImageDraw
+
+
+def voc_xml(objects, size, filename=""):
+    entries = "".join(
+        f"<object><name>{escape(name)}</name><bndbox><xmin>{x0}</xmin><ymin>{y0}</ymin>"
+        f"<xmax>{x1}</xmax><ymax>{y1}</ymax></bndbox></object>"
+        for name, (x0, y0, x1, y1) in objects
+    )
+    return (
+        f"<annotation><filename>{filename}</filename>"
+        f"<size><width>{size[0]}</width><height>{size[1]}</height></size>{entries}</annotation>"
+    )
+
+
+def draw_scene(names, rng):
+    """The named shapes side by side, in a 96×64 image."""
+    image = Image.new("RGB", (96, 64), (40, 40, 40))
+    draw, objects = ImageDraw.Draw(image), []
+    for left, name in zip((2, 50), names, strict=True):
+        side = rng.randint(20, 30)
+        x0, y0 = left + rng.randint(0, 44 - side), rng.randint(2, 62 - side)
+        x1, y1 = x0 + side, y0 + (side // 2 if name == "bar" else side)
+        colour = tuple(rng.randint(130, 255) for _ in range(3))
+        if name == "cross":
+            draw.line((x0, y0, x1, y1), colour, 4)
+            draw.line((x0, y1, x1, y0), colour, 4)
+        else:
+            (draw.ellipse if name == "disc" else draw.rectangle)((x0, y0, x1, y1), colour)
+        objects.append((name, (x0, y0, x1, y1)))
+    return image, objects
+
+
+def write_scenes(folder, count, seed):
+    folder.mkdir(parents=True)
+    rng = random.Random(seed)
+    for index in range(count):
+        names = ["cross"] * 2 if index % 2 else rng.choices(["disc", "bar"], k=2)
+        image, objects = draw_scene(names, rng)
+        image.save(folder / f"scene{index}.png")
+        (folder / f"scene{index}.xml").write_text(voc_xml(objects, image.size))

@@ -1,0 +1,182 @@
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+from scenes import voc_xml
+
+from orthokeep import InputError
+from orthokeep.vision.data import DataSet, Sample, class_names, hold_out
+from orthokeep.vision.images import open_image
+
+SIZE = (200, 100)
+OBJECTS = [("no", (20, 10, 60, 50)), ("crème & co", (100, 20, 200, 100))]
+YOLO = "0 0.2 0.3 0.2 0.4\n1 0.75 0.6 0.5 0.8\n"
+NAMES = "names: [no, crème & co]\n"
+VOC = voc_xml(OBJECTS, SIZE)
+
+
+def coco(file_name="a.jpg", **annotation):
+    return json.dumps(
+        {
+            "images": [{"id": 7, "file_name": file_name, "width": 200, "height": 100}],
+            "categories": [
+                {"id": 0, "name": "unused parent"},
+                {"id": 9, "name": "no"},
+                {"id": 3, "name": "crème & co"},
+            ],
+            "annotations": [
+                {"image_id": 7, "category_id": 9, "bbox": [20, 10, 40, 40]} | annotation,
+                {"image_id": 7, "category_id": 3, "bbox": [100, 20, 100, 80]},
+            ],
+        }
+    )
+
+
+def write(root, files):
+    """`None` stands for an image."""
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        if content is None:
+            Image.new("RGB", SIZE).save(root / name)
+        else:
+            (root / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return root
+
+
+LAYOUTS = {
+    "voc flat": {"a.JPG": None, "a.xml": VOC, "._a.xml": b"\0"},
+    "voc renamed": {"a.jpg": None, "a.xml": voc_xml(OBJECTS, (0, 0), "old name.jpg")},
+    "voc utf-16": {"a.jpg": None, "a.xml": VOC.encode("utf-16")},
+    "voc splits": {"train/a.png": None, "train/a.xml": VOC, "test/b.png": None, "test/b.xml": "?"},
+    "voc lists": {
+        "JPEGImages/a b.jpg": None,
+        "Annotations/a b.xml": VOC,
+        "Annotations/c.xml": "?",
+        "ImageSets/Main/train.txt": "\ufeffa b\r\n\r\n",
+        "ImageSets/Main/test.txt": "c",
+    },
+    "yolo ultralytics": {
+        "data.yaml": "path: /elsewhere\ntrain: images/train\nval: null\n"
+        "names: {0: no, 1: crème & co}",
+        "images/train/a.1.jpg": None,
+        "labels/train/a.1.txt": "\ufeff" + YOLO.replace("\n", "\r\n"),
+    },
+    "yolo roboflow": {
+        "data.yaml": "train: ../train/images\ntest: ../test/images\n" + NAMES,
+        "train/images/a.jpg": None,
+        "train/labels/a.txt": "0 0.1 0.1 0.3 0.2 0.2 0.5\n1 0.75 0.6 0.5 0.8",
+    },
+    "yolo list": {
+        "data.yaml": "train: train.txt\n" + NAMES,
+        "train.txt": "C:\\work\\images\\a.jpg\n",
+        "images/a.jpg": None,
+        "labels/a.txt": YOLO,
+    },
+    "yolo flat": {"a.jpg": None, "a.txt": YOLO, "classes.txt": "no\ncrème & co\n"},
+    "yolo folders": {
+        "images/train/a.jpg": None,
+        "labels/train/a.txt": YOLO,
+        "obj.names": "no\ncrème & co",
+        "notes.json": '{"categories": []}',
+    },
+    "coco roboflow": {"train/a.jpg": None, "train/_annotations.coco.json": coco()},
+    "coco official": {"train2017/a.jpg": None, "annotations/instances_train2017.json": coco()},
+    "coco windows": {"images/a.jpg": None, "result.json": "\ufeff" + coco("x\\images\\a.jpg")},
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_gives_the_same_objects(tmp_path, layout):
+    (sample,) = DataSet(write(tmp_path, LAYOUTS[layout])).training()
+    assert sample.size == SIZE
+    assert list(sample.names) == [name for name, _ in OBJECTS]
+    np.testing.assert_allclose(sample.boxes, [box for _, box in OBJECTS])
+
+
+@pytest.mark.parametrize(
+    ("layout", "folder"),
+    [
+        ("voc splits", "train"),
+        ("yolo ultralytics", "images/train"),
+        ("yolo roboflow", "train"),
+        ("yolo roboflow", "train/images"),
+        ("coco roboflow", "train"),
+        ("coco official", "train2017"),
+    ],
+)
+def test_one_splits_folder_serves_for_anything(tmp_path, layout, folder, monkeypatch):
+    expected = DataSet(write(tmp_path, LAYOUTS[layout])).training()
+    assert DataSet(tmp_path / folder).training() == DataSet(tmp_path / folder).testing() == expected
+    monkeypatch.chdir(tmp_path / folder)
+    assert DataSet(".").training()[0].boxes == expected[0].boxes
+
+
+def test_evaluation_prefers_test_then_validation(tmp_path):
+    for split in ("train", "valid", "test"):
+        write(tmp_path, {f"{split}/a.jpg": None, f"{split}/a.xml": VOC})
+        assert DataSet(tmp_path).testing()[0].image.parent.name == split
+
+
+@pytest.mark.parametrize(
+    ("layout", "change", "message"),
+    [
+        ("voc flat", {"a.xml": VOC[:50]}, r"a\.xml: broken XML"),
+        ("voc flat", {"a.xml": VOC.replace(">20<", ">2O<")}, r"a\.xml: bndbox/xmin is '2O'"),
+        ("voc flat", {"a.xml": VOC.replace(">20<", ">nan<")}, r"a\.xml: .*impossible corners"),
+        ("voc flat", {"a.xml": VOC.replace(">20<", ">90<")}, r"a\.xml: .*impossible corners"),
+        ("voc flat", {"a.xml": voc_xml(OBJECTS, (400, 200))}, r"a\.xml: labels a 400×200 image"),
+        ("voc flat", {"a.xml": '<!DOCTYPE a [<!ENTITY e "x">]>' + VOC}, r"a\.xml: broken XML"),
+        ("voc flat", {"b.xml": VOC}, r"b\.xml: its image is missing"),
+        ("voc flat", {"a.JPG": "text"}, r"a\.JPG: not an image"),
+        ("voc lists", {"ImageSets/Main/train.txt": "z"}, r"train\.txt: lists z"),
+        ("yolo flat", {"a.txt": "\n0 40 30 40 40"}, r"a\.txt: line 2: .*not pixels"),
+        ("yolo flat", {"a.txt": "2 .5 .5 .1 .1"}, r"a\.txt: line 1: class 2 is not among"),
+        ("yolo flat", {"a.txt": "0 .5 .5 .1"}, r"a\.txt: line 1: 3 coordinates"),
+        ("yolo flat", {"a.txt": "0 0,5 0,5 0,1 0,1"}, r"a\.txt: line 1: .*'0,5'"),
+        ("yolo flat", {"classes.txt": "crème".encode("cp1252")}, r"classes\.txt: not UTF-8"),
+        ("yolo list", {"data.yaml": "names: [a"}, r"data\.yaml: broken YAML"),
+        ("yolo list", {"train.txt": "bare/a.jpg", "bare/a.jpg": None}, "found no label file"),
+        ("coco windows", {"result.json": coco()[:-9]}, r"result\.json: Invalid JSON"),
+        ("coco windows", {"result.json": coco(image_id=8)}, "no image has id 8"),
+        ("coco windows", {"result.json": coco(category_id=8)}, "no category has id 8"),
+        ("coco windows", {"result.json": coco(bbox=[1, 2])}, r"annotations\.0\.bbox"),
+        ("coco windows", {"result.json": coco("b.jpg")}, r"its image b\.jpg is missing"),
+    ],
+)
+def test_a_bad_file_is_named_with_the_cause(tmp_path, layout, change, message):
+    with pytest.raises(InputError, match=message):
+        DataSet(write(tmp_path, LAYOUTS[layout] | change)).training()
+
+
+def test_boxes_are_clipped_and_what_is_skipped_is_counted(tmp_path):
+    objects = [("a", (-5, 10, 50, 120)), ("b", (9, 9, 9, 9)), ("c", (300, 0, 310, 10))]
+    write(tmp_path, {"a.jpg": None, "a.xml": voc_xml(objects, SIZE), "b.jpg": None})
+    with pytest.warns(UserWarning, match="skipped") as caught:
+        (sample,) = DataSet(tmp_path).training()
+    assert (sample.names, sample.boxes) == (("a",), ((0, 10, 50, 100),))
+    assert [str(w.message).split(": ", 1)[1] for w in caught] == [
+        "skipped images with no XML file: 1",
+        "skipped boxes with no area: 2",
+    ]
+
+
+def test_images_open_upright_and_in_8_bits(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("L", SIZE[::-1], 90).save(tmp_path / "a.jpg", exif=exif)
+    (sample,) = DataSet(write(tmp_path, {"a.xml": VOC})).training()
+    assert open_image(sample.image).size == sample.size == SIZE
+    Image.fromarray(np.full((4, 4), 90 * 257, np.uint16)).save(tmp_path / "deep.png")
+    assert open_image(tmp_path / "deep.png").getpixel((0, 0)) == (90, 90, 90)
+
+
+def test_validation_is_split_off_in_blocks_and_leaves_every_class():
+    samples = [Sample(i, SIZE, ("rare" if i == 85 else "a",), ()) for i in range(800)]
+    training, validation = hold_out(samples)
+    assert [s.image for s in validation] == [
+        i for start in (240, 400, 560, 720) for i in range(start, start + 20)
+    ]
+    assert sorted(training + validation, key=lambda s: s.image) == samples
+    assert class_names(training) == ["a", "rare"]
