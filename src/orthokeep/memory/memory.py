@@ -111,6 +111,12 @@ def fitted(memory: Memory, model: nn.Module) -> Memory:
     return Memory(memory._header.model_copy(update={"layers": layers}), states)
 
 
+def retuned(memory: Memory, **settings: float) -> Memory:
+    """The same tensors under another value of a setting that only `project` reads."""
+    changed = memory._header.settings.model_copy(update=settings)
+    return Memory(memory._header.model_copy(update={"settings": changed}), memory._states)
+
+
 def to_section(memory: Memory) -> tensorfile.Section:
     tensors = {
         f"{layer}/{key}": tensor

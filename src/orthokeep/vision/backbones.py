@@ -28,7 +28,8 @@ class Backbone(nn.Module):
         self.register_buffer("std", torch.tensor(std).view(3, 1, 1))
 
     def normalise(self, images: Tensor) -> Tensor:
-        return ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        images = torch.addcmul(-self.mean / self.std, images, 1 / self.std)
+        return images.contiguous(memory_format=torch.channels_last)
 
 
 class Vgg11(Backbone):

@@ -5,6 +5,7 @@ already, and naming them is one linear layer, for which the memory's protection 
 """
 
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import NamedTuple
 
 import torch
@@ -31,6 +32,9 @@ class Detections(NamedTuple):
     boxes: Tensor
     classes: Tensor
     scores: Tensor
+
+    def above(self, threshold: float) -> "Detections":
+        return Detections(*(part[self.scores >= threshold] for part in self))
 
 
 class Cells(NamedTuple):
@@ -112,6 +116,10 @@ class Detector(nn.Module):
     def device(self) -> torch.device:
         return self.classifier.weight.device
 
+    def copy(self) -> "Detector":
+        """A detector that can learn by itself. A frozen backbone is shared."""
+        return deepcopy(self, {id(self.backbone): self.backbone} if self.backbone.frozen else {})
+
     def classify(self, features: Sequence[Tensor], boxes: Sequence[Tensor]) -> Tensor:
         """Class logits for the boxes of every image, in one (boxes, classes) tensor."""
         levels = [
@@ -129,7 +137,9 @@ class Detector(nn.Module):
         boxes, objectness = cells.boxes()[0, chosen[:count]], objectness[:count]
         kept = nms(boxes, objectness, _SAME_OBJECT_IOU)[:_MOST_DETECTIONS]
         probability, classes = self.classify(features, [boxes[kept]]).softmax(1).max(1)
-        scores, order = (objectness[kept] * probability).sort(descending=True)
+        # The root keeps a new class's share of the probability from pushing objects below the
+        # threshold, which was chosen before that class existed.
+        scores, order = (objectness[kept] * probability.sqrt()).sort(descending=True)
         return Detections(boxes[kept][order], classes[order], scores)
 
     @torch.no_grad()

@@ -9,8 +9,9 @@ from torch import Tensor
 from torchvision.ops import box_area, generalized_box_iou_loss
 
 from orthokeep.vision.backbones import STRIDES
+from orthokeep.vision.data import Sample
 from orthokeep.vision.detector import Cells, Detector, Objects
-from orthokeep.vision.views import View, features_of, on_device
+from orthokeep.vision.views import features_of, on_device, plain_view
 
 # An object belongs to the levels on which it is this many cells across. The ranges of
 # neighbouring levels overlap, so that no object depends on a sharp guess of its size.
@@ -27,13 +28,16 @@ class Term(NamedTuple):
     targets: int  # how many it sums over
     outputs: Tensor  # of the network, from which it was computed
 
+    def mean(self) -> Tensor:
+        return self.total / max(self.targets, 1)
+
 
 class Loss(NamedTuple):
     locating: Term
     naming: Term
 
     def mean(self) -> Tensor:
-        return torch.stack([term.total / max(term.targets, 1) for term in self]).sum()
+        return self.locating.mean() + self.naming.mean()
 
 
 def detection_loss(
@@ -46,7 +50,8 @@ def detection_loss(
     return Loss(_locating_loss(cells, truth), Term(naming, len(classes), logits))
 
 
-def image_loss(detector: Detector, view: View) -> Loss:
+def image_loss(detector: Detector, sample: Sample) -> Loss:
+    view = plain_view(detector, sample)
     features = features_of(detector, [view.pixels])
     return detection_loss(detector, features, [on_device(view.objects, detector.device)])
 

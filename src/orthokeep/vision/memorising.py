@@ -1,7 +1,7 @@
 """Making a detector's memory from labelled images."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -14,18 +14,34 @@ from orthokeep.remembering import remember_with
 from orthokeep.vision.data import Sample
 from orthokeep.vision.detector import Detector
 from orthokeep.vision.devices import fast_arithmetic
-from orthokeep.vision.losses import output_probe
+from orthokeep.vision.losses import image_loss, output_probe
+from orthokeep.vision.steps import learning_parameters
 from orthokeep.vision.views import features_of, on_device, plain_view
 
+# For one image, the value whose gradient is that image's column of A.
+Column = Callable[[Detector, Sample], Tensor]
+
+SAMPLES_IF_KEPT = 256  # for the methods whose size grows with the samples
 _SAMPLES = 2000
-_SAMPLES_IF_KEPT = 256  # for the methods whose size grows with the samples
 _ALWAYS_ENOUGH = 10_000  # bytes, for the other methods, which can shrink to a few for each layer
+
+
+def output_column(detector: Detector, sample: Sample) -> Tensor:
+    view = plain_view(detector, sample)
+    with fast_arithmetic(detector.device):
+        features = features_of(detector, [view.pixels])
+    features = [maps.float() for maps in features]
+    return output_probe(detector, features, on_device(view.objects, detector.device))
+
+
+def loss_column(detector: Detector, sample: Sample) -> Tensor:
+    """The paper's choice."""
+    return image_loss(detector, sample).mean()[None]
 
 
 def memory_settings(method: str, budget: int | str | None) -> Settings:
     keeps_samples = method_named(resolve(method).method).keeps_samples
-    samples = _SAMPLES_IF_KEPT if keeps_samples else _SAMPLES
-    return resolve(method, budget=budget, samples=samples)
+    return resolve(method, budget=budget, samples=SAMPLES_IF_KEPT if keeps_samples else _SAMPLES)
 
 
 def spread(samples: Sequence[Sample], most: int | None) -> list[Sample]:
@@ -38,10 +54,11 @@ def memorise(
     detector: Detector,
     samples: Sequence[Sample],
     settings: Settings,
+    column: Column = output_column,
     previous: Memory | None = None,
 ) -> Memory:
     chosen = track(spread(samples, settings.samples), "Remembering")
-    return remember_with(settings, detector, chosen, _probe, previous)
+    return remember_with(settings, detector, chosen, column, previous)
 
 
 def check_budget(detector: Detector, samples: Sequence[Sample], settings: Settings) -> None:
@@ -49,7 +66,7 @@ def check_budget(detector: Detector, samples: Sequence[Sample], settings: Settin
     if not settings.budget:
         return
     if method_named(settings.method).keeps_samples:
-        column = sum(p.nbytes for p in detector.parameters() if p.requires_grad)
+        column = sum(p.nbytes for p in learning_parameters(detector).values())
         if (needed := column * len(spread(samples, settings.samples))) > settings.budget:
             raise InputError(
                 f"a budget of {settings.budget:,} bytes is too small: this {settings.method} "
@@ -59,11 +76,3 @@ def check_budget(detector: Detector, samples: Sequence[Sample], settings: Settin
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             memorise(detector, samples[:1], settings)
-
-
-def _probe(detector: Detector, sample: Sample) -> Tensor:
-    view = plain_view(detector, sample)
-    with fast_arithmetic(detector.device):
-        features = features_of(detector, [view.pixels])
-    features = [maps.float() for maps in features]
-    return output_probe(detector, features, on_device(view.objects, detector.device))

@@ -13,6 +13,7 @@ from orthokeep.files import StrPath
 from orthokeep.memory import memory as memories
 from orthokeep.vision.backbones import make_backbone
 from orthokeep.vision.detector import Detector
+from orthokeep.vision.steps import Rates
 
 _SECTION = "detector"
 _VERSION = 1
@@ -23,12 +24,14 @@ class _Header(BaseModel):
     classes: Annotated[list[str], Field(min_length=1)]
     image_size: PositiveInt
     threshold: Annotated[float, Field(ge=0, le=1)]
+    rates: Rates | None = None
 
 
 @dataclass(frozen=True)
 class Model:
     detector: Detector
     memory: memories.Memory
+    rates: Rates | None = None  # set by a comparison, to learn exactly as the paper does
 
     def save(self, path: StrPath) -> None:
         detector = self.detector
@@ -37,6 +40,7 @@ class Model:
             classes=detector.classes,
             image_size=detector.image_size,
             threshold=detector.threshold,
+            rates=self.rates,
         )
         own = tensorfile.Section(_VERSION, header.model_dump(), detector.state_dict())
         sections = {_SECTION: own, memories.SECTION: memories.to_section(self.memory)}
@@ -44,10 +48,15 @@ class Model:
 
     @classmethod
     def load(cls, path: StrPath, device: torch.device) -> "Model":
-        return cls(load_detector(path, device), memories.load(path))
+        detector, rates = _read(path)
+        return cls(detector.to(device), memories.load(path), rates)
 
 
 def load_detector(path: StrPath, device: torch.device) -> Detector:
+    return _read(path)[0].to(device)
+
+
+def _read(path: StrPath) -> tuple[Detector, Rates | None]:
     section = tensorfile.read(Path(path), _SECTION, _VERSION)
     with validating(path):
         header = _Header.model_validate(section.header)
@@ -61,4 +70,4 @@ def load_detector(path: StrPath, device: torch.device) -> Detector:
         detector.load_state_dict(section.tensors)
     except RuntimeError as error:
         raise InputError(f"{path}: damaged: its weights do not fit {header.backbone}") from error
-    return detector.to(device)
+    return detector, header.rates

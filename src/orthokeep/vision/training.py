@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
+from torch.optim import AdamW, Optimizer
 
 from orthokeep.errors import InputError
 from orthokeep.progress import track
@@ -15,13 +16,16 @@ from orthokeep.vision.detector import Detector
 from orthokeep.vision.devices import fast_arithmetic
 from orthokeep.vision.inference import scorer_for
 from orthokeep.vision.losses import detection_loss
+from orthokeep.vision.muon import Muon
 from orthokeep.vision.scoring import Scores
+from orthokeep.vision.steps import learning_parameters
 
 BATCH_SIZE = 8
 _EPOCHS = 12
 _SMALL_SET_EPOCHS, _SMALL_SET_IMAGES = 60, 8000  # a small set is repeated, up to either limit
 _LEAST_STEPS = 200
-_LEARNING_RATE = 2e-3
+_WARM_UP = 0.05
+_LONGEST_GRADIENT = 5.0
 _WEIGHT_DECAY = 0.05
 _IMAGE_SIZES = (320, 640)
 _SMALL_OBJECT_PIXELS = 16
@@ -60,11 +64,7 @@ def training_steps(
     detector: Detector, samples: Sequence[Sample], steps: int, seed: int
 ) -> Iterator[int]:
     """Train, yielding the number of each finished step."""
-    parameters = [parameter for parameter in detector.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(parameters, weight_decay=_WEIGHT_DECAY, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, _LEARNING_RATE, total_steps=steps, pct_start=0.1, cycle_momentum=False
-    )
+    optimizers, peak = _optimizers(detector)
     batches = iter(Batches(detector, samples, BATCH_SIZE, seed))
     for step in track(range(1, steps + 1), "Training"):
         detector.train()
@@ -72,13 +72,25 @@ def training_steps(
             loss = detection_loss(detector, *next(batches)).mean()
         if not loss.isfinite():
             raise InputError(f"the loss is not finite at training step {step}")
-        optimizer.zero_grad()
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(parameters, 5.0)
-        optimizer.step()
-        schedule.step()
-        detector.eval()
+        torch.nn.utils.clip_grad_norm_(detector.parameters(), _LONGEST_GRADIENT)
+        done = step / (steps + 1)
+        for optimizer in optimizers:
+            optimizer.param_groups[0]["lr"] = peak * min(done / _WARM_UP, 1 - done)
+            with fast_arithmetic(detector.device):
+                optimizer.step()
+        detector.eval().zero_grad()
         yield step
+
+
+def _optimizers(detector: Detector) -> tuple[list[Optimizer], float]:
+    """And their peak learning rate. From scratch, Muon needs far fewer steps than AdamW."""
+    rest = learning_parameters(detector)
+    if detector.backbone.frozen:
+        return [AdamW(rest.values(), weight_decay=_WEIGHT_DECAY, fused=True)], 2e-3
+    hidden = [rest.pop(n) for n, p in list(rest.items()) if p.ndim == 4 and ".output." not in n]
+    adam = AdamW(rest.values(), weight_decay=_WEIGHT_DECAY, fused=True)
+    return [Muon(hidden, _WEIGHT_DECAY), adam], 5e-3
 
 
 def choose_threshold(detector: Detector, validation: Sequence[Sample]) -> Scores:

@@ -10,7 +10,6 @@ from orthokeep.files import StrPath, replacing
 from orthokeep.memory.memory import header_of, states_of
 from orthokeep.progress import track
 from orthokeep.vision.data import DataSet, class_names
-from orthokeep.vision.detector import Detections
 from orthokeep.vision.devices import choose_device
 from orthokeep.vision.images import SUFFIXES, files_in, open_image
 from orthokeep.vision.inference import detect, score
@@ -60,8 +59,7 @@ def predict(
     predictions: list[Prediction] = []
     for path in track(paths, "Detecting"):
         image = open_image(path)
-        found = detect(detector, image)
-        found = Detections(*(part[found.scores >= detector.threshold] for part in found))
+        found = detect(detector, image).above(detector.threshold)
         predictions += [
             {
                 "image": path.name,

@@ -64,9 +64,13 @@ def _objects(detector: Detector, sample: Sample, longer_side: float) -> Objects:
     return Objects(boxes, torch.tensor(classes, dtype=torch.long))
 
 
+def plain_objects(detector: Detector, sample: Sample) -> Objects:
+    return _objects(detector, sample, detector.image_size)
+
+
 def plain_view(detector: Detector, sample: Sample, canvas: Size | None = None) -> View:
     pixels = plain_pixels(open_image(sample.image), detector.image_size, canvas)
-    return View(pixels, _objects(detector, sample, detector.image_size))
+    return View(pixels, plain_objects(detector, sample))
 
 
 def varied_view(detector: Detector, sample: Sample, canvas: Size, rng: random.Random) -> View:

@@ -1,0 +1,39 @@
+"""Muon for convolutions, which torch's own does not take: momentum with equal singular values."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+_MOMENTUM = 0.9
+_QUINTIC = (3.4445, -4.7750, 2.0315)  # iterated, it takes any value in (0, 1] to near 1
+_ITERATIONS = 5
+
+
+def _orthogonalised(matrix: Tensor) -> Tensor:
+    if len(matrix) > matrix.shape[1]:
+        return _orthogonalised(matrix.T).T
+    a, b, c = _QUINTIC
+    x = matrix / matrix.norm().clamp(min=1e-12)
+    for _ in range(_ITERATIONS):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+class Muon(torch.optim.Optimizer):
+    """Each step has the size that AdamW's typically has, so both can share their settings."""
+
+    def __init__(self, weights: Iterable[Tensor], weight_decay: float) -> None:
+        super().__init__(weights, {"lr": 0.0, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        for weight in group["params"]:
+            gradient = weight.grad.flatten(1)
+            momentum = self.state[weight].setdefault("momentum", torch.zeros_like(gradient))
+            momentum.lerp_(gradient, 1 - _MOMENTUM)
+            step = _orthogonalised(gradient.lerp(momentum, _MOMENTUM)).view_as(weight)
+            weight.mul_(1 - group["lr"] * group["weight_decay"])
+            weight.sub_(step, alpha=group["lr"] * 0.2 * max(gradient.shape) ** 0.5)

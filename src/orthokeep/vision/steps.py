@@ -1,0 +1,84 @@
+"""One step for each image, in a direction that the memory allows.
+
+By default there is no learning rate, because the step is sized in the network's outputs instead of
+its weights. With g the gradient in the weights and δ the gradient in the outputs, a step of −η·Pg
+lowers the loss by η·gᵀPg. Setting
+
+    η = rate · ‖δ‖² / gᵀPg
+
+makes that what gradient descent on the outputs themselves would give. The outputs are logits and
+log distances, whose scale is the same for every backbone, method and data set.
+
+Such steps are large and noisy, so the result is a running average over about the last tenth of them.
+"""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from pydantic import BaseModel, NonNegativeFloat
+from torch import Tensor
+
+from orthokeep.vision.detector import Detector
+from orthokeep.vision.losses import Loss
+
+Gradients = dict[str, Tensor]
+Projection = Callable[[Gradients], Gradients]
+
+_OUTPUT_RATES = (0.1, 4.0)  # for locating and for naming
+_AVERAGING = 10
+
+
+class Rates(BaseModel, frozen=True):
+    """Fixed learning rates, as the paper has them, for the two terms of the loss."""
+
+    locating: NonNegativeFloat
+    naming: NonNegativeFloat
+
+
+def learning_parameters(detector: Detector) -> dict[str, Tensor]:
+    return {name: p for name, p in detector.named_parameters() if p.requires_grad}
+
+
+class Pupil:
+    """Changes `detector` in place, one image at a time."""
+
+    def __init__(self, detector: Detector, project: Projection, rates: Rates | None) -> None:
+        self.detector, self.project, self.rates = detector, project, rates
+        self.scout = detector if rates else detector.copy()  # takes the steps
+        self.steps = 0
+
+    def step(self, loss_of: Callable[[Detector], Loss]) -> bool:
+        """Returns false, and changes nothing, if the loss is not finite."""
+        loss, parameters = loss_of(self.scout), learning_parameters(self.scout)
+        if not loss.mean().isfinite():
+            return False
+        moves = list(self._moves(loss, parameters))
+        self.steps += 1
+        with torch.no_grad():
+            for direction, size in moves:
+                for name, part in direction.items():
+                    parameters[name].sub_(part, alpha=size)
+            if self.scout is not self.detector:
+                for name, average in learning_parameters(self.detector).items():
+                    average.lerp_(parameters[name], min(_AVERAGING / self.steps, 1))
+        return True
+
+    def _moves(
+        self, loss: Loss, parameters: dict[str, Tensor]
+    ) -> Iterator[tuple[Gradients, float]]:
+        if rates := self.rates:
+            total = rates.locating * loss.locating.mean() + rates.naming * loss.naming.mean()
+            yield self.project(_gradients(total, parameters)), 1.0
+            return
+        for term, rate in zip(loss, _OUTPUT_RATES, strict=True):
+            (delta,) = torch.autograd.grad(term.total, term.outputs, retain_graph=True)
+            gradients = _gradients(term.total, parameters)
+            allowed = self.project(gradients)
+            slope = sum(float((gradients[name] * allowed[name]).sum()) for name in gradients)
+            if slope > 0:
+                yield allowed, rate * float(delta.square().sum()) / slope
+
+
+def _gradients(loss: Tensor, parameters: dict[str, Tensor]) -> Gradients:
+    found = torch.autograd.grad(loss, [*parameters.values()], retain_graph=True, allow_unused=True)
+    return {name: g for name, g in zip(parameters, found, strict=True) if g is not None}
