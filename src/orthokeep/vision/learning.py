@@ -25,11 +25,17 @@ def with_classes_of(detector: Detector, samples: Sequence[Sample]) -> Detector:
 def learned(model: Model, stream: Sequence[Sample]) -> Model:
     """A new model that has learned `stream`, and whose memory protects that too."""
     detector = with_classes_of(model.detector, stream)
-    memory = fitted(model.memory, detector)
-    pupil = Pupil(detector, memory.project, model.rates)
+    pupil = Pupil(detector, fitted(model.memory, detector).project, model.rates)
     for sample in track(stream, "Learning"):
         if not pupil.step(partial(image_loss, sample=sample)):
             raise InputError(f"{sample.image}: the loss is not finite")
-    column = loss_column if model.rates else output_column
-    memory = memorise(detector, stream, header_of(memory).settings, column, memory)
-    return replace(model, detector=detector, memory=memory)
+    return folded(replace(model, detector=detector), stream)
+
+
+def folded(model: Model, stream: Sequence[Sample]) -> Model:
+    """The model with these images in its memory too."""
+    column, settings = (
+        loss_column if model.rates else output_column,
+        header_of(model.memory).settings,
+    )
+    return replace(model, memory=memorise(model.detector, stream, settings, column, model.memory))

@@ -41,12 +41,12 @@ class Loss(NamedTuple):
 
 
 def detection_loss(
-    detector: Detector, features: Sequence[Tensor], truth: Sequence[Objects]
+    detector: Detector, features: Sequence[Tensor], truth: Sequence[Objects], smoothing: float = 0.0
 ) -> Loss:
     cells = detector.locator(features)
     logits = detector.classify(features, [_jittered(objects.boxes) for objects in truth])
     classes = torch.cat([objects.classes for objects in truth])
-    naming = F.cross_entropy(logits, classes, reduction="sum")
+    naming = F.cross_entropy(logits, classes, reduction="sum", label_smoothing=smoothing)
     return Loss(_locating_loss(cells, truth), Term(naming, len(classes), logits))
 
 

@@ -9,7 +9,7 @@ lowers the loss by η·gᵀPg. Setting
 makes that what gradient descent on the outputs themselves would give. The outputs are logits and
 log distances, whose scale is the same for every backbone, method and data set.
 
-Such steps are large and noisy, so the result is a running average over about the last tenth of them.
+Such steps are large and noisy, so the result is a running average of about their last tenth.
 """
 
 from collections.abc import Callable, Iterator

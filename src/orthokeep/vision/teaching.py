@@ -12,6 +12,7 @@ from orthokeep.memory.memory import header_of
 from orthokeep.vision import defaults
 from orthokeep.vision.data import DataSet, Sample, class_names
 from orthokeep.vision.devices import choose_device, seeded
+from orthokeep.vision.images import open_image
 from orthokeep.vision.learning import learned
 from orthokeep.vision.memorising import check_budget, memorise, memory_settings, spread
 from orthokeep.vision.model import Model
@@ -58,6 +59,8 @@ def train(
     settings, place = memory_settings(method, budget), choose_device(device)
     exclude = [exclude] if isinstance(exclude, str) else exclude
     training, validation = DataSet(data).training_and_validation(exclude)
+    for sample in validation:
+        open_image(sample.image)  # a broken one should not wait until the training is over
     with seeded(seed):
         detector = new_detector(training, backbone, image_size).to(place)
         check_budget(detector, training, settings)

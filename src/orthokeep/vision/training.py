@@ -27,6 +27,7 @@ _LEAST_STEPS = 200
 _WARM_UP = 0.05
 _LONGEST_GRADIENT = 5.0
 _WEIGHT_DECAY = 0.05
+_LABEL_SMOOTHING = 0.2  # a linear layer on fixed features overfits without it
 _IMAGE_SIZES = (320, 640)
 _SMALL_OBJECT_PIXELS = 16
 
@@ -55,8 +56,8 @@ def steps_for(images: int) -> int:
     return max(seen // BATCH_SIZE, _LEAST_STEPS)
 
 
-def fit(detector: Detector, samples: Sequence[Sample], seed: int) -> None:
-    for _ in training_steps(detector, samples, steps_for(len(samples)), seed):
+def fit(detector: Detector, samples: Sequence[Sample], seed: int, steps: int | None = None) -> None:
+    for _ in training_steps(detector, samples, steps or steps_for(len(samples)), seed):
         pass
 
 
@@ -65,11 +66,12 @@ def training_steps(
 ) -> Iterator[int]:
     """Train, yielding the number of each finished step."""
     optimizers, peak = _optimizers(detector)
+    smoothing = _LABEL_SMOOTHING if detector.backbone.frozen else 0.0
     batches = iter(Batches(detector, samples, BATCH_SIZE, seed))
     for step in track(range(1, steps + 1), "Training"):
         detector.train()
         with fast_arithmetic(detector.device):
-            loss = detection_loss(detector, *next(batches)).mean()
+            loss = detection_loss(detector, *next(batches), smoothing).mean()
         if not loss.isfinite():
             raise InputError(f"the loss is not finite at training step {step}")
         loss.backward()
