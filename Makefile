@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install test lint
+.PHONY: install demo test lint
 
 install: $(VENV)/installed
 
@@ -10,6 +10,9 @@ $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@
+
+demo: install
+	$(BIN)/orthokeep demo
 
 test: install
 	$(BIN)/python -m pytest

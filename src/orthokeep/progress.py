@@ -11,6 +11,11 @@ T = TypeVar("T")
 console = Console(stderr=True)
 
 
+def silence() -> None:
+    """For a helper process, whose bars would draw over its parent's."""
+    console.quiet = True
+
+
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
     if not console.is_terminal:
         yield from items

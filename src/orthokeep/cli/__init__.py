@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from orthokeep.cli import detectors
+from orthokeep.cli import detectors, studies
 from orthokeep.errors import InputError
 from orthokeep.progress import console
 
@@ -17,6 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(detectors.app)
+app.add_typer(studies.app)
 
 
 def main() -> None:

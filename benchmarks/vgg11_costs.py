@@ -1,0 +1,76 @@
+"""Each method's bytes and step on the real VGG11, all layers learning, with 256 samples in A.
+
+    python benchmarks/vgg11_costs.py
+
+It needs about 15 GB of RAM and an idle machine. Costs do not depend on training, so there is none.
+"""
+
+import warnings
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from common import print_table
+
+from orthokeep.memory.columns import eigenpairs
+from orthokeep.memory.memory import Memory, header_of, states_of
+from orthokeep.memory.methods.lowrank import LowRank
+from orthokeep.memory.methods.neig import NEig
+from orthokeep.memory.settings import resolve
+from orthokeep.plant.layout import read_layout
+from orthokeep.plant.recording import record
+from orthokeep.study import costs
+from orthokeep.study.inputs import Inputs
+from orthokeep.study.learners import Method, Projected, paper_memory
+from orthokeep.study.task import Task
+from orthokeep.vision.data import DataSet
+from orthokeep.vision.memorising import memorise, memory_settings
+from orthokeep.vision.model import Model
+from orthokeep.vision.training import new_detector
+
+SAMPLES, FEW, STEPS, IMAGE_SIZE = 256, 16, 7, 270
+STILL = {"locating": 0.0, "naming": 0.0, "damping": 1.0}
+
+
+def main(folder: Path) -> None:
+    record(read_layout(), folder, {"train": SAMPLES}, seed=0)
+    frames = DataSet(folder).training()
+    task, inputs = Task("can", frames, frames[:STEPS], [], []), Inputs()
+    detector, rows = new_detector(frames, "vgg11", IMAGE_SIZE), []
+
+    def measure(name: str, memory: Memory) -> None:
+        model = Model(detector, memory)
+        sgd = Method(model, task, inputs)
+        method = sgd if name == "sgd" else Projected(model, task, inputs, tuned=name != "auto")
+        learner = method.learner({} if name == "auto" else STILL)
+        cost = costs.measure(learner, sgd.learner(STILL), task.stream)
+        size, operations = f"{cost['bytes'] / 1e6:,.0f}", f"{cost['operations'] / 1e9:.1f}"
+        rows.append(
+            [name, size, operations, f"{cost['seconds']:.2f}", f"{cost['against_sgd']:.2f}×"]
+        )
+
+    # The size of these two does not depend on the number of samples.
+    fisher = paper_memory(detector, frames[:FEW], resolve("fisher"))
+    measure("sgd", fisher)
+    measure("fisher", fisher)
+    measure("auto", memorise(detector, frames[:FEW], memory_settings("auto", None)))
+
+    # The other three are forms of one A. It is converted layer by layer, since two would not fit.
+    memory = paper_memory(detector, frames, resolve("full"))
+    measure("full", memory)
+    header, states = header_of(memory), dict(states_of(memory))
+    del memory
+    for name in states:
+        states[name] = NEig(*eigenpairs(states[name].columns))
+    measure("neig", Memory(header, states))
+    rank = header.settings.rank
+    states = {name: LowRank(s.values[:rank], s.basis[:rank]) for name, s in states.items()}
+    measure("lowrank", Memory(header, states))
+
+    print(f"{sum(p.numel() for p in detector.parameters()):,} parameters")
+    print_table(["method", "MB", "operations, 10⁹", "seconds a step", "against SGD"], rows)
+
+
+if __name__ == "__main__":
+    warnings.filterwarnings("ignore", ".*truncated")
+    with TemporaryDirectory() as scratch:
+        main(Path(scratch) / "belt")

@@ -1,0 +1,92 @@
+"""`demo`: the whole story on the simulated plant, with nothing to download."""
+
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from multiprocessing import get_context
+from pathlib import Path
+from typing import TypedDict
+
+from orthokeep import progress
+from orthokeep.files import StrPath
+from orthokeep.plant.layout import read_layout
+from orthokeep.plant.recording import record
+from orthokeep.study import runs
+from orthokeep.study.experiment import Experiment, Training
+from orthokeep.study.journal import Journal
+from orthokeep.study.results import Results
+from orthokeep.study.task import Task
+from orthokeep.study.weighing import Scale, Weight
+from orthokeep.vision.data import DataSet
+from orthokeep.vision.devices import choose_device, seeded
+from orthokeep.vision.learning import folded
+from orthokeep.vision.memorising import memory_settings
+
+_NEW = "can"
+_SGD = {"locating": 0.01, "naming": 0.01}  # the best on the validation frames of another seed
+
+
+@dataclass(frozen=True)
+class _Size:
+    old: int = 700  # frames, as are the next four
+    stream: int = 700
+    validation: int = 80
+    test: int = 120
+    remembered: int = 100
+    steps: int = 1200
+    evaluations: int = 7
+
+
+SIZE = _Size()
+
+
+class Demonstrated(TypedDict):
+    results: Results
+    minute: dict[str, Weight]  # the last one, as the protected model weighs it
+
+
+def demo(out: StrPath = "demo", *, seed: int = 0, device: str | None = None) -> Demonstrated:
+    """Simulate, train without cans, then learn them with and without protection.
+
+    It starts a second process, so a script must call it under `if __name__ == "__main__"`.
+    """
+    out, place = Path(out), choose_device(device)
+    journal = Journal(out / "progress", {"seed": seed, "demo": repr(SIZE)})
+    task = _film(out / "without-cans", out / "with-cans", seed)
+    settings = memory_settings("auto", None).model_copy(update={"samples": SIZE.remembered})
+    experiment = Experiment(task, Training("tiny", 320, seed, place, SIZE.steps), settings, journal)
+
+    every = SIZE.stream // SIZE.evaluations
+    protected, detector = experiment.test("auto", experiment.method("auto"), {}, every)
+    plain, _ = experiment.test("sgd", experiment.method("sgd"), _SGD, every)
+    with seeded(seed):
+        folded(replace(experiment.base, detector=detector), task.stream).save(
+            out / "model.safetensors"
+        )
+    results = experiment.publish({"auto": protected, "sgd": plain}, "simulated belt", "mixed", out)
+
+    scale, minute = Scale(out / "with-cans"), task.test[-60:]
+    materials = scale.materials(task.stream, runs.validated(detector, task, experiment.inputs))
+    (weights,) = scale.minutes(
+        detector, minute, experiment.inputs.detect(detector, minute), materials
+    )
+    return {"results": results, "minute": weights}
+
+
+def _film(before: Path, after: Path, seed: int) -> Task:
+    """Record the belt before and after cans appear, both at once."""
+    layout = read_layout()
+    with ProcessPoolExecutor(1, get_context("spawn"), progress.silence) as helper:
+        old = {"train": SIZE.old, "val": SIZE.validation}
+        jobs = (
+            []
+            if before.exists()
+            else [helper.submit(record, layout.without({_NEW}), before, old, 2 * seed)]
+        )
+        if not after.exists():
+            sizes = {"train": SIZE.stream, "val": SIZE.validation, "test": SIZE.test}
+            record(layout, after, sizes, 2 * seed + 1)
+        for job in jobs:
+            job.result()
+    first, second = DataSet(before), DataSet(after)
+    validation = first.read("val") + second.read("val")
+    return Task(_NEW, first.training(), second.training(), validation, second.testing())

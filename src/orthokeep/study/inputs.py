@@ -1,0 +1,56 @@
+"""Images prepared once for the many runs of a comparison."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from orthokeep.vision.batches import CACHE_BYTES
+from orthokeep.vision.data import Sample
+from orthokeep.vision.detector import Detections, Detector
+from orthokeep.vision.devices import fast_arithmetic
+from orthokeep.vision.images import open_image
+from orthokeep.vision.inference import detect_in
+from orthokeep.vision.losses import Loss, detection_loss
+from orthokeep.vision.views import features_of, on_device, plain_objects, plain_pixels
+
+
+class Inputs:
+    """Keeps a frozen backbone's features, or else the scaled pixels, up to a bound.
+
+    All the detectors given to one `Inputs` must share their image size and their frozen weights.
+    """
+
+    def __init__(self) -> None:
+        self.cache: dict[Path, list[Tensor]] = {}
+        self.nbytes = 0
+
+    def loss(self, detector: Detector, sample: Sample) -> Loss:
+        objects = on_device(plain_objects(detector, sample), detector.device)
+        return detection_loss(detector, self._features(detector, sample), [objects])
+
+    @torch.no_grad()
+    def detect(self, detector: Detector, samples: Sequence[Sample]) -> list[Detections]:
+        found = []
+        for sample in samples:
+            # Running a learning backbone again at every evaluation is most of a comparison's time.
+            with nullcontext() if detector.backbone.frozen else fast_arithmetic(detector.device):
+                features = self._features(detector, sample)
+            found.append(detect_in(detector, [maps.float() for maps in features], sample.size))
+        return found
+
+    def _features(self, detector: Detector, sample: Sample) -> list[Tensor]:
+        kept = self.cache.get(sample.image) or self._prepare(detector, sample)
+        if detector.backbone.frozen:
+            return [maps.to(detector.device) for maps in kept]
+        return features_of(detector, kept)
+
+    def _prepare(self, detector: Detector, sample: Sample) -> list[Tensor]:
+        kept = [plain_pixels(open_image(sample.image), detector.image_size)]
+        if detector.backbone.frozen:
+            kept = [maps.cpu() for maps in features_of(detector, kept)]
+        if (nbytes := self.nbytes + sum(tensor.nbytes for tensor in kept)) <= CACHE_BYTES:
+            self.cache[sample.image], self.nbytes = kept, nbytes
+        return kept

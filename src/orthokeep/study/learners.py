@@ -1,0 +1,180 @@
+"""Each method as something that learns one image at a time."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from io import BytesIO
+from pathlib import Path
+
+import torch
+
+from orthokeep.files import replacing
+from orthokeep.memory.memory import Memory, fitted, retuned, states_of
+from orthokeep.memory.settings import Settings, resolve
+from orthokeep.study import catalogue
+from orthokeep.study.inputs import Inputs
+from orthokeep.study.task import Task
+from orthokeep.vision.data import Sample
+from orthokeep.vision.detector import Detector
+from orthokeep.vision.devices import seeded
+from orthokeep.vision.images import open_image
+from orthokeep.vision.learning import with_classes_of
+from orthokeep.vision.memorising import SAMPLES_IF_KEPT, loss_column, memorise, memory_settings
+from orthokeep.vision.model import Model
+from orthokeep.vision.steps import Gradients, Projection, Pupil, Rates, learning_parameters
+from orthokeep.vision.views import box_scale, scaled
+
+Knobs = dict[str, float]  # the settings that a method is tuned over
+
+_JPEG_QUALITY = 85
+_BYTES_A_BOX = 10  # four 16-bit corners and a class
+
+
+@dataclass(frozen=True)
+class Learner:
+    detector: Detector
+    step: Callable[[Sample], bool]  # false if the loss was not finite
+    nbytes: int  # of what it keeps beside the weights
+
+
+class Method:
+    """Plain SGD, and the base of the others. What a method prepares is made once, here."""
+
+    start: Knobs = {"locating": 0.01, "naming": 0.01}  # noqa: RUF012  (where tuning begins)
+    nbytes = 0
+
+    def __init__(self, base: Model, task: Task, inputs: Inputs) -> None:
+        self.base, self.task, self.inputs = base, task, inputs
+
+    def learner(self, knobs: Knobs) -> Learner:
+        detector = with_classes_of(self.base.detector, self.task.stream)
+        return Learner(detector, self.stepper(detector, knobs), self.nbytes)
+
+    def projection(self, detector: Detector, knobs: Knobs) -> Projection:
+        return lambda gradients: gradients
+
+    def stepper(self, detector: Detector, knobs: Knobs) -> Callable[[Sample], bool]:
+        pupil = Pupil(detector, self.projection(detector, knobs), _rates(knobs))
+        return lambda sample: pupil.step(partial(self.inputs.loss, sample=sample))
+
+
+def _rates(knobs: Knobs) -> Rates | None:
+    return Rates.model_validate(knobs) if knobs else None
+
+
+class Projected(Method):
+    """OWM: with no knobs as `learn` does it, and otherwise as the paper does."""
+
+    def __init__(self, base: Model, task: Task, inputs: Inputs, *, tuned: bool) -> None:
+        super().__init__(base, task, inputs)
+        self.start = Method.start | {"damping": 1.0} if tuned else {}
+        self.nbytes = base.memory.nbytes
+
+    def model(self, knobs: Knobs) -> Model:
+        """The model with which `learn` does the same."""
+        memory = self.base.memory
+        memory = retuned(memory, damping=knobs["damping"]) if knobs else memory
+        return Model(self.base.detector, memory, _rates(knobs))
+
+    def projection(self, detector: Detector, knobs: Knobs) -> Projection:
+        return fitted(self.model(knobs).memory, detector).project
+
+
+class NewOutput(Method):
+    start = {"locating": 0.0, "naming": 0.01}  # noqa: RUF012
+
+    def projection(self, detector: Detector, knobs: Knobs) -> Projection:
+        old = torch.arange(len(self.base.detector.classes), device=detector.device)
+
+        def only_new_rows(gradients: Gradients) -> Gradients:
+            names = "classifier.weight", "classifier.bias"
+            return {name: gradients[name].index_fill(0, old, 0) for name in names}
+
+        return only_new_rows
+
+
+class Ewc(Method):
+    """A penalty ½λΣF(θ − θ*)², taken as a proximal step, which is stable at any strength.
+
+    That step scales each θ − θ* by 1/(1 + ηλF), which is what a `fisher` memory does with α = 1/ηλ.
+    """
+
+    start = Method.start | {"strength": 0.01}
+
+    def __init__(self, base: Model, task: Task, inputs: Inputs) -> None:
+        super().__init__(base, task, inputs)
+        diagonals = [state.like for state in states_of(base.memory).values()]
+        self.mean_fisher = float(torch.cat(diagonals).mean())
+        self.nbytes = 2 * base.memory.nbytes  # F, and the old weights
+
+    def stepper(self, detector: Detector, knobs: Knobs) -> Callable[[Sample], bool]:
+        descend, parameters = super().stepper(detector, knobs), learning_parameters(detector)
+        anchor = {name: p.detach().clone() for name, p in parameters.items()}
+        alpha = self.mean_fisher / knobs["strength"]
+        memory = fitted(retuned(self.base.memory, alpha=alpha), detector)
+
+        def step(sample: Sample) -> bool:
+            finite = descend(sample)
+            with torch.no_grad():
+                offsets = {name: p - anchor[name] for name, p in parameters.items()}
+                for name, offset in memory.project(offsets).items():
+                    parameters[name].copy_(anchor[name] + offset)
+            return finite
+
+        return step
+
+
+class Replay(Method):
+    """After each new image, a step on one of the old images that fit in the budget."""
+
+    def __init__(self, base: Model, task: Task, inputs: Inputs, budget: int, folder: Path) -> None:
+        super().__init__(base, task, inputs)
+        self.kept: list[Sample] = []
+        size = base.detector.image_size
+        for sample in random.Random(0).sample(task.old, len(task.old)):
+            small, jpeg = open_image(sample.image).resize(scaled(sample.size, size)), BytesIO()
+            small.save(jpeg, "JPEG", quality=_JPEG_QUALITY, optimize=True)
+            if (nbytes := self.nbytes + jpeg.tell() + _BYTES_A_BOX * len(sample.boxes)) > budget:
+                break
+            self.nbytes, path = nbytes, folder / f"{len(self.kept)}.jpg"
+            with replacing(path) as temporary:
+                temporary.write_bytes(jpeg.getvalue())
+            boxes = torch.tensor(sample.boxes).view(-1, 4) * box_scale(sample.size, size)
+            self.kept.append(Sample(path, small.size, sample.names, (*map(tuple, boxes.tolist()),)))
+
+    def stepper(self, detector: Detector, knobs: Knobs) -> Callable[[Sample], bool]:
+        descend, rng = super().stepper(detector, knobs), random.Random(0)
+        return lambda sample: descend(sample) and (not self.kept or descend(rng.choice(self.kept)))
+
+
+def paper_memory(detector: Detector, old: Sequence[Sample], settings: Settings) -> Memory:
+    """A memory of the loss's own gradients."""
+    with seeded(0):
+        return memorise(detector, old, settings, loss_column)
+
+
+def make_method(
+    name: str, base: Model, task: Task, inputs: Inputs, budget: int, scratch: Path
+) -> Method:
+    """`base` has the default memory. The paper's methods get no budget, as in the paper."""
+
+    def remembering(settings: Settings) -> Model:
+        return replace(base, memory=paper_memory(base.detector, task.old, settings))
+
+    match name:
+        case "sgd":
+            return Method(base, task, inputs)
+        case "output":
+            return NewOutput(base, task, inputs)
+        case "replay":
+            return Replay(base, task, inputs, budget, scratch / "replay")
+        case "ewc":
+            return Ewc(
+                remembering(resolve("fisher", alpha=1, samples=SAMPLES_IF_KEPT)), task, inputs
+            )
+        case "auto":
+            return Projected(base, task, inputs, tuned=False)
+    paper = name in catalogue.PAPER
+    settings = resolve(name, samples=SAMPLES_IF_KEPT) if paper else memory_settings(name, budget)
+    return Projected(remembering(settings), task, inputs, tuned=True)
