@@ -177,12 +177,13 @@ def plan(best: dict[str, Knobs]) -> dict[str, dict[str, Knobs]]:
         "gathered": {"as full": best["full"]},
         "low": {"as lowrank": best["lowrank"]},
         "auto": {"untuned": {}},
+        "unprotected": {"untuned": {}},
     }
 
 
 def print_curves(settings: dict[str, dict[str, Knobs]], curves: dict[str, dict]) -> None:
     rows = []
-    for name in ("auto", *catalogue.PAPER, "sgd", "gathered", "low"):
+    for name in ("auto", "unprotected", *catalogue.PAPER, "sgd", "gathered", "low"):
         for label, streams in curves[name].items():
             found = [runs.outcome(curve, "can") for curve in streams]
             percent = (

@@ -86,13 +86,15 @@ def remember_with(
         states[name] = builders.pop(name).finish(states.get(name))
 
     held = recorder.uncaptured.union(header_of(old).held if old else ())
-    if recorder.uncaptured:
+    for name, layer in list(layers.items()):
+        if not held.isdisjoint(layer.parameters):
+            held.update(layers.pop(name).parameters)
+    if held:
         warnings.warn(
-            f"these parameters cannot be projected, so they will be held still: "
-            f"{listing(sorted(recorder.uncaptured))}",
+            "these parameters cannot be projected, so they will be held still: "
+            + listing(sorted(held)),
             stacklevel=3,
         )
-    layers = {name: layer for name, layer in layers.items() if held.isdisjoint(layer.parameters)}
     covered = held.union(*(layer.parameters for layer in layers.values()))
     header = Header(
         settings=settings,

@@ -73,6 +73,13 @@ def test_parameters_with_no_rule_are_named_and_held_still():
     assert projected["0.weight"].norm() > 0
 
 
+def test_a_weight_that_is_also_used_outside_its_module_is_held_still():
+    model = Rearranged(lambda f, x: f(x) @ f.weight)
+    with pytest.warns(UserWarning, match=r"held still: layer\.bias, layer\.weight$"):
+        memory = remember(model, [task_for(model, 3, 4)], squared_error)
+    assert not any(part.any() for part in memory.project(random_gradients(model)).values())
+
+
 def test_a_layer_that_the_old_task_never_uses_is_free():
     model = Rearranged(lambda f, x: f(x))
     model.spare = nn.Linear(4, 2)

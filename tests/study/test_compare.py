@@ -12,7 +12,7 @@ from orthokeep import study, vision
 from orthokeep.study import catalogue, demonstration, runs, tuning
 from orthokeep.study.experiment import Experiment
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*truncated")
+pytestmark = pytest.mark.filterwarnings("ignore:.*truncated", "ignore:.*will say little")
 
 NEW = "=<b>$x_$"  # a formula, a tag and broken mathematics
 OPTIONS = {"new": NEW, "limit": 20, "backbone": "tiny", "budget": "2MB", "device": "cpu"}
@@ -41,7 +41,7 @@ def compared(tmp_path_factory):
         with pytest.raises(KeyboardInterrupt):
             study.compare(data, out, methods=["all"], **OPTIONS)
         study.compare(data, out, methods=["all"], **OPTIONS)
-    assert len(trials) == 2 * (len(catalogue.ALL) - 2) + 1  # only the broken trial ran twice
+    assert len(trials) == 2 * (len(catalogue.ALL) - 3) + 1  # only the broken trial ran twice
     return data, out
 
 
@@ -74,8 +74,9 @@ def test_the_recommended_command_repeats_the_comparison(run, compared, tmp_path,
     data, out = compared
     monkeypatch.setattr("orthokeep.study.advice.choose", lambda *_: name)
     monkeypatch.setattr(Experiment, "result", lambda *_: pytest.fail("computed again"))
-    status, printed, _ = run("compare", data, "--out", out, "--methods", "all", *FLAGS)
+    status, printed, _ = run("compare", data, "--out", out, "--methods", "sgd", *FLAGS)
     assert status == 0
+    assert "kronecker" in printed  # the methods of the earlier run stay
     (command,) = (line for line in printed.splitlines() if "orthokeep learn" in line)
     monkeypatch.chdir(tmp_path)
     arguments = [data if word == "NEW_DATA" else word for word in shlex.split(command)[1:]]
@@ -107,7 +108,7 @@ def test_a_small_demo_leaves_a_model_and_a_report(run, tmp_path, monkeypatch):
     monkeypatch.setattr(demonstration, "SIZE", size)
     status, out, _ = run("demo", "--out", tmp_path)
     assert status == 0
-    assert all(word in out for word in ("protected", "plain SGD", "measured kg", "report.html"))
+    assert all(word in out for word in ("protected", "unprotected", "measured kg", "report.html"))
     assert vision.inspect(tmp_path / "model.safetensors")["classes"][-1] == "can"
     before, after = (
         load_file(tmp_path / name) for name in ("progress/base.safetensors", "model.safetensors")

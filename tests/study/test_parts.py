@@ -23,6 +23,17 @@ def test_the_parts_of_a_task_share_no_image(scenes, kind, folder):
     assert class_names(task.stream) == (["cross"] if kind == "new" else ["bar", "cross", "disc"])
 
 
+def test_a_task_uses_the_test_split_beside_trainval(scenes):
+    data = DataSet(scenes)
+    data.splits["trainval"] = data.splits.pop("train")
+    assert make_task(data, "cross", "new", None, seed=0).test == data.testing()
+
+
+def test_a_task_with_few_old_images_is_flagged(scenes):
+    with pytest.warns(UserWarning, match=r"only \d+ images without 'cross'"):
+        make_task(DataSet(scenes), "cross", "mixed", 190, seed=0)
+
+
 def test_tuning_climbs_to_the_best_point_of_its_grid():
     wanted, trials = {"locating": 0.03, "naming": 0.1, "damping": 1.0}, []
 
@@ -74,7 +85,7 @@ def old_f1(method, knobs):
 def test_sgd_forgets_where_the_default_and_replay_do_not(make):
     replay = make("replay")
     assert old_f1(make("sgd"), RATES) < 0.6
-    assert old_f1(make("auto"), {}) > 0.9
+    assert old_f1(make("auto"), {}) > max(0.9, old_f1(make("unprotected"), {}))
     assert old_f1(replay, RATES) > 0.8
     assert 45_000 < sum(s.image.stat().st_size for s in replay.kept) < replay.nbytes <= 50_000
 

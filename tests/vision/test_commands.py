@@ -10,12 +10,13 @@ import torch
 from dense import METHODS
 from PIL import Image, ImageChops
 from safetensors.torch import load_file
-from scenes import write_scenes
+from scenes import voc_xml, write_scenes
 from torchvision.ops import box_iou
 
 import orthokeep
 from orthokeep import vision
 from orthokeep.vision.data import DataSet
+from orthokeep.vision.images import SUFFIXES
 from orthokeep.vision.model import Model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*truncated")
@@ -44,6 +45,13 @@ def test_learn_adds_a_class_and_keeps_the_old_ones(run, base_model, scenes, tmp_
     about = json.loads(run("inspect", new, "--json")[1])
     assert (about["classes"], about["tasks"]) == (["bar", "disc", "cross"], 2)
     assert sum(about["layers"].values()) == orthokeep.load(new).nbytes <= 8e6
+
+
+def test_learn_from_images_with_no_objects(base_model, scenes, tmp_path):
+    Image.new("RGB", (96, 64), "grey").save(tmp_path / "a.png")
+    (tmp_path / "a.xml").write_text(voc_xml([], (96, 64)))
+    assert vision.learn(base_model, tmp_path, tmp_path / "new")["new_classes"] == []
+    assert f1_by_class(tmp_path / "new", scenes)["disc"] > 0.6
 
 
 def test_the_same_seed_gives_the_same_model(base_model, scenes, tmp_path):
@@ -112,8 +120,9 @@ def test_predict_answers_in_the_original_pixels(run, base_model, scenes, tmp_pat
     assert "[b]large.png" in run("predict", base_model, tmp_path)[1]
 
 
-def test_predict_on_an_empty_scene(run, base_model, tmp_path):
-    Image.new("RGB", (96, 64), (40, 40, 40)).save(tmp_path / "empty.jpg")
+@pytest.mark.parametrize("suffix", sorted(SUFFIXES))
+def test_predict_on_an_empty_scene(run, base_model, tmp_path, suffix):
+    Image.new("RGB", (96, 64), (40, 40, 40)).save(tmp_path / f"a{suffix}", compression="tiff_lzw")
     assert run("predict", base_model, tmp_path, "--json", "--out", tmp_path / "drawn")[:2] == (
         0,
         "[]\n",

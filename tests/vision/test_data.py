@@ -63,7 +63,7 @@ LAYOUTS = {
         "labels/train/a.1.txt": "\ufeff" + YOLO.replace("\n", "\r\n"),
     },
     "yolo roboflow": {
-        "data.yaml": "train: ../train/images\ntest: ../test/images\n" + NAMES,
+        "data.yaml": "train: ../train/images\n" + NAMES,
         "train/images/a.jpg": None,
         "train/labels/a.txt": "0 0.1 0.1 0.3 0.2 0.2 0.5\n1 0.75 0.6 0.5 0.8",
     },
@@ -78,7 +78,13 @@ LAYOUTS = {
         "images/train/a.jpg": None,
         "labels/train/a.txt": YOLO,
         "obj.names": "no\ncrème & co",
+        "predictions.json": '[{"file_name": "a.jpg", "bbox": [1, 2, 3, 4]}]',
         "notes.json": '{"categories": []}',
+    },
+    "yolo subfolders": {
+        "images/day 2/a.jpg": None,
+        "labels/day 2/a.txt": YOLO,
+        "classes.txt": "no\ncrème & co",
     },
     "coco roboflow": {"train/a.jpg": None, "train/_annotations.coco.json": coco()},
     "coco official": {"train2017/a.jpg": None, "annotations/instances_train2017.json": coco()},
@@ -113,6 +119,15 @@ def test_one_splits_folder_serves_for_anything(tmp_path, layout, folder, monkeyp
     assert DataSet(".").training()[0].boxes == expected[0].boxes
 
 
+@pytest.mark.parametrize("written", ["../test/images", "/elsewhere/test/images", "images/tset"])
+def test_a_missing_split_is_reported_and_is_not_taken_for_another_folder(tmp_path, written):
+    config = {"data.yaml": f"train: images/train\ntest: {written}\n{NAMES}"}
+    with pytest.warns(UserWarning, match=f"skipped the test split: {written} does not exist"):
+        assert list(DataSet(write(tmp_path, LAYOUTS["yolo ultralytics"] | config)).splits) == [
+            "train"
+        ]
+
+
 def test_evaluation_prefers_test_then_validation(tmp_path):
     for split in ("train", "valid", "test"):
         write(tmp_path, {f"{split}/a.jpg": None, f"{split}/a.xml": VOC})
@@ -136,6 +151,7 @@ def test_evaluation_prefers_test_then_validation(tmp_path):
         ("yolo flat", {"a.txt": "0 .5 .5 .1"}, r"a\.txt: line 1: 3 coordinates"),
         ("yolo flat", {"a.txt": "0 0,5 0,5 0,1 0,1"}, r"a\.txt: line 1: .*'0,5'"),
         ("yolo flat", {"classes.txt": "crème".encode("cp1252")}, r"classes\.txt: not UTF-8"),
+        ("yolo list", {"data.yaml": "kpt_shape: [2, 2]\n" + NAMES}, "has keypoint labels"),
         ("yolo list", {"data.yaml": "names: [a"}, r"data\.yaml: broken YAML"),
         ("yolo list", {"train.txt": "bare/a.jpg", "bare/a.jpg": None}, "found no label file"),
         ("coco windows", {"result.json": coco()[:-9]}, r"result\.json: Invalid JSON"),
@@ -170,6 +186,9 @@ def test_images_open_upright_and_in_8_bits(tmp_path):
     assert open_image(sample.image).size == sample.size == SIZE
     Image.fromarray(np.full((4, 4), 90 * 257, np.uint16)).save(tmp_path / "deep.png")
     assert open_image(tmp_path / "deep.png").getpixel((0, 0)) == (90, 90, 90)
+    Image.new("F", SIZE, 0.9).save(tmp_path / "float.tif")
+    with pytest.raises(InputError, match=r"float\.tif: .*floating-point"):
+        open_image(tmp_path / "float.tif")
 
 
 def test_validation_is_split_off_in_blocks_and_leaves_every_class():

@@ -19,6 +19,27 @@ class _Call(NamedTuple):
     outputs: Tensor
 
 
+def _deltas(loss: Tensor, calls: list[_Call]) -> list[Tensor | None]:
+    outputs = [call.outputs for call in calls]
+    return (
+        [*torch.autograd.grad(loss, outputs, retain_graph=True, allow_unused=True)] if calls else []
+    )
+
+
+def _uses(losses: Tensor) -> Counter[Tensor]:
+    """For each leaf of the autograd graph, the number of operations that read it."""
+    uses, waiting = Counter[Tensor](), [losses.grad_fn]
+    seen = set(waiting)
+    while waiting:
+        for child, _ in getattr(waiting.pop(), "next_functions", ()):
+            if hasattr(child, "variable"):
+                uses[child.variable] += 1
+            elif child not in seen:
+                seen.add(child)
+                waiting.append(child)
+    return uses
+
+
 class Recorder:
     """Captures every layer that has a rule, and notes the other parameters that a loss uses."""
 
@@ -59,7 +80,8 @@ class Recorder:
         calls, self._calls = self._calls, []
         if not losses.requires_grad:
             return
-        deltas = self._deltas(losses.sum(), calls, note_uncaptured=True)
+        self._note_uncaptured(losses, calls)
+        deltas = _deltas(losses.sum(), calls)
         if len(losses) == 1 or (count == len(losses) and not by_sample):
             yield from self._by_layer(calls, deltas, pool=True)
         elif self._rows_are_samples(losses, calls, deltas):
@@ -68,7 +90,7 @@ class Recorder:
                 yield name, first if by_sample else first.pooled()
         else:
             for loss in losses[:count] if by_sample else [losses[:count].sum()]:
-                yield from self._by_layer(calls, self._deltas(loss, calls), pool=True)
+                yield from self._by_layer(calls, _deltas(loss, calls), pool=True)
 
     def _record(
         self, name: str, _: nn.Module, args: Any, kwargs: dict[str, Any], outputs: Tensor
@@ -79,18 +101,11 @@ class Recorder:
             return outputs.clone()  # so that an in-place activation cannot overwrite the record
         return outputs
 
-    def _deltas(
-        self, loss: Tensor, calls: list[_Call], *, note_uncaptured: bool = False
-    ) -> list[Tensor | None]:
-        known = self.uncaptured.union(*(self.layers[call.layer].parameters for call in calls))
-        others = [name for name in self.trainable if name not in known] if note_uncaptured else []
-        targets = [call.outputs for call in calls] + [self.trainable[name] for name in others]
-        if not targets:
-            return []
-        found = torch.autograd.grad(loss, targets, retain_graph=True, allow_unused=True)
-        reached = zip(others, found[len(calls) :], strict=True)
-        self.uncaptured.update(name for name, gradient in reached if gradient is not None)
-        return list(found[: len(calls)])
+    def _note_uncaptured(self, losses: Tensor, calls: list[_Call]) -> None:
+        """Find the parameters that the loss uses more often than the recorded calls explain."""
+        uses = _uses(losses)
+        calls_of = Counter(name for call in calls for name in self.layers[call.layer].parameters)
+        self.uncaptured.update(n for n, p in self.trainable.items() if uses[p] > calls_of[n])
 
     def _rows_are_samples(
         self, losses: Tensor, calls: list[_Call], deltas: list[Tensor | None]
@@ -102,7 +117,7 @@ class Recorder:
         """
         weights = torch.randperm(len(losses), generator=torch.Generator().manual_seed(0))
         weights = (1 + weights / len(losses)).to(losses)
-        for plain, weighted in zip(deltas, self._deltas(losses @ weights, calls), strict=True):
+        for plain, weighted in zip(deltas, _deltas(losses @ weights, calls), strict=True):
             if plain is None or weighted is None:
                 continue
             if plain.ndim < 2 or len(plain) != len(losses):

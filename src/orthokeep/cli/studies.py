@@ -27,7 +27,7 @@ def demo(
 ) -> None:
     """Watch a detector on a simulated belt learn cans. Takes a few minutes."""
     shown = study.demo(out, seed=seed, device=device)
-    _print_results(shown["results"], {"auto": "protected", "sgd": "plain SGD"})
+    _print_results(shown["results"], {"auto": "protected"})
     print("\nThe last minute of belt, as the protected model weighs it:\n")
     print_table(
         ["material", "true kg", "measured kg", "±"],

@@ -42,7 +42,7 @@ def compare(
         methods: Names of methods. "default" and "all" stand for several.
         limit: The stream's length; by default 300 mixed images or 150 new ones.
     """
-    names = _expand([methods] if isinstance(methods, str) else methods)
+    asked = _expand([methods] if isinstance(methods, str) else methods)
     settings, place, out = memory_settings("auto", budget), choose_device(device), Path(out)
     check_writable(out / "report.html")
     task = make_task(DataSet(data), new, stream, limit, seed)
@@ -53,18 +53,19 @@ def compare(
         check_budget(new_detector(task.old, backbone, size), task.old, settings)
     journal = Journal(out / "progress", setup | {"data set": _fingerprint(task)})
     experiment = Experiment(task, Training(backbone, size, seed, place), settings, journal)
+    names = [name for name in catalogue.ALL if name in asked or journal.has(name)]
     found = {name: journal.once(name, partial(experiment.result, name)) for name in names}
     return experiment.publish(found, Path(data).resolve().name, stream, out)
 
 
-def _expand(methods: Collection[str]) -> list[str]:
+def _expand(methods: Collection[str]) -> set[str]:
     groups = {"default": catalogue.DEFAULT, "all": catalogue.ALL}
     names = {name for method in methods for name in groups.get(method, [method])}
     if not names or names.difference(catalogue.ALL):
         wrong = min(names.difference(catalogue.ALL), default="")
         choices = listing([*groups, *catalogue.ALL], most=99)
         raise InputError(f"no method is named {wrong!r}; choose from {choices}")
-    return [name for name in catalogue.ALL if name in names]
+    return names
 
 
 def _fingerprint(task: Task) -> str:

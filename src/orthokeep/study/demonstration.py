@@ -22,7 +22,6 @@ from orthokeep.vision.learning import folded
 from orthokeep.vision.memorising import memory_settings
 
 _NEW = "can"
-_SGD = {"locating": 0.01, "naming": 0.01}  # the best on the validation frames of another seed
 
 
 @dataclass(frozen=True)
@@ -57,12 +56,14 @@ def demo(out: StrPath = "demo", *, seed: int = 0, device: str | None = None) -> 
 
     every = SIZE.stream // SIZE.evaluations
     protected, detector = experiment.test("auto", experiment.method("auto"), {}, every)
-    plain, _ = experiment.test("sgd", experiment.method("sgd"), _SGD, every)
+    unprotected, _ = experiment.test("unprotected", experiment.method("unprotected"), {}, every)
     with seeded(seed):
         folded(replace(experiment.base, detector=detector), task.stream).save(
             out / "model.safetensors"
         )
-    results = experiment.publish({"auto": protected, "sgd": plain}, "simulated belt", "mixed", out)
+    results = experiment.publish(
+        {"auto": protected, "unprotected": unprotected}, "simulated belt", "mixed", out
+    )
 
     scale, minute = Scale(out / "with-cans"), task.test[-60:]
     materials = scale.materials(task.stream, runs.validated(detector, task, experiment.inputs))

@@ -19,7 +19,10 @@ from orthokeep.vision.scoring import Confusion
 
 Methods = Mapping[str, MethodResult]
 
-_PALETTE = "#0b6e4f #d1495b #edae49 #7b5ea7 #2e86ab #a0522d #e377c2 #777777 #9acd32 #17becf #1f3a93"
+_PALETTE = (
+    "#0b6e4f #d1495b #edae49 #7b5ea7 #2e86ab #a0522d "
+    "#e377c2 #777777 #9acd32 #17becf #1f3a93 #b8860b"
+)
 _COLOURS = dict(zip(catalogue.ALL, [*_PALETTE.split(), *["#222222"] * 99], strict=False))
 
 
@@ -115,7 +118,7 @@ def confusion_matrix(confusion: Confusion) -> str:
 
 def trade_off(methods: Methods) -> str:
     drawing = _Drawing((4.8, 3.7))
-    for (name, one), marker in zip(methods.items(), "osD^vP<X>ph*" * 9, strict=False):
+    for (name, one), marker in zip(methods.items(), "osD^vP<X>ph*d" * 9, strict=False):
         if one["plasticity"] is not None:
             point = one["stability"], one["plasticity"]
             drawing.axes.scatter(*point, 60, _COLOURS[name], marker=marker, alpha=0.85, label=name)

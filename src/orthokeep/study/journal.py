@@ -24,10 +24,13 @@ class Journal:
                 f"{folder}: holds work with another {changed[0]}; remove it or use another folder"
             )
 
+    def has(self, name: str) -> bool:
+        return (self.folder / f"{name}.json").exists()
+
     def once(self, name: str, work: Callable[[], T]) -> T:
         """What `work` returns, or returned before. It must be JSON."""
         path = self.folder / f"{name}.json"
-        if not path.exists():
+        if not self.has(name):
             write_text(path, json.dumps(work()))
         try:
             return json.loads(read_text(path))

@@ -81,6 +81,10 @@ class Projected(Method):
         return fitted(self.model(knobs).memory, detector).project
 
 
+class Unprotected(Method):
+    start = {}  # noqa: RUF012
+
+
 class NewOutput(Method):
     start = {"locating": 0.0, "naming": 0.01}  # noqa: RUF012
 
@@ -165,6 +169,8 @@ def make_method(
     match name:
         case "sgd":
             return Method(base, task, inputs)
+        case "unprotected":
+            return Unprotected(base, task, inputs)
         case "output":
             return NewOutput(base, task, inputs)
         case "replay":

@@ -1,5 +1,6 @@
 """Dividing a data set into an old task and a stream that brings a new class."""
 
+import warnings
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -9,6 +10,7 @@ from orthokeep.vision.teaching import choose_stream
 
 STREAM_LENGTHS = {"mixed": 300, "new": 150}
 _MOST_REPEATS = 4
+_FEW_IMAGES = 40
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,10 @@ def make_task(data: DataSet, new: str, kind: str, limit: int | None, seed: int) 
     training = data.training()
     data.require([new], training)
     # With fewer than three splits, testing gets the one set aside, and the rest is split off.
-    spare = [data.read(name) for name in ("test", "val") if {name, "train"} <= data.splits.keys()]
+    names = [name for name in ("test", "val") if name in data.splits and len(data.splits) > 1]
+    if "train" not in data.splits and "val" in names:  # then `val` is a part of `trainval`
+        names.remove("val")
+    spare = [data.read(name) for name in names]
     while len(spare) < 2:
         rest, held_out = hold_out(training)
         if rest is held_out:
@@ -66,4 +71,10 @@ def make_task(data: DataSet, new: str, kind: str, limit: int | None, seed: int) 
             raise InputError(f"{data.root}: no {part} image shows old classes without {new!r}")
     if others := set(class_names(stream)) - {new, *class_names(old)}:
         raise InputError(f"{data.root}: no training image shows {min(others)!r} without {new!r}")
+    if len(old) < _FEW_IMAGES:
+        warnings.warn(
+            f"{data.root}: only {len(old)} images without {new!r} are left for the first training, "
+            "so the comparison will say little; a smaller limit leaves more",
+            stacklevel=3,
+        )
     return task

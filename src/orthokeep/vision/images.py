@@ -53,6 +53,8 @@ def image_size(path: Path) -> tuple[int, int]:
 def open_image(path: Path) -> Image.Image:
     """The upright image in 8-bit RGB."""
     with _opened(path) as stored:
+        if stored.mode == "F":
+            raise ValueError("floating-point pixels have no known range; save 8 or 16 bits")
         image = ImageOps.exif_transpose(stored)
         if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))

@@ -1,7 +1,7 @@
 """The commands that only read a model file: `evaluate`, `predict` and `inspect`."""
 
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import torch
 
@@ -73,8 +73,9 @@ def predict(
             from orthokeep.vision.drawing import annotated  # supervision is slow to import
 
             name = path.name if path.suffix.lower() in SUFFIXES else f"{path.name}.jpg"
+            quality: dict[str, Any] = {} if ".tif" in path.suffix.lower() else {"quality": 90}
             with replacing(Path(out) / name) as temporary:
-                annotated(image, found, detector.classes).save(temporary, quality=90)
+                annotated(image, found, detector.classes).save(temporary, **quality)
     return predictions
 
 

@@ -66,6 +66,8 @@ def _is_coco(path: Path) -> bool:
     if path.stem.startswith(("captions_", "person_keypoints_")):
         return False
     content = path.read_bytes()
+    if content.lstrip().startswith(b"["):  # a detector's results
+        return False
     return "coco" in path.stem or b'"file_name"' in content or b'"bbox"' in content
 
 

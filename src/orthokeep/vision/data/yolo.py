@@ -28,24 +28,36 @@ class _Config(BaseModel):
 
 
 def find(root: Path) -> Splits:
-    if found := _config(root):
-        path, config = found
-        entries = {split: getattr(config, split) for split in _SPLITS}
-        splits: Splits = {
-            split: partial(_read_entries, path, config, entry)
-            for split, entry in entries.items()
-            if entry not in _NULLS and (split == "train" or _exists(path, config, entry))
-        }
-        if splits:
-            return splits
+    if (found := _config(root)) and (splits := _named_splits(*found)):
+        return splits
     images = root / "images" if (root / "images").is_dir() else root
     folders = {split: images / split for split in _SPLITS if images != root}
     folders = {split: folder for split, folder in folders.items() if folder.is_dir()}
     return {
         split: partial(_read_folder, folder)
         for split, folder in (folders or {WHOLE: images}).items()
-        if any(_label_of(image) for image in files_in(folder))
+        if any(_label_of(image) for image in _images_in(folder))
     }
+
+
+def _images_in(folder: Path) -> list[Path]:
+    """Subfolders count in an `images` tree. Elsewhere they may hold anything."""
+    return files_in(folder, deep="images" in folder.absolute().parts[-2:])
+
+
+def _named_splits(path: Path, config: _Config) -> Splits:
+    splits: Splits = {}
+    for split in _SPLITS:
+        if (entry := getattr(config, split)) in _NULLS:
+            continue
+        # Roboflow names all three splits, also those that it did not export.
+        if split == "train" or any(_resolve(path.parent, e, config.path) for e in _listed(entry)):
+            splits[split] = partial(_read_entries, path, config, entry)
+        else:
+            warnings.warn(
+                f"{path}: skipped the {split} split: {entry} does not exist", stacklevel=2
+            )
+    return splits
 
 
 def _config(folder: Path) -> tuple[Path, _Config] | None:
@@ -55,6 +67,8 @@ def _config(folder: Path) -> tuple[Path, _Config] | None:
         except yaml.YAMLError as error:
             raise InputError(f"{path}: broken YAML: {' '.join(str(error).split())}") from error
         if isinstance(content, dict) and "names" in content:
+            if "kpt_shape" in content:
+                raise InputError(f"{path}: has keypoint labels; export boxes or polygons")
             with validating(path):
                 return path, _Config.model_validate(content)
     return None
@@ -68,7 +82,9 @@ def _resolve(folder: Path, written: str, base: str = "") -> Path | None:
     """Find a path that may begin with `../`, or with another machine's folders."""
     path = PureWindowsPath(written)
     parts = [part for part in path.parts if part not in ("..", path.anchor)]
-    tails = [folder.joinpath(*parts[start:]) for start in range(len(parts))]
+    # Never shorten a path past the name of its split, or `test/images` would find all `images`.
+    last = max((i for i, part in enumerate(parts) if part in _SPLITS), default=len(parts) - 1)
+    tails = [folder.joinpath(*parts[start:]) for start in range(last + 1)]
     exact = folder / base / path.as_posix()
     candidates = [*tails[:1], exact, *tails[1:]]
     return next((candidate for candidate in candidates if candidate.exists()), None)
@@ -76,11 +92,6 @@ def _resolve(folder: Path, written: str, base: str = "") -> Path | None:
 
 def _listed(entry: str | list[str]) -> list[str]:
     return [entry] if isinstance(entry, str) else entry
-
-
-def _exists(path: Path, config: _Config, entry: str | list[str]) -> bool:
-    """Roboflow names all three splits, also those that it did not export."""
-    return any(_resolve(path.parent, item, config.path) for item in _listed(entry))
 
 
 def _read_entries(path: Path, config: _Config, entry: str | list[str]) -> list[Sample]:
@@ -103,11 +114,11 @@ def _read_entries(path: Path, config: _Config, entry: str | list[str]) -> list[S
 def _read_folder(folder: Path) -> list[Sample]:
     for place in (folder, *folder.absolute().parents[:2]):
         if found := _config(place):
-            return _read(files_in(folder), _names(found[1]), folder)
+            return _read(_images_in(folder), _names(found[1]), folder)
         for path in (base / name for base in (place, place / "labels") for name in _NAME_LISTS):
             if path.is_file():
                 return _read(
-                    files_in(folder), dict(enumerate(read_text(path).splitlines())), folder
+                    _images_in(folder), dict(enumerate(read_text(path).splitlines())), folder
                 )
     raise InputError(
         f"{folder}: YOLO labels need a data.yaml or classes.txt that names the classes"
