@@ -16,6 +16,7 @@ from statistics import fmean, geometric_mean
 
 import torch
 from common import print_table, spread
+from matplotlib.figure import Figure
 from safetensors.torch import load_file, save_file
 
 from orthokeep.memory.memory import Memory, header_of, retuned, states_of
@@ -206,6 +207,22 @@ def print_curves(settings: dict[str, dict[str, Knobs]], curves: dict[str, dict])
     print_table([*header.split(", "), "learned after"], rows)
 
 
+def draw_curves(curves: dict[str, dict], retrained: float, path: Path) -> None:
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    panels = figure.subplots(1, 2, sharey=True)
+    for axes, label in zip(panels, ("tuned", "shared"), strict=True):
+        for name in ("auto", *catalogue.PAPER, "sgd"):
+            streams = curves[name].get(label) or curves[name]["untuned"]
+            means = [100 * fmean(p["f1"] for p in points) for points in zip(*streams, strict=True)]
+            axes.plot([point["images"] for point in streams[0]], means, label=name)
+        axes.axhline(100 * retrained, color="black", ls="--", lw=1, label="retrained")
+        axes.set(title=f"{label} learning rates", xlabel="images learned")
+        axes.grid(alpha=0.25)
+    panels[0].set_ylabel("F1 in %, mean of three streams")
+    panels[1].legend(loc="lower right", ncols=2)
+    figure.savefig(path, dpi=110)
+
+
 def main(out: Path) -> None:
     Journal(out, {})
     with ProcessPoolExecutor(2, get_context("spawn")) as pool:
@@ -225,6 +242,7 @@ def main(out: Path) -> None:
     print(f"{cans[labels.index('cup')] / sum(cans):.0%} of the cans are taken for cups.")
     print(f"Retraining reaches {bound['f1']:.1%}, and {bound['classes']['can']['f1']:.1%} on cans.")
     print_curves(settings, curves)
+    draw_curves(curves, bound["f1"], out / "curves.png")
     errors = {name: [minute[name] for minute in weighed.result()] for name in labels}
     print_table(
         ["material", "error in a minute, %", "largest, %", "minutes within 10%"],

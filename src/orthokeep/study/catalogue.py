@@ -19,4 +19,4 @@ DEFAULT = ("auto", *PAPER, "sgd", "retrain")
 def describe(name: str) -> str:
     if name == "auto":
         return "orthokeep's default, which is not tuned"
-    return BASELINES.get(name) or f"the {name} memory, with tuned learning rates"
+    return BASELINES.get(name) or "a memory of loss gradients, with tuned learning rates"

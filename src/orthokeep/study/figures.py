@@ -65,7 +65,7 @@ def photo(image: Image.Image) -> str:
 
 
 def f1_curves(methods: Methods, value: Callable[[Point], float], label: str) -> str:
-    drawing = _Drawing((4.8, 3.7))
+    drawing = _Drawing((4.0, 3.7))
     for name, one in methods.items():
         xs, ys = [point["images"] for point in one["curve"]], [*map(value, one["curve"])]
         if name == "retrain":
@@ -74,8 +74,9 @@ def f1_curves(methods: Methods, value: Callable[[Point], float], label: str) -> 
             width = 2.4 if name == "auto" else 1.3
             drawing.axes.plot(xs, ys, color=_COLOURS[name], lw=width, label=name)
     drawing.axes.set(xlabel="images learned", ylabel=label)
+    drawing.axes.locator_params("x", integer=True)
     drawing.axes.grid(axis="y", alpha=0.25)
-    drawing.figure.legend(loc="outside lower center", ncols=4)
+    drawing.figure.legend(loc="outside lower center", ncols=3)
     return drawing.url()
 
 
@@ -93,6 +94,7 @@ def class_curves(curve: Sequence[Point], key: Literal["precision", "recall"], ne
         for index, name in enumerate(names)
     ]
     drawing.axes.set(xlabel="images learned", ylabel=key, ylim=(-0.02, 1.02))
+    drawing.axes.locator_params("x", integer=True)
     drawing.axes.grid(axis="y", alpha=0.25)
     drawing.figure.legend(lines, names, loc="outside lower center", ncols=3, fontsize=8)
     return drawing.url()

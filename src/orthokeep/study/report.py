@@ -42,9 +42,7 @@ def write_report(results: Results, task: Task, before: Run, path: Path) -> None:
                 for label, value in {
                     "F1, all classes": lambda p: p["f1"],
                     f"F1, {new}": lambda p: p["classes"][new]["f1"],
-                    f"F1, old classes, images without {new}": lambda p: fmean(
-                        p["old_task"].values()
-                    ),
+                    "F1, old task": lambda p: fmean(p["old_task"].values()),
                 }.items()
             ],
             costs=[
