@@ -30,7 +30,7 @@ from orthokeep.study.journal import Journal
 from orthokeep.study.learners import Knobs, Method, Projected, make_method, paper_memory
 from orthokeep.study.task import Task
 from orthokeep.study.tuning import tuned
-from orthokeep.study.weighing import Scale
+from orthokeep.study.weighing import weigh_minutes
 from orthokeep.vision import memorising, training
 from orthokeep.vision.data import DataSet
 from orthokeep.vision.devices import seeded
@@ -133,15 +133,11 @@ class Lab:
 
     def weigh(self) -> list[dict[str, float]]:
         """The default method's relative error in mass, for each minute after each stream."""
-        scale, frames, errors = Scale(self.out / "with-cans"), self.new.testing(), []
+        frames, errors = self.new.testing(), []
         for task in self.tasks:
             learner = self.method("auto").learner({})
             runs.learn_all(learner, task, "auto")
-            detector = learner.detector
-            materials = scale.materials(task.stream, runs.validated(detector, task, self.inputs))
-            minutes = scale.minutes(
-                detector, frames, self.inputs.detect(detector, frames), materials
-            )
+            minutes = weigh_minutes(learner.detector, task, self.inputs, self.new.root, frames)
             errors += [{n: w["measured"] / w["true"] - 1 for n, w in m.items()} for m in minutes]
         return errors
 

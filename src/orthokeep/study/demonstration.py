@@ -10,12 +10,11 @@ from orthokeep import progress
 from orthokeep.files import StrPath
 from orthokeep.plant.layout import read_layout
 from orthokeep.plant.recording import record
-from orthokeep.study import runs
 from orthokeep.study.experiment import Experiment, Training
 from orthokeep.study.journal import Journal
 from orthokeep.study.results import Results
 from orthokeep.study.task import Task
-from orthokeep.study.weighing import Scale, Weight
+from orthokeep.study.weighing import Weight, weigh_minutes
 from orthokeep.vision.data import DataSet
 from orthokeep.vision.devices import choose_device, seeded
 from orthokeep.vision.learning import folded
@@ -65,10 +64,8 @@ def demo(out: StrPath = "demo", *, seed: int = 0, device: str | None = None) -> 
         {"auto": protected, "unprotected": unprotected}, "simulated belt", "mixed", out
     )
 
-    scale, minute = Scale(out / "with-cans"), task.test[-60:]
-    materials = scale.materials(task.stream, runs.validated(detector, task, experiment.inputs))
-    (weights,) = scale.minutes(
-        detector, minute, experiment.inputs.detect(detector, minute), materials
+    (weights,) = weigh_minutes(
+        detector, task, experiment.inputs, out / "with-cans", task.test[-60:]
     )
     return {"results": results, "minute": weights}
 

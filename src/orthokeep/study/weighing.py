@@ -1,16 +1,19 @@
 """The mass-flow sensor on a simulated recording, beside the truth."""
 
 import csv
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TypedDict
 
+from orthokeep.study import runs
+from orthokeep.study.inputs import Inputs
+from orthokeep.study.task import Task
 from orthokeep.vision.data import Sample
-from orthokeep.vision.detector import Detections, Detector
-from orthokeep.vision.flow import Detected, Flow, Material, mass_flow
-from orthokeep.vision.scoring import Scores
+from orthokeep.vision.detector import Detector
+from orthokeep.vision.flow import Flow, Material, mass_flow
 
 _SPREAD = 0.2  # of an object's mass, in the paper's plant
+_CALIBRATION_SECONDS = 300
 
 
 class Weight(TypedDict):
@@ -19,63 +22,43 @@ class Weight(TypedDict):
     deviation: float
 
 
-class Scale:
-    """The true masses of a recording's frames."""
+def weigh_minutes(
+    detector: Detector, task: Task, inputs: Inputs, recording: Path, frames: Sequence[Sample]
+) -> list[dict[str, Weight]]:
+    """Each material's kilograms in each minute of these consecutive frames.
 
-    def __init__(self, recording: Path) -> None:
-        with (recording / "flows.csv").open(newline="", encoding="utf-8") as file:
-            self.rows = {Path(row["image"]).name: row for row in csv.DictReader(file)}
+    The sensor is calibrated as a plant would do it: the frames that were labelled for learning
+    are weighed too, which gives the mass that one detection stands for.
+    """
+    with (recording / "flows.csv").open(newline="", encoding="utf-8") as file:
+        rows = {Path(row["image"]).name: row for row in csv.DictReader(file)}
 
-    def mass(self, name: str, frames: Sequence[Sample]) -> float:
-        return sum(float(self.rows[frame.image.name][name]) for frame in frames)
+    def true_mass(name: str, samples: Sequence[Sample]) -> float:
+        return sum(float(rows[sample.image.name][name]) for sample in samples)
 
-    def materials(self, labelled: Sequence[Sample], validation: Scores) -> dict[str, Material]:
-        """What a plant would know: the mean mass in a weighed sample, and the detector's scores."""
-        ones = dict.fromkeys(validation["classes"], Material(1))
-        labels = [list(zip(frame.names, frame.boxes, strict=True)) for frame in labelled]
-        counts = _summed(mass_flow(labels, labelled[0].size[0], ones))
-        masses = {name: self.mass(name, labelled) / max(n.rate, 1) for name, n in counts.items()}
-        return {
-            name: Material(masses[name], _SPREAD * masses[name], s["precision"], s["recall"])
-            for name, s in validation["classes"].items()
-        }
-
-    def minutes(
-        self,
-        detector: Detector,
-        frames: Sequence[Sample],
-        found: Sequence[Detections],
-        materials: dict[str, Material],
-    ) -> list[dict[str, Weight]]:
-        """Each material's kilograms in each minute of these consecutive frames."""
-        flows = list(
-            mass_flow((_named(detector, one) for one in found), frames[0].size[0], materials)
+    def sense(samples: Sequence[Sample], materials: dict[str, Material]) -> list[dict[str, Flow]]:
+        found = (one.above(detector.threshold) for one in inputs.detect(detector, samples))
+        named = (
+            [(detector.classes[i], box) for i, box in zip(classes, boxes.tolist(), strict=True)]
+            for boxes, classes, _ in found
         )
-        return [
-            {
-                name: {
-                    "true": self.mass(name, frames[start : start + 60]),
-                    "measured": total.rate,
-                    "deviation": total.deviation,
-                }
-                for name, total in _summed(flows[start : start + 60]).items()
+        return list(mass_flow(named, samples[0].size[0], materials))
+
+    weighed, materials = task.stream[:_CALIBRATION_SECONDS], {}
+    counts = sense(weighed, dict.fromkeys(detector.classes, Material(1)))
+    for name, scores in runs.validated(detector, task, inputs)["classes"].items():
+        mass = true_mass(name, weighed) / max(sum(second[name].rate for second in counts), 1)
+        materials[name] = Material(mass, _SPREAD * mass, scores["precision"], scores["recall"])
+
+    flows = sense(frames, materials)
+    return [
+        {
+            name: {
+                "true": true_mass(name, frames[minute]),
+                "measured": sum(second[name].rate for second in flows[minute]),
+                "deviation": sum(second[name].deviation ** 2 for second in flows[minute]) ** 0.5,
             }
-            for start in range(0, len(frames), 60)
-        ]
-
-
-def _named(detector: Detector, found: Detections) -> Detected:
-    boxes, classes, _ = (part.tolist() for part in found.above(detector.threshold))
-    return [(detector.classes[index], box) for index, box in zip(classes, boxes, strict=True)]
-
-
-def _summed(seconds: Iterable[dict[str, Flow]]) -> dict[str, Flow]:
-    """Over whole seconds, the rates add up to a mass."""
-    seconds = list(seconds)
-    return {
-        name: Flow(
-            sum(second[name].rate for second in seconds),
-            sum(second[name].deviation ** 2 for second in seconds) ** 0.5,
-        )
-        for name in seconds[0]
-    }
+            for name in materials
+        }
+        for minute in (slice(start, start + 60) for start in range(0, len(frames), 60))
+    ]
