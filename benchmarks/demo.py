@@ -1,12 +1,14 @@
-"""The demo's time, scores and mass flows, and the simulator's speed.
+"""The simulator's speed, and the demo's time, scores and mass flows.
 
     python benchmarks/demo.py [--out DIR]
 
-It resumes. Everything is timed, so leave the machine idle.
+It resumes. The first seed is timed, so leave the machine idle. The others then run side by side.
 """
 
 import argparse
 import json
+import os
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,7 +17,7 @@ from common import SEEDS, print_table, spread, timed_command
 
 from orthokeep.study.journal import Journal
 
-FRAMES = 600
+FRAMES = 300
 
 
 def simulating() -> float:
@@ -24,23 +26,24 @@ def simulating() -> float:
 
 
 def main(out: Path) -> None:
-    journal, seconds, results = Journal(out, {}), [], []
-    for seed in SEEDS:
-        folder = out / f"seed{seed}"
-        command = partial(timed_command, "demo", "--out", folder, "--seed", seed)
-        seconds.append(journal.once(f"seconds{seed}", command))
-        results.append(json.loads((folder / "results.json").read_text()))
+    journal = Journal(out, {})
+
+    def demo(seed: int) -> float:
+        command = partial(timed_command, "demo", "--out", out / f"seed{seed}", "--seed", seed)
+        return journal.once(f"seconds{seed}", command)
+
+    print(f"`simulate` writes {FRAMES / journal.once('simulate', simulating):.1f} frames a second.")
+    print(f"The demo takes {demo(SEEDS[0]):.0f} seconds.", flush=True)
+    os.environ["OMP_NUM_THREADS"] = "1"
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(demo, SEEDS[1:]))
+
+    results = [json.loads((out / f"seed{seed}" / "results.json").read_text()) for seed in SEEDS]
     rows = [["before", spread(one["before"]["f1"] for one in results), "", ""]]
     for name in results[0]["methods"]:
         found = [one["methods"][name] for one in results]
-        rows.append(
-            [name, *(spread(f[key] for f in found) for key in ("f1", "new_f1", "stability"))]
-        )
+        rows.append([name, *(spread(f[k] for f in found) for k in ("f1", "new_f1", "stability"))])
     print_table(["", "F1", "F1, can", "stability"], rows)
-    print(f"\nThe demo takes {spread(seconds, 0)} seconds.")
-    print(
-        f"`simulate` writes {FRAMES / journal.once('simulating', simulating):.1f} frames a second."
-    )
 
 
 if __name__ == "__main__":

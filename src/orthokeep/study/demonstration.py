@@ -25,13 +25,13 @@ _NEW = "can"
 
 @dataclass(frozen=True)
 class _Size:
-    old: int = 700  # frames, as are the next four
-    stream: int = 700
-    validation: int = 80
+    old: int = 1000  # frames, as are the next four
+    stream: int = 1000
+    validation: int = 50
     test: int = 120
-    remembered: int = 100
-    steps: int = 1200
-    evaluations: int = 7
+    remembered: int = 200
+    steps: int = 1500
+    evaluations: int = 5
 
 
 SIZE = _Size()
