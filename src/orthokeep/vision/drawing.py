@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib import font_manager
-from PIL import Image
+from PIL import Image, ImageFont
 
 from orthokeep.vision.detector import Detections
 
@@ -21,13 +21,15 @@ _PALETTE = sv.ColorPalette.from_hex(
 
 def annotated(image: Image.Image, found: Detections, classes: Sequence[str]) -> Image.Image:
     unit = max(*image.size, 400) / 400
-    font_size, padding = round(9 * unit), round(2 * unit)
+    font_size, padding = max(round(7 * unit), 11), round(1.5 * unit)
     boxes, indices, scores = (part.numpy() for part in found)
     labels = [f"{classes[i]} {score:.2f}" for i, score in zip(indices, scores, strict=True)]
-    # A label stands on its box, or just inside where the image ends there.
-    anchors = np.maximum(boxes, [0, font_size + 2 * padding, 0, 0])
     font = font_manager.findfont("DejaVu Sans")  # Pillow's own font has no accents
-    scene = sv.BoxAnnotator(_PALETTE, thickness=round(1.5 * unit)).annotate(
+    widths = np.array([*map(ImageFont.truetype(font, font_size).getlength, labels)]) + 2 * padding
+    # A label stands on its box, and moves in where the image ends.
+    anchors = np.maximum(boxes, [0, font_size + 2 * padding, 0, 0])
+    anchors[:, 0] = np.minimum(anchors[:, 0], image.width - widths)
+    scene = sv.BoxAnnotator(_PALETTE, thickness=round(unit)).annotate(
         image.copy(), sv.Detections(boxes, class_id=indices)
     )
     return sv.RichLabelAnnotator(
