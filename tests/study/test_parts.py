@@ -41,8 +41,15 @@ def test_tuning_climbs_to_the_best_point_of_its_grid():
         trials.append(knobs)
         return -sum(math.log(knobs[key] / value) ** 2 for key, value in wanted.items())
 
-    assert tuning.tune({"locating": 0.01, "naming": 0.01, "damping": 1.0}, score) == wanted
+    assert tuning.tune({"locating": 0.01, "naming": 0.01, "damping": 1.0}, score, -99) == wanted
     assert len(trials) <= tuning.MOST_TRIALS
+
+
+def test_tuning_leaves_a_plateau_of_rates_that_are_too_large():
+    def score(knobs):
+        return 0.1 if knobs["naming"] > 5e-4 else 0.5 + 1000 * knobs["naming"]
+
+    assert tuning.tune({"locating": 0.01, "naming": 0.01}, score, 0.5)["naming"] == 3e-4
 
 
 def test_the_advice_follows_validation_within_the_budget():

@@ -8,6 +8,7 @@ from orthokeep.study.journal import Journal
 from orthokeep.study.learners import Knobs, Method
 
 MOST_TRIALS = 14
+_RETREAT, _MOST_RETREATS = {"locating": 0.1, "naming": 0.1}, 3
 
 # What moves together, and by what factor. A memory that protects more needs larger steps.
 _MOVES: tuple[Knobs, ...] = (
@@ -33,12 +34,18 @@ def tuned(name: str, method: Method, journal: Journal) -> Knobs:
         key = "-".join([name, *(f"{knob}{value:g}" for knob, value in knobs.items())])
         return journal.once(f"trials/{key}", lambda: trial(knobs))
 
-    return tune(method.start, score)
+    unlearned = runs.validated(method.base.detector, method.task, method.inputs)["f1"]
+    return tune(method.start, score, unlearned)
 
 
-def tune(start: Knobs, score: Callable[[Knobs], float]) -> Knobs:
+def tune(start: Knobs, score: Callable[[Knobs], float], unlearned: float) -> Knobs:
     """Climb on a logarithmic grid, one move at a time, until none gains or the trials run out."""
-    best, tried = start, [(start, score(start))]
+    tried = [(start, score(start))]
+    # Rates that do more harm than good all score alike, which leaves no slope to climb.
+    while tried[-1][1] <= unlearned and len(tried) <= min(_MOST_RETREATS, MOST_TRIALS - 1):
+        slower = _moved(tried[-1][0], _RETREAT)
+        tried.append((slower, score(slower)))
+    best, _ = max(reversed(tried), key=lambda trial: trial[1])
 
     def gains(knobs: Knobs) -> bool:
         if len(tried) == MOST_TRIALS or any(knobs == earlier for earlier, _ in tried):

@@ -29,7 +29,7 @@ def annotated(image: Image.Image, found: Detections, classes: Sequence[str]) -> 
     # A label stands on its box, and moves in where the image ends.
     anchors = np.maximum(boxes, [0, font_size + 2 * padding, 0, 0])
     anchors[:, 0] = np.minimum(anchors[:, 0], image.width - widths)
-    scene = sv.BoxAnnotator(_PALETTE, thickness=round(unit)).annotate(
+    scene = sv.BoxAnnotator(_PALETTE, thickness=max(round(unit), 2)).annotate(
         image.copy(), sv.Detections(boxes, class_id=indices)
     )
     return sv.RichLabelAnnotator(
