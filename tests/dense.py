@@ -20,7 +20,16 @@ def task_for(model, *shape, seed=0):
 
 
 def random_gradients(model):
-    return {name: torch.randn_like(p) for name, p in model.named_parameters()}
+    return {name: torch.randn_like(p) for name, p in model.named_parameters() if p.requires_grad}
+
+
+def sample_gradients(model, task):
+    """For each sample, its gradient by parameter name."""
+    own = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    return [
+        dict(zip(own, torch.autograd.grad(loss, [*own.values()], retain_graph=True), strict=True))
+        for loss in squared_error(model, task)
+    ]
 
 
 def vector(module, name, tensors):

@@ -13,16 +13,32 @@ from orthokeep.lazy import lazy_names
 if TYPE_CHECKING:
     from orthokeep.errors import InputError
     from orthokeep.memory.memory import Memory, load
+    from orthokeep.memory.summing import merge
+    from orthokeep.metrics import accuracy_matrix, forgetting, plasticity, stability
     from orthokeep.protection import protect, unprotect
     from orthokeep.remembering import remember
 
-__all__ = ["InputError", "Memory", "load", "protect", "remember", "unprotect"]
+__all__ = [
+    "InputError",
+    "Memory",
+    "accuracy_matrix",
+    "forgetting",
+    "load",
+    "merge",
+    "plasticity",
+    "protect",
+    "remember",
+    "stability",
+    "unprotect",
+]
 
 __getattr__, __dir__ = lazy_names(
     __name__,
     {
         "errors": ["InputError"],
         "memory.memory": ["Memory", "load"],
+        "memory.summing": ["merge"],
+        "metrics": ["accuracy_matrix", "forgetting", "plasticity", "stability"],
         "protection": ["protect", "unprotect"],
         "remembering": ["remember"],
     },

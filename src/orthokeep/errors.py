@@ -1,5 +1,7 @@
-"""The one exception that bad input raises."""
+"""The one exception that bad input raises, and warnings."""
 
+import inspect
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -8,6 +10,14 @@ from pydantic import ValidationError
 
 class InputError(ValueError):
     """A file, argument or model that cannot be used. The message names it and the cause."""
+
+
+def warn(message: str) -> None:
+    """Warn at the line of the user's code that led here."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith(("orthokeep.", "torch.")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def listing(names: Iterable[str], most: int = 8) -> str:

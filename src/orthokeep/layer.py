@@ -1,8 +1,9 @@
-"""A layer as the algebra sees it: weight and bias side by side in one matrix."""
+"""A layer as the algebra sees it: weight and bias side by side in one matrix for each group."""
 
 import math
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 import torch
 from pydantic import BaseModel, PositiveInt
@@ -10,10 +11,19 @@ from torch import Tensor
 
 from orthokeep.errors import InputError
 
+# How the parameters make up the matrix, whose rows are the outputs and whose columns the inputs.
+Form = Literal[
+    "rows",  # the weight's first dimension holds the outputs: linear layers and convolutions
+    "columns",  # its second does: transposed convolutions, and x @ weight
+    "scales",  # each element is a group with one output: normalisation
+    "table",  # each entry is a group with one input: embeddings
+    "flat",  # the last dimension holds the columns: a vector, or a stack of them
+]
+
+Shapes = Mapping[str, Sequence[int]]  # by parameter name
+
 
 class Shape(NamedTuple):
-    """A grouped convolution is one matrix for each group. Any other layer has one group."""
-
     groups: int
     rows: int
     columns: int
@@ -21,59 +31,70 @@ class Shape(NamedTuple):
 
 class Layer(BaseModel, frozen=True):
     parameters: dict[str, tuple[PositiveInt, ...]]  # full name to shape, weight before bias
-    groups: PositiveInt = 1
+    form: Form = "rows"
+    groups: PositiveInt = 1  # of a convolution
+
+    @cached_property
+    def shape(self) -> Shape:
+        first, size = next(iter(self.parameters.values())), sum(self._sizes)
+        match self.form:
+            case "rows":
+                groups, rows = self.groups, first[0] // self.groups
+            case "columns":
+                groups, rows = self.groups, first[1]
+            case "scales":
+                groups, rows = math.prod(first), 1
+            case "table":
+                groups, rows = first[0], math.prod(first[1:])
+            case "flat":
+                groups, rows = 1, size // next((n for n in reversed(first) if n > 1), 1)
+        return Shape(groups, rows, size // (groups * rows))
 
     @property
-    def shape(self) -> Shape:
-        shapes = list(self.parameters.values())
-        columns = sum(math.prod(shape[1:]) for shape in shapes)
-        return Shape(self.groups, shapes[0][0] // self.groups, columns)
+    def _sizes(self) -> list[int]:
+        return [math.prod(shape) for shape in self.parameters.values()]
 
-    def fitted(self, tensors: Mapping[str, Tensor]) -> "Layer":
-        """This layer with the rows of `tensors`, which may have grown but not otherwise changed."""
-        given = {name: tuple(tensors[name].shape) for name in self.parameters if name in tensors}
+    @cached_property
+    def widths(self) -> list[int]:
+        """The columns that each parameter takes."""
+        return [size // (self.shape.groups * self.shape.rows) for size in self._sizes]
+
+    def fitted(self, shapes: Shapes) -> "Layer":
+        """This layer with these shapes, whose first dimension may have grown."""
+        given = {name: tuple(shapes[name]) for name in self.parameters if name in shapes}
         if given.items() <= self.parameters.items():
             return self
-        rows = next(iter(given.values()))[:1]
+        first = next(iter(given.values()))[:1]
+        grown = {name: first + before[1:] for name, before in self.parameters.items()}
         for name, shape in given.items():
             before = self.parameters[name]
-            if shape != rows + before[1:] or rows < before[:1] or self.groups > 1:
+            fixed = self.groups > 1 or self.form == "columns" or not before
+            if fixed or shape != grown[name] or shape < before:
                 raise InputError(
                     f"{name} has shape {list(shape)}, but the memory was made for {list(before)}; "
-                    "an ungrouped layer may gain outputs, and nothing else may change"
+                    "an ungrouped layer may gain outputs, in its first dimension, and nothing else "
+                    "may change"
                 )
-        return Layer(parameters={name: rows + old[1:] for name, old in self.parameters.items()})
+        return Layer(parameters=grown, form=self.form)
 
     def join(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        """The (groups, rows, columns) matrix of these tensors, with zeros for a missing one."""
+        """Their (groups, rows, columns) matrix, with zeros for a missing one. It may be a view."""
         like = next(tensors[name] for name in self.parameters if name in tensors)
         parts = [
             tensors[name] if name in tensors else like.new_zeros(shape)
             for name, shape in self.parameters.items()
         ]
-        return torch.cat([part.reshape(*self.shape[:2], -1) for part in parts], 2)
+        if self.form == "columns":
+            parts[0] = parts[0].unflatten(0, (self.groups, -1)).transpose(1, 2)
+        parts = [part.reshape(*self.shape[:2], -1) for part in parts]
+        return torch.cat(parts, 2) if len(parts) > 1 else parts[0]
 
     def split(self, matrix: Tensor) -> dict[str, Tensor]:
-        parts = matrix.split([math.prod(shape[1:]) for shape in self.parameters.values()], 2)
+        parts = list(matrix.split_with_sizes(self.widths, 2))
+        if self.form == "columns":
+            inputs = next(iter(self.parameters.values()))[0] // self.groups
+            parts[0] = parts[0].unflatten(2, (inputs, -1)).transpose(1, 2)
         return {
             name: part.reshape(shape)
             for (name, shape), part in zip(self.parameters.items(), parts, strict=True)
         }
-
-
-class Factors(NamedTuple):
-    """A batch's gradients for one layer, before they are multiplied out.
-
-    A position is one place where the layer was applied: a pixel, a token, or a further call.
-    """
-
-    inputs: Tensor  # (samples, groups, positions, columns), with a column of ones for the bias
-    deltas: Tensor  # (samples, groups, positions, rows): the gradient at the layer's output
-
-    def gradients(self) -> Tensor:
-        """The columns of A, as (samples, groups, rows, columns)."""
-        return self.deltas.mT @ self.inputs
-
-    def pooled(self) -> "Factors":
-        """The same positions, all counted as one sample."""
-        return Factors(*(part.transpose(0, 1).flatten(1, 2)[None] for part in self))

@@ -1,23 +1,47 @@
-"""Forgetting, stability and plasticity (Eq. 2 to 5)."""
+"""The task-by-task accuracy matrix, and forgetting, stability and plasticity (Eq. 2 to 5)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
+from typing import TypeVar
+
+from orthokeep.errors import InputError
+
+Task = TypeVar("Task")
 
 _CONVERGED = 0.95
 
 
-def forgetting(scores: Sequence[Sequence[float]]) -> float:
-    """Eq. 2 and 3: how far the old tasks have fallen from their best, on average.
+def accuracy_matrix(
+    tasks: Sequence[Task], learn: Callable[[Task], object], score: Callable[[Task], float]
+) -> list[list[float]]:
+    """Learn the tasks in turn. Row i holds the score of every task after learning task i."""
+    matrix = []
+    for task in tasks:
+        learn(task)
+        matrix.append([float(score(other)) for other in tasks])
+    return matrix
 
-    Each row holds the old tasks' scores at one time, and the last row is now.
+
+def forgetting(matrix: Sequence[Sequence[float]]) -> float:
+    """Eq. 2 and 3: how far the tasks before the last have fallen from their best, on average.
+
+    A task's best is taken from the row in which it was learned onward, so the upper triangle of
+    the accuracy matrix may be left out.
+
+    >>> forgetting([[1.0], [0.75, 1.0]])
+    0.25
     """
-    *earlier, now = scores
-    return fmean(max(row[task] for row in earlier) - score for task, score in enumerate(now))
+    if len(matrix) < 2:
+        raise InputError("forgetting needs the scores after at least two tasks")
+    *earlier, now = matrix
+    return fmean(
+        max(row[task] for row in earlier[task:]) - now[task] for task in range(len(earlier))
+    )
 
 
-def stability(scores: Sequence[Sequence[float]]) -> float:
-    """Eq. 4. It exceeds 1 where the old tasks have improved."""
-    return 1 - forgetting(scores)
+def stability(matrix: Sequence[Sequence[float]]) -> float:
+    """Eq. 4: one minus the forgetting. It exceeds 1 where the old tasks have improved."""
+    return 1 - forgetting(matrix)
 
 
 def convergence(curve: Sequence[float]) -> int:
@@ -26,6 +50,14 @@ def convergence(curve: Sequence[float]) -> int:
 
 
 def plasticity(curve: Sequence[float]) -> float:
-    """Eq. 5: the score at convergence, over the rounds it took. `curve` has one for each round."""
+    """Eq. 5: the new task's score when it first reaches 95% of its best, over the rounds it took.
+
+    `curve` holds its score after each round, such as an epoch.
+
+    >>> plasticity([0.5, 0.8, 0.8])
+    0.4
+    """
+    if not len(curve):
+        raise InputError("plasticity needs the score after at least one round")
     rounds = convergence(curve)
     return curve[rounds - 1] / rounds

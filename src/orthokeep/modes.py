@@ -1,17 +1,36 @@
-"""Making single layers behave as in evaluation, whatever mode their model is in."""
+"""The conditions that a model runs under: no dropout, stored statistics, no wrappers."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
+import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.overrides import TorchFunctionMode
 
 # Dropout that is applied inside another module, or that other libraries define (DropPath,
 # DropBlock, StochasticDepth).
 _DROPS_INSIDE = (_DropoutNd, nn.MultiheadAttention, nn.RReLU)
 _DROP_NAMES = ("Dropout", "DropPath", "DropBlock", "StochasticDepth")
+_DROP_FUNCTIONS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout}
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Without data-parallel and compiling wrappers, so that names are the same on the device."""
+    if isinstance(model, DataParallel | DistributedDataParallel):
+        return unwrapped(model.module)
+    inner = dict(model.named_children()).get("_orig_mod")
+    return model if inner is None else unwrapped(inner)
+
+
+def full_precision(device: torch.device) -> AbstractContextManager[object]:
+    """For our own algebra, which a caller may have wrapped in autocast."""
+    return torch.autocast(device.type, enabled=False)
 
 
 def _keeps_statistics(module: nn.Module) -> bool:
@@ -22,17 +41,48 @@ def _drops(module: nn.Module) -> bool:
     return isinstance(module, _DROPS_INSIDE) or any(n in type(module).__name__ for n in _DROP_NAMES)
 
 
+class WithoutDropout(TorchFunctionMode):
+    """For the dropout that a `forward` applies by hand, as most attention layers do."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _DROP_FUNCTIONS:
+            kwargs = kwargs | {"training": False}
+        elif func is F.scaled_dot_product_attention:
+            if args[4:]:
+                args = *args[:4], 0.0, *args[5:]
+            else:
+                kwargs = kwargs | {"dropout_p": 0.0}
+        return func(*args, **kwargs)
+
+
 @contextmanager
 def repeatable(model: nn.Module) -> Iterator[None]:
-    """Run BatchNorm and dropout as in evaluation for a block."""
-    changed = [m for m in model.modules() if m.training and (_keeps_statistics(m) or _drops(m))]
-    for module in changed:
-        module.training = False
-    try:
+    """Run BatchNorm and dropout modules as in evaluation, and put changed buffers back after."""
+    with ExitStack() as undo:
+
+        def change(module: nn.Module, name: str, value: object) -> None:
+            undo.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, value)
+
+        for module in model.modules():
+            if _keeps_statistics(module) or _drops(module):
+                change(module, "training", False)
+            elif isinstance(module, nn.RNNBase):  # cuDNN has no backward pass in evaluation
+                change(module, "training", True)
+                change(module, "dropout", 0.0)
+            for name, buffer in module.named_buffers(recurse=False):
+                undo.callback(_restore, module, name, buffer.clone())
         yield
-    finally:
-        for module in changed:
-            module.training = True
+
+
+@torch.no_grad()
+def _restore(module: nn.Module, name: str, saved: torch.Tensor) -> None:
+    buffer = getattr(module, name)
+    if buffer.shape == saved.shape and not torch.equal(buffer.to_dense(), saved.to_dense()):
+        buffer.copy_(saved)
 
 
 # The hooks are plain functions that consult these, so a copy of a model takes inert hooks along.

@@ -1,6 +1,5 @@
 """`protect`: make an optimizer take only the steps that a memory allows."""
 
-import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, SGD, Optimizer
 
-from orthokeep.errors import InputError, listing
-from orthokeep.memory.memory import Memory, fitted, header_of
-from orthokeep.modes import hold_statistics
+from orthokeep.errors import InputError, listing, warn
+from orthokeep.memory.memory import Memory, fitted, header_of, states_of
+from orthokeep.modes import full_precision, hold_statistics, unwrapped
+from orthokeep.stepping import GuardedLayer
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 
@@ -27,8 +27,9 @@ def protect(optimizer: AnyOptimizer, model: nn.Module, memory: Memory) -> AnyOpt
     """
     if isinstance(optimizer, LBFGS):
         raise InputError("LBFGS moves the weights within its step, and cannot be protected")
+    model = unwrapped(model)
     guard = _Guard(model, memory)
-    guard.check(optimizer)
+    guard.follow(optimizer)
     unprotect(optimizer)
     hooks = ExitStack()
     hooks.enter_context(optimizer.register_step_pre_hook(guard.before_step))
@@ -46,43 +47,41 @@ def unprotect(optimizer: Optimizer) -> None:
 
 class _Guard:
     def __init__(self, model: nn.Module, memory: Memory) -> None:
-        self.memory = fitted(memory, model)
-        self.names = {parameter: name for name, parameter in model.named_parameters()}
-        self.known = header_of(memory).parameter_names()
-        self.moving: dict[str, Tensor] = {}
-        self.start: dict[str, Tensor] = {}
-        self.raw_gradients: dict[str, Tensor] = {}
+        self.model, self.memory = model, memory
+        self.trained: list[Tensor] = []
+        self.signature: list[object] | None = None
+        self.layers: list[GuardedLayer] = []
+        self.raw_gradients: dict[Tensor, Tensor] = {}
+        self.stepping = False
 
-    def check(self, optimizer: Optimizer) -> None:
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        names = {self.names[p] for p in parameters if p in self.names and p.requires_grad}
-        strangers = sum(p not in self.names for p in parameters)
-        if strangers and self.known - names:
-            raise InputError(
-                f"{strangers} of the optimizer's parameters are not the model's; "
-                "if a layer was replaced or grown, make the optimizer after that"
-            )
-        if unknown := names - self.known:
-            warnings.warn(
-                "these parameters were frozen or absent when the memory was made, and are not "
-                f"protected: {listing(sorted(unknown))}",
-                stacklevel=3,
-            )
-        for name, layer in header_of(self.memory).layers.items():
-            if (left := layer.parameters.keys() - names) and len(left) < len(layer.parameters):
-                raise InputError(
-                    f"the memory protects the weight and bias of {name} together, but the "
-                    f"optimizer does not train {listing(left)}; freeze it before `remember`"
-                )
+    def follow(self, optimizer: Optimizer) -> None:
+        """Match the optimizer's parameters to the memory, again whenever they have changed."""
+        trained = [p for g in optimizer.param_groups for p in g["params"] if p.requires_grad]
+        signature: list[object] = [(id(p), p.shape, p.dtype, p.device) for p in trained]
+        if signature == self.signature:
+            return
+        memory = fitted(self.memory, self.model)
+        header, own = header_of(memory), set(trained)
+        parameters = {name: p for name, p in self.model.named_parameters() if p in own}
+        _check(memory, set(parameters), strangers=len(own) - len(parameters))
+        self.layers = [
+            GuardedLayer(layer, states_of(memory)[name], header.settings, parameters)
+            for name, layer in header.layers.items()
+            if not parameters.keys().isdisjoint(layer.parameters)
+        ]
+        # Holding the parameters keeps their ids from being used again.
+        self.trained, self.signature, self.stepping = trained, signature, False
 
     def before_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        named = (
-            (self.names.get(p), p) for group in optimizer.param_groups for p in group["params"]
-        )
-        self.moving = {name: p for name, p in named if name in self.known and p.requires_grad}
-        self.start = {name: p.detach().clone() for name, p in self.moving.items()}
+        self.follow(optimizer)
+        if self.stepping and _overrides_a_step(type(optimizer)):  # and has called its parent's
+            return None
+        self.raw_gradients, self.stepping = {}, True
+        with torch.no_grad():
+            for layer in self.layers:
+                layer.note_start()
         if isinstance(optimizer, SGD):  # its step is linear in the gradient
             return None
         closure = kwargs.get("closure") or next(iter(args[1:]), None)
@@ -99,15 +98,51 @@ class _Guard:
 
     def _project_gradients(self) -> None:
         """An adaptive optimizer rescales each element, after which P·step may point uphill."""
-        self.raw_gradients = {n: p.grad for n, p in self.moving.items() if p.grad is not None}
-        for name, gradient in self.memory.project(self.raw_gradients).items():
-            self.moving[name].grad = torch.empty_like(self.moving[name]).copy_(gradient)
+        with self._algebra():
+            for layer in self.layers:
+                self.raw_gradients |= layer.project_gradients()
 
-    @torch.no_grad()
     def after_step(self, *_: object) -> None:
-        steps = {name: p - self.start[name] for name, p in self.moving.items()}
-        for name, step in self.memory.project(steps).items():
-            self.moving[name].copy_(self.start[name].add_(step))
-        for name, gradient in self.raw_gradients.items():
-            self.moving[name].grad = gradient
-        self.start, self.raw_gradients = {}, {}
+        if not self.stepping:
+            return
+        with self._algebra():
+            for layer in self.layers:
+                layer.project_step()
+        for parameter, gradient in self.raw_gradients.items():
+            if parameter.grad is not None:
+                parameter.grad = gradient
+        self.raw_gradients, self.stepping = {}, False
+
+    def _algebra(self) -> ExitStack:
+        contexts = ExitStack()
+        contexts.enter_context(torch.no_grad())
+        for parameter in self.trained[:1]:
+            contexts.enter_context(full_precision(parameter.device))
+        return contexts
+
+
+def _overrides_a_step(kind: type) -> bool:
+    return sum("step" in vars(base) for base in kind.__mro__ if base is not Optimizer) > 1
+
+
+def _check(memory: Memory, trained: set[str], strangers: int) -> None:
+    header = header_of(memory)
+    known = header.parameter_names()
+    if strangers and known - trained:
+        raise InputError(
+            f"{strangers} of the optimizer's parameters are not the model's; "
+            "if a layer was replaced or grown, make the optimizer after that"
+        )
+    if strangers:
+        warn(f"{strangers} of the optimizer's parameters are not the model's, and not protected")
+    if unknown := trained - known:
+        warn(
+            "these parameters were frozen or absent when the memory was made, and are not "
+            f"protected: {listing(sorted(unknown), 30)}"
+        )
+    for name, layer in header.layers.items():
+        if (left := layer.parameters.keys() - trained) and len(left) < len(layer.parameters):
+            raise InputError(
+                f"the memory protects the weight and bias of {name} together, but the "
+                f"optimizer does not train {listing(left)}; freeze it before `remember`"
+            )

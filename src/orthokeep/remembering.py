@@ -1,20 +1,19 @@
 """`remember`: from a model and its old data to a memory."""
 
-import warnings
 from collections.abc import Callable, Iterable
+from functools import reduce
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from orthokeep.capture import Recorder
-from orthokeep.errors import InputError, listing
-from orthokeep.memory.base import Builder, LayerMemory
-from orthokeep.memory.budget import fit_budget
-from orthokeep.memory.memory import Header, Memory, fitted, header_of, states_of
-from orthokeep.memory.methods import method_named
+from orthokeep import sharding
+from orthokeep.errors import InputError, listing, warn
+from orthokeep.gathering import Gathering
+from orthokeep.memory.memory import Memory, fitted, header_of, states_of
 from orthokeep.memory.settings import Settings, resolve
-from orthokeep.modes import repeatable
+from orthokeep.memory.summing import added, completed
+from orthokeep.modes import repeatable, unwrapped
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -35,7 +34,8 @@ def remember(
 ) -> Memory:
     """Record which changes of the weights would alter the model's behaviour on `batches`.
 
-    The model, its mode and its gradients are left as they were.
+    The model, its mode and its gradients are left as they were. In a process group, as under
+    `torchrun`, every process must call this: they share the batches, and all get the same memory.
 
     Args:
         model: Its trainable parameters are the ones remembered.
@@ -67,91 +67,26 @@ def remember_with(
     settings: Settings,
     model: Model,
     batches: Iterable[Any],
-    loss: Callable[[Model, Any], Tensor],
+    loss: Callable[[Any, Any], Tensor],
     previous: Memory | None = None,
 ) -> Memory:
-    recorder = Recorder(model)
-    if not recorder.trainable:
-        raise InputError("the model has no trainable parameter")
-    old = fitted(previous, model) if previous else None
-    layers = dict(header_of(old).layers) if old else {}
-    states: dict[str, LayerMemory] = dict(states_of(old)) if old else {}
-    for name in layers.keys() & recorder.layers.keys():
-        if layers[name] != recorder.layers[name]:
-            raise InputError(f"{name} trains other parameters than the previous memory has of it")
-
-    builders = _gather(settings, recorder, model, batches, loss)
-    for name in list(builders):
-        layers[name] = recorder.layers[name]
-        states[name] = builders.pop(name).finish(states.get(name))
-
-    held = recorder.uncaptured.union(header_of(old).held if old else ())
-    for name, layer in list(layers.items()):
-        if not held.isdisjoint(layer.parameters):
-            held.update(layers.pop(name).parameters)
-    if held:
-        warnings.warn(
-            "these parameters cannot be projected, so they will be held still: "
-            + listing(sorted(held)),
-            stacklevel=3,
-        )
-    covered = held.union(*(layer.parameters for layer in layers.values()))
-    header = Header(
-        settings=settings,
-        tasks=header_of(old).tasks + 1 if old else 1,
-        layers=layers,
-        held=sorted(held),
-        free=[name for name in recorder.trainable if name not in covered],
-    )
-    return Memory(header, fit_budget({name: states[name] for name in layers}, layers, settings))
+    inner = unwrapped(model)
+    old = fitted(previous, inner) if previous else None
+    gathering = Gathering(inner, loss, settings, header_of(old).layers if old else {})
+    with torch.inference_mode(False), torch.enable_grad(), repeatable(inner):
+        gathering.read(batches)
+    with gathering.algebra():
+        memory = _as_one_task(reduce(added, sharding.exchanged(gathering.finish())))
+        if not states_of(memory):
+            raise InputError("the loss does not depend on any trainable parameter of the model")
+        memory = completed(added(memory, old) if old else memory)
+    if free := [name for name in header_of(memory).free if name in gathering.grouping.parameters]:
+        warn(f"the loss does not use these parameters, so they stay free: {listing(free, 30)}")
+    return memory
 
 
-def _gather(
-    settings: Settings,
-    recorder: Recorder,
-    model: Model,
-    batches: Iterable[Any],
-    loss: Callable[[Model, Any], Tensor],
-) -> dict[str, Builder]:
-    method = method_named(settings.method)
-    builders: dict[str, Builder] = {}
-    seen, scalars = 0, False
-    with recorder.watching(), repeatable(model), torch.enable_grad():
-        for number, batch in enumerate(batches, 1):
-            losses = loss(model, batch)
-            _check(losses, number)
-            scalars |= losses.ndim == 0
-            losses = losses.reshape(-1)
-            count = min(len(losses), settings.samples - seen) if settings.samples else len(losses)
-            for name, factors in recorder.factors(losses, count, by_sample=method.by_sample):
-                if not all(part.sum().isfinite() for part in factors):
-                    raise InputError(f"the gradient of {name} is not finite in batch {number}")
-                if name not in builders:
-                    builders[name] = method.builder(recorder.layers[name].shape, settings)
-                builders[name].add(factors)
-            seen += count
-            if seen == settings.samples:
-                break
-    if not seen:
-        raise InputError("there are no samples to remember")
-    if not builders and not recorder.uncaptured:
-        raise InputError("the loss does not depend on any trainable parameter of the model")
-    if scalars:
-        warnings.warn(
-            "the loss is a scalar, so each batch counts as one sample; return one value for each "
-            'sample, with reduction="none"',
-            stacklevel=4,
-        )
-    return {name: builders[name] for name in recorder.layers if name in builders}
-
-
-def _check(losses: object, number: int) -> None:
-    if not isinstance(losses, Tensor):
-        raise InputError(f"the loss must return a tensor, not {type(losses).__name__}")
-    if losses.shape[1:].numel() != 1:
-        raise InputError(
-            f"the loss must return one value for each sample, not the shape {list(losses.shape)}; "
-            "sum over the other dimensions"
-        )
-    if not losses.isfinite().all():
-        raise InputError(f"the loss is not finite in batch {number}")
+def _as_one_task(raw: Memory) -> Memory:
+    header, states = header_of(raw).model_copy(update={"tasks": 1}), states_of(raw)
+    for name, layer in () if header.settings.alpha else header.layers.items():
+        states[name] = states[name].normalised(layer.shape)  # in place: two copies may not fit
+    return Memory(header, states)

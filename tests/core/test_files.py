@@ -21,7 +21,7 @@ def test_a_version_1_file_projects_as_when_it_was_written(method):
     }
     gradients = {k: torch.arange(v.numel()).sin().view_as(v) for k, v in expected.items()}
     memory = load(STORED / f"memory-v1-{method}.safetensors")
-    assert len(expected) == 4
+    assert len(expected) == 9
     torch.testing.assert_close(memory.project(gradients), expected)
 
 

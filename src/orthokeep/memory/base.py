@@ -2,13 +2,15 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields, replace
-from typing import ClassVar, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from orthokeep.layer import Factors, Shape
+from orthokeep.factors import Factors
+from orthokeep.layer import Shape
+from orthokeep.memory.projectors import Projector
 from orthokeep.memory.settings import Settings
 
 
@@ -17,8 +19,23 @@ class Builder(Protocol):
 
     def add(self, factors: Factors) -> None: ...
 
-    def finish(self, previous: "LayerMemory | None") -> "LayerMemory":
-        """The memory of this task and, if given, of the earlier ones."""
+    def finish(self) -> "LayerMemory":
+        """The raw sum over the samples."""
+
+
+class Load(NamedTuple):
+    """What a layer is about to be given."""
+
+    shape: Shape
+    samples: int
+    positions: int  # for each sample; 0 if its factors have no deltas
+
+
+class Ram(NamedTuple):
+    """Counts of numbers, in the layer's precision."""
+
+    held: int  # from the first batch to the end
+    working: int  # on top of that, while this layer is being finished
 
 
 @dataclass(frozen=True)
@@ -34,13 +51,42 @@ class LayerMemory(ABC):
     @abstractmethod
     def builder(cls, shape: Shape, settings: Settings) -> Builder: ...
 
+    @classmethod
+    @abstractmethod
+    def ram(cls, load: Load, settings: Settings) -> Ram: ...
+
+    @classmethod
+    def may_thin(cls, shapes: list[Shape], settings: Settings) -> bool:
+        """Whether a sample of the positions will do, for a model with these layers."""
+        return False
+
+    @abstractmethod
+    def normalised(self, shape: Shape) -> Self:
+        """Scaled to a mean eigenvalue of 1."""
+
+    @abstractmethod
+    def plus(self, other: Self, shape: Shape) -> Self:
+        """The memory of both sets of samples."""
+
+    def completed(self, settings: Settings) -> Self:
+        """Ready to project and to store, once nothing more is to be added."""
+        return self
+
     @abstractmethod
     def project(self, gradient: Tensor, settings: Settings) -> Tensor:
-        """P times a (groups, rows, columns) matrix."""
+        """P times a (groups, rows, columns) matrix, as a new tensor."""
+
+    def unpacked(self, shape: Shape, settings: Settings) -> Projector | None:
+        """A faster form of `project` that takes more RAM, if there is one."""
+        return None
 
     @abstractmethod
     def grown(self, old: Shape, new: Shape) -> Self:
-        """This memory for a layer that has gained rows."""
+        """This memory for a layer whose parameters have grown in their first dimension."""
+
+    def halved(self) -> Self:
+        """With its large tensors in 16 bits, where that does no harm."""
+        return self
 
     def truncated(self, floor: float, shape: Shape) -> tuple[Self, float]:
         """Keep the directions that hold more than `floor` of the trace for each of their bytes.
@@ -70,9 +116,14 @@ class LayerMemory(ABC):
         return replace(self, **moved)
 
 
-def task_scale(trace: Tensor, size: int, settings: Settings) -> float:
-    """What to multiply one task's AAᵀ by: under `damping`, its mean eigenvalue becomes 1."""
-    return 1.0 if settings.alpha or trace == 0 else size / float(trace)
+def unit_scale(trace: Tensor, size: int) -> float:
+    """What brings the mean of `size` eigenvalues to 1."""
+    return size / float(trace) if trace else 1.0
+
+
+def half(tensor: Tensor, dtype: torch.dtype = torch.float16) -> Tensor:
+    """A model in float64 wants its digits, and keeps them."""
+    return tensor.to(dtype) if tensor.dtype == torch.float32 else tensor
 
 
 def worth_keeping(values: Tensor, trace: Tensor, bytes_each: int, floor: float) -> int:

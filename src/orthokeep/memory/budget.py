@@ -1,24 +1,29 @@
 """Fitting the layers' memories into a number of bytes."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from statistics import fmean
 
-from orthokeep.errors import InputError
+from orthokeep.errors import InputError, warn
 from orthokeep.layer import Layer
 from orthokeep.memory.base import LayerMemory
 from orthokeep.memory.settings import Settings
 
-_BISECTIONS = 30
+_BISECTIONS = 24
 
 
 def fit_budget(
     states: dict[str, LayerMemory], layers: Mapping[str, Layer], settings: Settings
 ) -> dict[str, LayerMemory]:
-    """Drop the directions that hold the least of their layer's trace for each byte."""
+    """Go to 16 bits, and then drop the directions that hold the least trace for each byte.
+
+    A direction's trace counts as a share of its own layer's.
+    """
     whole = sum(state.nbytes for state in states.values())
     if settings.budget is None or whole <= settings.budget:
+        return states
+    states = {name: state.halved() for name, state in states.items()}
+    if sum(state.nbytes for state in states.values()) <= settings.budget:
         return states
 
     def cut(exponent: float) -> dict[str, tuple[LayerMemory, float]]:
@@ -39,10 +44,9 @@ def fit_budget(
         too_large, fits = (middle, fits) if size(middle) > settings.budget else (too_large, middle)
     result = cut(fits)
     shares = [kept for _, kept in result.values()]
-    warnings.warn(
+    warn(
         f"the {settings.method} memory was truncated from {whole:,} to {size(fits):,} bytes; it "
-        f"keeps {fmean(shares):.1%} of a layer's trace on average, and {min(shares):.1%} at least",
-        stacklevel=3,
+        f"keeps {fmean(shares):.1%} of a layer's trace on average, and {min(shares):.1%} at least"
     )
     # Copies, since a slice would keep the whole tensor alive.
     return {name: state.to(state.like.device, copy=True) for name, (state, _) in result.items()}

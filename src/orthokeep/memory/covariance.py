@@ -1,71 +1,69 @@
-"""A covariance matrix for each group, held as its leading eigenpairs."""
-
-from typing import NamedTuple
+"""Summing vvᵀ over positions, in RAM that does not grow with them."""
 
 import torch
 from torch import Tensor
 
-from orthokeep.memory.base import share, worth_keeping
+from orthokeep.memory.base import Ram
+from orthokeep.memory.settings import Settings
+from orthokeep.memory.spectrum import Spectrum
 
-
-class Spectrum(NamedTuple):
-    """The directions that are not kept all take the mean of their eigenvalues.
-
-    So truncation preserves the trace, and what is dropped still has some protection.
-    """
-
-    values: Tensor  # (groups, kept), descending
-    basis: Tensor  # (groups, kept, size)
-    rest: Tensor  # (groups, 1)
-
-    @classmethod
-    def of(cls, covariance: Tensor) -> "Spectrum":
-        values, vectors = torch.linalg.eigh(covariance.double())
-        values, basis = values.flip(1).clamp(min=0), vectors.mT.flip(1).contiguous()
-        # Directions that the samples do not span need no bytes: there, the eigenvalue is `rest`.
-        noise = torch.finfo(covariance.dtype).eps * values[:, :1]
-        rank = int((values > noise).any(0).sum())
-        parts = values[:, :rank], basis[:, :rank], torch.zeros_like(values[:, :1])
-        return cls(*(part.to(covariance.dtype, copy=True) for part in parts))
-
-    @property
-    def trace(self) -> Tensor:
-        _, kept, size = self.basis.shape
-        return self.values.sum() + (size - kept) * self.rest.sum()
-
-    def dense(self) -> Tensor:
-        matrix = self.basis.mT * (self.values - self.rest)[:, None] @ self.basis
-        matrix.diagonal(dim1=1, dim2=2).add_(self.rest)
-        return matrix
-
-    def truncated(self, floor: float) -> tuple["Spectrum", float]:
-        groups, kept, size = self.basis.shape
-        bytes_each = groups * (size + 1) * self.basis.element_size()
-        rank = worth_keeping(self.values.sum(0), self.trace, bytes_each, floor)
-        if rank == kept:
-            return self, 1.0
-        dropped = self.values[:, rank:].sum(1, keepdim=True) + (size - kept) * self.rest
-        result = Spectrum(self.values[:, :rank], self.basis[:, :rank], dropped / (size - rank))
-        return result, share(result.values.sum(), self.trace)
+_LEAST_WIDTH = 256
+_NOISE = 4  # rounding errors of a sum, in units of the last place
 
 
 class Covariance:
-    """Sums vvᵀ over positions."""
+    """Holds C itself, unless the budget could keep only a small part of it.
 
-    def __init__(self) -> None:
-        self.sum = torch.empty(0)
+    Then it holds the sketch CΩ for a narrow random Ω, from which Nyström's formula gives the
+    leading eigenpairs. That is exact whenever all of C's eigenpairs fit in the budget.
+    """
+
+    def __init__(self, groups: int, size: int, settings: Settings) -> None:
+        self.shape, self.width = (groups, size), _width(groups, size, settings)
+        self.sum = self.trace = self.probes = torch.empty(0)
+
+    @staticmethod
+    def ram(groups: int, size: int, settings: Settings) -> Ram:
+        width = _width(groups, size, settings)
+        numbers = groups * size * width
+        return Ram(numbers if width == size else 2 * numbers, 8 * numbers)
+
+    @property
+    def empty(self) -> bool:
+        return not len(self.sum)
 
     def add(self, vectors: Tensor) -> None:
         """`vectors` is (1, groups, positions, size)."""
-        vectors = vectors[0]
-        if not len(self.sum):
-            self.sum = vectors.new_zeros(len(vectors), vectors.shape[2], vectors.shape[2])
-        self.sum.baddbmm_(vectors.mT, vectors)
+        vectors, (groups, size) = vectors[0], self.shape
+        if self.empty:
+            self.sum = vectors.new_zeros(groups, size, self.width)
+            if self.width < size:
+                generator = torch.Generator().manual_seed(0)
+                self.probes = torch.randn(size, self.width, generator=generator).to(vectors)
+                self.trace = vectors.new_zeros(groups, 1)
+        if self.width == size:
+            self.sum.baddbmm_(vectors.mT, vectors)
+        else:
+            self.sum.baddbmm_(vectors.mT, vectors @ self.probes)
+            self.trace += vectors.square().sum((1, 2))[:, None]
 
-    @property
-    def trace(self) -> Tensor:
-        return self.sum.diagonal(dim1=1, dim2=2).sum()
+    def spectrum(self) -> Spectrum:
+        dtype, size = self.sum.dtype, self.shape[1]
+        if self.width == size:
+            return Spectrum.of(self.sum, dtype)
+        sketch = self.sum.double()
+        core = self.probes.double().T @ sketch
+        values, vectors = torch.linalg.eigh((core + core.mT) / 2)
+        real = values > _NOISE * torch.finfo(dtype).eps * values[:, -1:]
+        weighted = vectors * values.rsqrt().where(real, 0)[:, None]
+        values, basis, _ = Spectrum.spanned((sketch @ weighted).mT, dtype)
+        # The sketch misses a share of every direction, so each gets the same part of it back.
+        rest = (self.trace - values.sum(1, keepdim=True)) / size
+        rest = rest.where(rest * size > torch.finfo(dtype).eps ** 0.5 * self.trace, 0)
+        return Spectrum(values + rest, basis, rest)
 
-    @property
-    def size(self) -> int:
-        return self.sum.shape[0] * self.sum.shape[1]
+
+def _width(groups: int, size: int, settings: Settings) -> int:
+    """As many directions as the whole budget holds in 16 bits, if that is the cheaper way."""
+    most = max(settings.budget // (2 * groups * size), _LEAST_WIDTH) if settings.budget else size
+    return most if 2 * most < size else size

@@ -10,27 +10,27 @@ from torch import Tensor, nn
 from orthokeep import tensorfile
 from orthokeep.errors import InputError, listing, validating
 from orthokeep.files import StrPath
-from orthokeep.layer import Layer
+from orthokeep.layer import Layer, Shapes
 from orthokeep.memory.base import LayerMemory
 from orthokeep.memory.methods import method_named
 from orthokeep.memory.settings import Settings
+from orthokeep.modes import full_precision
 
 SECTION = "memory"
 _VERSION = 1
 
 
 class Header(BaseModel, frozen=True):
-    """Every parameter that was trainable is in a layer, held or free."""
+    """Every parameter that was trainable is in a layer or free."""
 
     settings: Settings
     tasks: PositiveInt
     layers: dict[str, Layer]
-    held: list[str]  # the old loss uses them, but they have no capture rule, so they may not move
     free: list[str]  # the old loss does not use them
 
     def parameter_names(self) -> set[str]:
         in_layers = (layer.parameters for layer in self.layers.values())
-        return set(self.held).union(self.free, *in_layers)
+        return set(self.free).union(*in_layers)
 
 
 class Memory:
@@ -61,12 +61,15 @@ class Memory:
         if unknown := gradients.keys() - self._names:
             raise InputError(f"the memory has no parameter {listing(sorted(unknown))}")
         result = {name: gradients[name].clone() for name in self._header.free if name in gradients}
-        result |= {n: torch.zeros_like(gradients[n]) for n in self._header.held if n in gradients}
         for name, layer in self._header.layers.items():
             if not gradients.keys().isdisjoint(layer.parameters):
-                layer, state = self._fitted_layer(name, gradients)
-                matrix = layer.join(gradients)
-                projected = state.project(matrix.to(state.like), self._header.settings)
+                own = {
+                    key: gradients[key].to_dense() for key in layer.parameters if key in gradients
+                }
+                layer, state = self._grown_layer(name, {key: g.shape for key, g in own.items()})
+                matrix = layer.join(own)
+                with full_precision(state.like.device):
+                    projected = state.project(matrix.to(state.like), self._header.settings)
                 result |= layer.split(projected.to(matrix))
         return {name: result[name] for name in gradients}
 
@@ -77,9 +80,9 @@ class Memory:
     def __repr__(self) -> str:
         return f"<Memory: {self.method}, {len(self._states)} layers, {self.nbytes:,} bytes>"
 
-    def _fitted_layer(self, name: str, tensors: Mapping[str, Tensor]) -> tuple[Layer, LayerMemory]:
+    def _grown_layer(self, name: str, shapes: Shapes) -> tuple[Layer, LayerMemory]:
         old, state = self._header.layers[name], self._states[name]
-        new = old.fitted(tensors)
+        new = old.fitted(shapes)
         return new, (state if new is old else state.grown(old.shape, new.shape))
 
 
@@ -91,8 +94,15 @@ def header_of(memory: Memory) -> Header:
     return memory._header
 
 
-def states_of(memory: Memory) -> Mapping[str, LayerMemory]:
+def states_of(memory: Memory) -> dict[str, LayerMemory]:
     return memory._states
+
+
+def grown(memory: Memory, shapes: Shapes) -> Memory:
+    layers, states = {}, {}
+    for name in memory._states:
+        layers[name], states[name] = memory._grown_layer(name, shapes)
+    return Memory(memory._header.model_copy(update={"layers": layers}), states)
 
 
 def fitted(memory: Memory, model: nn.Module) -> Memory:
@@ -104,11 +114,12 @@ def fitted(memory: Memory, model: nn.Module) -> Memory:
             f"the memory is of another model: this one lacks {listing(sorted(missing))}"
             + (f", and has {extra}" if extra else "")
         )
-    layers, states = {}, {}
-    for name in memory._states:
-        layers[name], state = memory._fitted_layer(name, parameters)
-        states[name] = state.to(parameters[next(iter(layers[name].parameters))].device)
-    return Memory(memory._header.model_copy(update={"layers": layers}), states)
+    memory = grown(memory, {name: parameter.shape for name, parameter in parameters.items()})
+    states = {
+        name: memory._states[name].to(parameters[next(iter(layer.parameters))].device)
+        for name, layer in memory._header.layers.items()
+    }
+    return Memory(memory._header, states)
 
 
 def retuned(memory: Memory, **settings: float) -> Memory:
@@ -128,8 +139,11 @@ def to_section(memory: Memory) -> tensorfile.Section:
 
 def load(path: StrPath) -> Memory:
     """Read a memory file, or the memory inside a model file."""
-    section = tensorfile.read(Path(path), SECTION, _VERSION)
-    with validating(path):
+    return from_section(tensorfile.read(Path(path), SECTION, _VERSION), path)
+
+
+def from_section(section: tensorfile.Section, source: object) -> Memory:
+    with validating(source):
         header = Header.model_validate(section.header)
     method = method_named(header.settings.method)
     states = {}
@@ -137,7 +151,7 @@ def load(path: StrPath) -> Memory:
         try:
             state = method(**{key: section.tensors[f"{name}/{key}"] for key in method.stored()})
             state.project(state.like.new_zeros(layer.shape), header.settings)
-        except (KeyError, RuntimeError, IndexError) as error:
-            raise InputError(f"{path}: damaged: the memory of {name} does not fit it") from error
+        except (LookupError, RuntimeError, ArithmeticError, ValueError) as error:
+            raise InputError(f"{source}: damaged: the memory of {name} does not fit it") from error
         states[name] = state
     return Memory(header, states)

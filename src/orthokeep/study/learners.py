@@ -108,7 +108,7 @@ class Ewc(Method):
 
     def __init__(self, base: Model, task: Task, inputs: Inputs) -> None:
         super().__init__(base, task, inputs)
-        diagonals = [state.like for state in states_of(base.memory).values()]
+        diagonals = [state.tensors()["values"] for state in states_of(base.memory).values()]
         self.mean_fisher = float(torch.cat(diagonals).mean())
         self.nbytes = 2 * base.memory.nbytes  # F, and the old weights
 

@@ -1,6 +1,7 @@
 """Streaming images through a learner, and scoring it on the way."""
 
 from collections.abc import Sequence
+from statistics import fmean
 from typing import TypedDict
 
 from orthokeep import metrics
@@ -93,7 +94,10 @@ def outcome(curve: Sequence[Point], new: str, *, streamed: bool = True) -> Outco
         "f1": last["f1"],
         "best_f1": max(point["f1"] for point in curve),
         "new_f1": learning[-1],
-        "stability": metrics.stability([[*point["old_task"].values()] for point in (first, last)]),
+        "stability": fmean(
+            metrics.stability([[before], [last["old_task"][name]]])
+            for name, before in first["old_task"].items()
+        ),
         "plasticity": metrics.plasticity(learning) if streamed else None,
         "learned_after": curve[metrics.convergence(learning)]["images"] if learned else None,
     }

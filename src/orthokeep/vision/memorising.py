@@ -15,7 +15,6 @@ from orthokeep.vision.data import Sample
 from orthokeep.vision.detector import Detector
 from orthokeep.vision.devices import fast_arithmetic
 from orthokeep.vision.losses import image_loss, output_probe
-from orthokeep.vision.steps import learning_parameters
 from orthokeep.vision.views import features_of, on_device, plain_view
 
 # For one image, the value whose gradient is that image's column of A.
@@ -66,7 +65,7 @@ def check_budget(detector: Detector, samples: Sequence[Sample], settings: Settin
     if not settings.budget:
         return
     if method_named(settings.method).keeps_samples:
-        column = sum(p.nbytes for p in learning_parameters(detector).values())
+        column = memorise(detector, samples[:1], resolve(settings.method)).nbytes
         if (needed := column * len(spread(samples, settings.samples))) > settings.budget:
             raise InputError(
                 f"a budget of {settings.budget:,} bytes is too small: this {settings.method} "

@@ -5,70 +5,91 @@ places, and the others share their mean.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from orthokeep.layer import Factors, Shape
-from orthokeep.memory.base import LayerMemory, share, task_scale
+from orthokeep.factors import Factors
+from orthokeep.layer import Shape
+from orthokeep.memory.base import LayerMemory, Load, Ram, half, share, unit_scale
+from orthokeep.memory.columns import with_free_parameters
+from orthokeep.memory.projectors import Elementwise
 from orthokeep.memory.settings import Settings
 
 
 @dataclass(frozen=True)
 class Fisher(LayerMemory):
+    rest: Tensor  # (1,): the value outside `places`; empty when nothing is truncated
     values: Tensor  # (parameters,), or (kept,) when truncated
     places: Tensor  # (kept,): where the values belong; empty when nothing is truncated
-    rest: Tensor  # (1,): the value everywhere else; empty when nothing is truncated
 
     @classmethod
     def builder(cls, shape: Shape, settings: Settings) -> "_Builder":
-        return _Builder(shape, settings)
+        return _Builder()
+
+    @classmethod
+    def ram(cls, load: Load, settings: Settings) -> Ram:
+        return Ram(size := math.prod(load.shape), 3 * size)
 
     @classmethod
     def whole(cls, diagonal: Tensor) -> "Fisher":
-        return cls(diagonal, diagonal.new_empty(0, dtype=torch.int32), diagonal.new_empty(0))
+        return cls(diagonal.new_empty(0), diagonal, diagonal.new_empty(0, dtype=torch.int32))
 
-    def diagonal(self, size: int) -> Tensor:
+    def diagonal(self, shape: Shape) -> Tensor:
+        values = self.values.to(self.like)
         if not len(self.rest):
-            return self.values
-        return self.rest.repeat(size).index_put_((self.places,), self.values)
+            return values
+        return self.rest.repeat(math.prod(shape)).index_put_((self.places,), values)
+
+    def normalised(self, shape: Shape) -> "Fisher":
+        diagonal = self.diagonal(shape)
+        return Fisher.whole(diagonal * unit_scale(diagonal.sum(), len(diagonal)))
+
+    def plus(self, other: "Fisher", shape: Shape) -> "Fisher":
+        return Fisher.whole(self.diagonal(shape) + other.diagonal(shape))
 
     def project(self, gradient: Tensor, settings: Settings) -> Tensor:
-        diagonal = self.diagonal(gradient.numel()).view_as(gradient)
-        return gradient * settings.shift / (diagonal + settings.shift)
+        return self.unpacked(Shape(*gradient.shape), settings)(gradient)
+
+    def unpacked(self, shape: Shape, settings: Settings) -> Elementwise:
+        shifted = self.diagonal(shape).view(shape) + settings.shift
+        return Elementwise(shifted.reciprocal_().mul_(settings.shift))
 
     def grown(self, old: Shape, new: Shape) -> "Fisher":
-        size = math.prod(old)
-        return Fisher.whole(F.pad(self.diagonal(size), (0, math.prod(new) - size)))
+        if len(self.rest):  # still sparse, with a zero for each new parameter
+            places = torch.arange(math.prod(old), math.prod(new)).to(self.places)
+            values = with_free_parameters(self.values, old, new)
+            return Fisher(self.rest, values, torch.cat([self.places, places]))
+        return replace(self, values=with_free_parameters(self.values, old, new))
+
+    def halved(self) -> "Fisher":
+        return replace(self, values=half(self.values, torch.bfloat16))  # for its range
 
     def truncated(self, floor: float, shape: Shape) -> tuple["Fisher", float]:
-        diagonal = self.diagonal(math.prod(shape))
-        trace = diagonal.sum()
-        bytes_each = diagonal.element_size() + self.places.element_size()
+        diagonal = self.diagonal(shape)
+        trace, each = diagonal.sum(), self.values.element_size()
+        bytes_each = each + self.places.element_size()
         kept = diagonal > floor * bytes_each * float(trace) if trace else diagonal > 0
-        if (int(kept.sum()) + 1) * bytes_each >= diagonal.nbytes:
-            return Fisher.whole(diagonal), 1.0
-        values, rest = diagonal[kept], diagonal[~kept].mean(0, keepdim=True)
-        return Fisher(values, kept.nonzero()[:, 0].int(), rest), share(values.sum(), trace)
+        sparse = int(kept.count_nonzero()) * bytes_each + self.rest.element_size()
+        if sparse >= len(diagonal) * each:
+            return replace(Fisher.whole(diagonal), values=diagonal.to(self.values)), 1.0
+        places = kept.nonzero()[:, 0]
+        rest = diagonal.masked_fill(kept, 0).sum(0, keepdim=True) / (len(diagonal) - len(places))
+        values = diagonal[places]
+        return Fisher(rest, values.to(self.values), places.int()), share(values.sum(), trace)
 
 
 class _Builder:
-    def __init__(self, shape: Shape, settings: Settings) -> None:
-        self.settings = settings
-        self.diagonal = torch.zeros(())
+    def __init__(self) -> None:
+        self.sum = torch.empty(0)
 
     def add(self, factors: Factors) -> None:
-        for sample in zip(*(part.split(1) for part in factors), strict=True):
-            self.diagonal = self.diagonal + Factors(*sample).gradients().flatten().square()
+        squares = factors.squares().flatten()
+        self.sum = self.sum.add_(squares) if len(self.sum) else squares
 
-    def finish(self, previous: LayerMemory | None) -> Fisher:
-        size = len(self.diagonal)
-        diagonal = self.diagonal * task_scale(self.diagonal.sum(), size, self.settings)
-        if isinstance(previous, Fisher):
-            diagonal += previous.diagonal(size)
-        return Fisher.whole(diagonal)
+    def finish(self) -> Fisher:
+        return Fisher.whole(self.sum)
 
 
 METHOD = Fisher

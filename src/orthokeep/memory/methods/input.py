@@ -7,12 +7,16 @@ It acts on every row alike, so a new row stays quiet on the old inputs.
 from dataclasses import dataclass
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
-from orthokeep.layer import Factors, Shape
-from orthokeep.memory.base import LayerMemory, task_scale
-from orthokeep.memory.covariance import Covariance, Spectrum
+from orthokeep.factors import Factors
+from orthokeep.layer import Shape
+from orthokeep.memory.base import LayerMemory, Load, Ram
+from orthokeep.memory.covariance import Covariance
+from orthokeep.memory.projectors import FromTheRight
 from orthokeep.memory.settings import Settings
+from orthokeep.memory.spectrum import Spectrum
 
 
 @dataclass(frozen=True)
@@ -25,20 +29,46 @@ class Input(LayerMemory):
 
     @classmethod
     def builder(cls, shape: Shape, settings: Settings) -> "_Builder":
-        return _Builder(settings)
+        return _Builder(shape, settings)
+
+    @classmethod
+    def ram(cls, load: Load, settings: Settings) -> Ram:
+        return Covariance.ram(load.shape.groups, load.shape.columns, settings)
+
+    @classmethod
+    def may_thin(cls, shapes: list[Shape], settings: Settings) -> bool:
+        """Only if the budget cannot hold the covariances whole, even in 16 bits."""
+        whole = sum(2 * shape.groups * shape.columns**2 for shape in shapes)
+        return settings.budget is not None and whole > settings.budget
 
     @property
     def spectrum(self) -> Spectrum:
         return Spectrum(self.values, self.basis, self.rest)
 
+    def normalised(self, shape: Shape) -> "Input":
+        return Input(*self.spectrum.normalised())
+
+    def plus(self, other: "Input", shape: Shape) -> "Input":
+        return Input(*self.spectrum.plus(other.spectrum))
+
     def project(self, gradient: Tensor, settings: Settings) -> Tensor:
-        alpha = settings.shift
+        alpha, basis = settings.shift, self.basis.to(gradient.dtype)
         along, elsewhere = (alpha / (part[:, None] + alpha) for part in (self.values, self.rest))
-        components = gradient @ self.basis.mT
-        return (gradient * elsewhere).baddbmm_(components * (along - elsewhere), self.basis)
+        components = (gradient @ basis.mT).mul_(along - elsewhere)
+        return (gradient * elsewhere).baddbmm_(components, basis)
+
+    def unpacked(self, shape: Shape, settings: Settings) -> FromTheRight | None:
+        """With most directions kept, one product with α(C + αI)⁻¹ beats two with the basis."""
+        if 2 * self.values.shape[1] <= shape.columns:
+            return None
+        identity = torch.eye(shape.columns).to(self.like).expand(shape.groups, -1, -1)
+        return FromTheRight(self.project(identity, settings))
 
     def grown(self, old: Shape, new: Shape) -> "Input":
-        return self
+        return Input(*self.spectrum.padded(new.groups, new.columns))
+
+    def halved(self) -> "Input":
+        return Input(*self.spectrum.halved())
 
     def truncated(self, floor: float, shape: Shape) -> tuple["Input", float]:
         spectrum, kept = self.spectrum.truncated(floor)
@@ -46,18 +76,14 @@ class Input(LayerMemory):
 
 
 class _Builder:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.inputs = Covariance()
+    def __init__(self, shape: Shape, settings: Settings) -> None:
+        self.inputs = Covariance(shape.groups, shape.columns, settings)
 
     def add(self, factors: Factors) -> None:
-        self.inputs.add(factors.inputs * factors.deltas.norm(dim=3, keepdim=True))
+        self.inputs.add(factors.weighted_inputs())
 
-    def finish(self, previous: LayerMemory | None) -> Input:
-        total = self.inputs.sum * task_scale(self.inputs.trace, self.inputs.size, self.settings)
-        if isinstance(previous, Input):
-            total += previous.spectrum.dense()
-        return Input(*Spectrum.of(total))
+    def finish(self) -> Input:
+        return Input(*self.inputs.spectrum())
 
 
 METHOD = Input

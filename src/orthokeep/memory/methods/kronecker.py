@@ -1,20 +1,22 @@
 """`kronecker`: take AAᵀ as (S ⊗ C)/N, with C = Σxxᵀ and S = Σδδᵀ over N positions.
 
 Projecting shrinks each direction of their product eigenbasis by α/(λ + α). A new row is given the
-mean eigenvalue of S, so it stays as quiet on the old inputs as an average row.
+mean eigenvalue of S, so it stays as quiet on the old inputs as an average row. A layer whose
+factors have no deltas takes S = I, which makes it the same as under `input`.
 """
 
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from orthokeep.layer import Factors, Shape
-from orthokeep.memory.base import LayerMemory, task_scale
-from orthokeep.memory.covariance import Covariance, Spectrum
+from orthokeep.factors import Factors
+from orthokeep.layer import Shape
+from orthokeep.memory.base import LayerMemory, Load, Ram
+from orthokeep.memory.covariance import Covariance
 from orthokeep.memory.settings import Settings
+from orthokeep.memory.spectrum import Spectrum
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,14 @@ class Kronecker(LayerMemory):
 
     @classmethod
     def builder(cls, shape: Shape, settings: Settings) -> "_Builder":
-        return _Builder(settings)
+        return _Builder(shape, settings)
+
+    @classmethod
+    def ram(cls, load: Load, settings: Settings) -> Ram:
+        groups, rows, columns = load.shape
+        inputs = Covariance.ram(groups, columns, settings)
+        outputs = Covariance.ram(groups, rows, settings) if load.positions else Ram(groups, 0)
+        return Ram(inputs.held + outputs.held, max(inputs.working, outputs.working))
 
     @property
     def inputs(self) -> Spectrum:
@@ -41,8 +50,17 @@ class Kronecker(LayerMemory):
     def outputs(self) -> Spectrum:
         return Spectrum(self.output_values, self.output_basis, self.output_rest)
 
+    def normalised(self, shape: Shape) -> "Kronecker":
+        one = torch.ones_like(self.count)
+        return Kronecker(*self.inputs.normalised(), *self.outputs.normalised(), one)
+
+    def plus(self, other: "Kronecker", shape: Shape) -> "Kronecker":
+        inputs, outputs = self.inputs.plus(other.inputs), self.outputs.plus(other.outputs)
+        return Kronecker(*inputs, *outputs, self.count + other.count)
+
     def project(self, gradient: Tensor, settings: Settings) -> Tensor:
         (c, u, c_rest), (s, v, s_rest) = self.inputs, self.outputs
+        u, v = u.to(gradient.dtype), v.to(gradient.dtype)
         alpha = settings.shift * self.count.clamp(min=1)
 
         def shrink(outputs: Tensor, inputs: Tensor) -> Tensor:
@@ -58,10 +76,16 @@ class Kronecker(LayerMemory):
         return gradient * neither + along_u @ u + v.mT @ (v @ gradient * only_v)
 
     def grown(self, old: Shape, new: Shape) -> "Kronecker":
-        added = new.rows - old.rows
-        covariance = F.pad(self.outputs.dense(), (0, added, 0, added))
-        covariance[0].diagonal()[old.rows :] = self.outputs.trace / old.rows
-        return Kronecker(*self.inputs, *Spectrum.of(covariance), self.count)
+        outputs = self.outputs.padded(new.groups, new.rows)
+        if added := new.rows - old.rows:
+            units = self.like.new_zeros(1, added, new.rows)
+            units[0].diagonal(old.rows).fill_(1)
+            above_rest = (self.outputs.trace / old.rows - self.output_rest).expand(1, added)
+            outputs = outputs.plus(Spectrum(above_rest, units, torch.zeros_like(self.output_rest)))
+        return Kronecker(*self.inputs.padded(new.groups, new.columns), *outputs, self.count)
+
+    def halved(self) -> "Kronecker":
+        return Kronecker(*self.inputs.halved(), *self.outputs.halved(), self.count)
 
     def truncated(self, floor: float, shape: Shape) -> tuple["Kronecker", float]:
         inputs, input_share = self.inputs.truncated(floor)
@@ -70,26 +94,23 @@ class Kronecker(LayerMemory):
 
 
 class _Builder:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.inputs, self.outputs, self.positions = Covariance(), Covariance(), 0
+    def __init__(self, shape: Shape, settings: Settings) -> None:
+        self.shape, self.positions = shape, 0
+        self.inputs = Covariance(shape.groups, shape.columns, settings)
+        self.outputs = Covariance(shape.groups, shape.rows, settings)
 
     def add(self, factors: Factors) -> None:
         self.inputs.add(factors.inputs)
-        self.outputs.add(factors.deltas)
-        self.positions += factors.inputs.shape[2]
+        if factors.deltas is not None:
+            self.outputs.add(factors.deltas)
+            self.positions += factors.inputs.shape[2]
 
-    def finish(self, previous: LayerMemory | None) -> Kronecker:
-        inputs, outputs = (
-            part.sum * task_scale(part.trace, part.size, self.settings)
-            for part in (self.inputs, self.outputs)
-        )
-        count = torch.tensor(self.positions if self.settings.alpha else 1).to(inputs)
-        if isinstance(previous, Kronecker):
-            inputs += previous.inputs.dense()
-            outputs += previous.outputs.dense()
-            count += previous.count
-        return Kronecker(*Spectrum.of(inputs), *Spectrum.of(outputs), count)
+    def finish(self) -> Kronecker:
+        inputs = self.inputs.spectrum()
+        identity = Spectrum.uniform(torch.ones_like(inputs.rest), self.shape.rows)
+        outputs = identity if self.outputs.empty else self.outputs.spectrum()
+        count = inputs.rest.new_tensor(1 if self.outputs.empty else self.positions)
+        return Kronecker(*inputs, *outputs, count)
 
 
 METHOD = Kronecker

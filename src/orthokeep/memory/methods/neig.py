@@ -3,14 +3,17 @@
 The null space, I − UUᵀ, is far larger than U and stays implicit.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
+from orthokeep.factors import Factors
 from orthokeep.layer import Shape
-from orthokeep.memory.base import LayerMemory
-from orthokeep.memory.columns import Columns, as_columns, eigenpairs, with_free_rows, without
+from orthokeep.memory.base import LayerMemory, Load, Ram, unit_scale
+from orthokeep.memory.columns import as_columns, eigenpairs, with_free_parameters, without
 from orthokeep.memory.settings import Settings
 
 
@@ -23,7 +26,18 @@ class NEig(LayerMemory):
 
     @classmethod
     def builder(cls, shape: Shape, settings: Settings) -> "_Builder":
-        return _Builder(shape, settings)
+        return _Builder()
+
+    @classmethod
+    def ram(cls, load: Load, settings: Settings) -> Ram:
+        size = math.prod(load.shape)
+        return Ram(load.samples * size, 2 * load.samples * size + 8 * min(load.samples, size) ** 2)
+
+    def normalised(self, shape: Shape) -> "NEig":
+        return replace(self, values=self.values * unit_scale(self.values.sum(), math.prod(shape)))
+
+    def plus(self, other: "NEig", shape: Shape) -> "NEig":
+        return NEig(*eigenpairs(torch.cat([as_columns(n.values, n.basis) for n in (self, other)])))
 
     def project(self, gradient: Tensor, settings: Settings) -> Tensor:
         omega = settings.omega
@@ -31,13 +45,19 @@ class NEig(LayerMemory):
         return (1 + omega) * without(gradient, self.basis, shares)
 
     def grown(self, old: Shape, new: Shape) -> "NEig":
-        return replace(self, basis=with_free_rows(self.basis, old, new))
+        return replace(self, basis=with_free_parameters(self.basis, old, new))
 
 
-class _Builder(Columns):
-    def finish(self, previous: LayerMemory | None) -> NEig:
-        old = as_columns(previous.values, previous.basis) if isinstance(previous, NEig) else None
-        return NEig(*eigenpairs(self.take(old)))
+class _Builder:
+    def __init__(self) -> None:
+        self.blocks: list[Tensor] = []
+
+    def add(self, factors: Factors) -> None:
+        self.blocks.append(factors.gradients().flatten(1))
+
+    def finish(self) -> NEig:
+        columns, self.blocks = torch.cat(self.blocks), []
+        return NEig(*eigenpairs(columns))
 
 
 METHOD = NEig

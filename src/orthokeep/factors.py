@@ -1,0 +1,49 @@
+"""What capturing hands to a memory: a batch's gradients for one layer, not yet multiplied out."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Factors(NamedTuple):
+    """A sample's gradient is the sum of δxᵀ over its positions.
+
+    A position is one place where the layer was applied: a pixel, a token, or a further call.
+    Where only the gradient is known, its rows serve as the inputs, and there are no deltas.
+    """
+
+    inputs: Tensor  # (samples, groups, positions, columns), with a column of ones for the bias
+    deltas: Tensor | None  # (samples, groups, positions, rows): the gradient at the output
+
+    def gradients(self) -> Tensor:
+        """The columns of A, as (samples, groups, rows, columns)."""
+        return self.inputs if self.deltas is None else self.deltas.mT @ self.inputs
+
+    def squares(self) -> Tensor:
+        """The sum of the squared gradients, without building them all at once."""
+        inputs, deltas = self
+        if deltas is None:
+            return inputs.square().sum(0)
+        if inputs.shape[2] == 1:
+            return Factors(inputs.square(), deltas.square()).pooled().gradients()[0]
+        total = (deltas[0].mT @ inputs[0]).square_()
+        for x, delta in zip(inputs[1:], deltas[1:], strict=True):
+            total.addcmul_(gradient := delta.mT @ x, gradient)
+        return total
+
+    def weighted_inputs(self) -> Tensor:
+        """‖δ‖x at each position."""
+        inputs, deltas = self
+        return inputs if deltas is None else inputs * deltas.norm(dim=3, keepdim=True)
+
+    def pooled(self) -> "Factors":
+        """The same positions, all counted as one sample."""
+        inputs, deltas = self
+        return Factors(_pooled(inputs), None if deltas is None else _pooled(deltas))
+
+    def finite(self) -> bool:
+        return all(part.sum().isfinite() for part in self if part is not None)
+
+
+def _pooled(part: Tensor) -> Tensor:
+    return part.transpose(0, 1).flatten(1, 2)[None]
