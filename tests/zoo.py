@@ -92,7 +92,9 @@ _MAKERS = {
     "added product": lambda: Net(
         lambda n, x: torch.addmm(n.bias, x[:, 0], n.weight), weight=(WIDTH, 5), bias=(5,)
     ),
-    "learned query": lambda: Net(lambda n, x: x * n.layer(n.query), layer=linear(), query=(3, WIDTH)),
+    "learned query": lambda: Net(
+        lambda n, x: x * n.layer(n.query), layer=linear(), query=(3, WIDTH)
+    ),
     "squared": lambda: Net(lambda n, x: x @ (n.root @ n.root), root=(WIDTH, WIDTH)),
     "tied layers": lambda: tied(lambda n, x: n.second(n.first(x).tanh()), linear(), linear()),
     "tied embedding": lambda: tied(

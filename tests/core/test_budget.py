@@ -1,9 +1,20 @@
 import pytest
 import torch
-from dense import assert_projects_as, curvature, positions, projector, squared_error, task_for
+import zoo
+from dense import (
+    assert_projects_as,
+    curvature,
+    positions,
+    projector,
+    random_gradients,
+    squared_error,
+    task_for,
+)
 from torch import nn
 
 from orthokeep import InputError, load, remember
+from orthokeep.capture import thinning
+from orthokeep.memory import ram
 from orthokeep.memory.memory import header_of, states_of
 
 TRUNCATING = ["fisher", "lowrank", "input", "kronecker"]
@@ -87,3 +98,89 @@ def test_an_impossible_budget_gives_the_least_that_works(model, task):
 def test_spellings_and_defaults(model, task, options, expected):
     memory = remember(model, [task], squared_error, **options)
     assert header_of(memory).settings.budget == expected
+
+
+@pytest.mark.filterwarnings("ignore:.*truncated")
+@pytest.mark.parametrize("method", TRUNCATING)
+def test_ten_tasks_stay_inside_the_budget(model, method):
+    model, memory = model.float(), None
+    for seed in range(10):
+        task = task_for(model, 20, 12, seed=seed)
+        memory = remember(model, [task], squared_error, method=method, budget=300, previous=memory)
+        assert 0 < memory.nbytes <= 300
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("method", TRUNCATING)
+def test_16_bits_come_before_truncating_and_change_little(model, method):
+    model = model.float()
+    task = task_for(model, 40, 12)
+    whole = remember(model, [task], squared_error, method=method)
+    small = remember(model, [task], squared_error, method=method, budget=whole.nbytes * 2 // 3)
+    gradients = random_gradients(model)
+    torch.testing.assert_close(
+        small.project(gradients), whole.project(gradients), atol=5e-3, rtol=0
+    )
+
+
+def test_bytes_go_to_the_layer_whose_directions_hold_more():
+    """Both layers are alike, but the first one's inputs lie near a plane."""
+    model = zoo.Net(lambda n, x: n.flat(x[:, 0]) + n.round(x[:, 1]), flat=wide(), round=wide())
+    x, y = task_for(model, 500, 2, 40)
+    x[:, 0, 2:] *= 0.01
+    with pytest.warns(UserWarning, match="truncated"):
+        states = states_of(remember(model, [(x, y)], squared_error, budget=1000))
+    assert states["flat"].values.shape[1] == 2
+    assert states["round"].values.shape[1] > 5
+
+
+def wide(inputs=40):
+    return nn.Linear(inputs, 2, bias=False)
+
+
+@pytest.mark.parametrize("method", ["input", "kronecker"])
+def test_a_covariance_too_wide_for_the_budget_is_sketched_exactly_if_its_rank_fits(method):
+    model = wide(600).double()
+    batches, gradients = (
+        [task_for(model, 10, 600, seed=s) for s in range(3)],
+        random_gradients(model),
+    )
+    whole = remember(model, batches, squared_error, method=method)
+    sketched = remember(model, batches, squared_error, method=method, budget="200kB")
+    torch.testing.assert_close(sketched.project(gradients), whole.project(gradients))
+
+
+@pytest.mark.filterwarnings("ignore:.*truncated")
+def test_a_sample_of_the_positions_gives_nearly_the_same_memory(monkeypatch):
+    model = nn.Conv2d(4, 3, 3)
+    x, y = task_for(model, 200, 4, 20, 20)
+    batches, gradients = [(x.cumsum(3), y)], random_gradients(model)
+    everywhere = remember(model, batches, squared_error, budget=2000).project(gradients)["weight"]
+    monkeypatch.setattr(thinning, "_EXACT_NUMBERS", 0)
+    thinned = remember(model, batches, squared_error, budget=2000).project(gradients)["weight"]
+    assert 0 < (thinned - everywhere).norm() < 0.1 * everywhere.norm()
+
+
+@pytest.mark.parametrize(
+    ("method", "way_out"),
+    [("full", "lower `samples` from 4,000"), ("fisher", 'use method="auto"'), ("input", "budget")],
+)
+def test_what_would_not_fit_in_ram_is_refused_at_the_first_batch(method, way_out, monkeypatch):
+    monkeypatch.setattr(ram, "available", lambda device: 100_000)
+    model, read = nn.Sequential(nn.Linear(300, 100)), []
+
+    def loss(model, batch):
+        read.append(batch)
+        return squared_error(model, batch)
+
+    with pytest.raises(
+        InputError, match=rf"needs about [\d.]+ .B of RAM, and 100.0 KB .*{way_out}"
+    ):
+        remember(model, [task_for(model, 4, 300)] * 1000, loss, method=method)
+    assert len(read) == 1
+
+
+def test_full_keeps_a_linear_layer_as_factors():
+    model = nn.Linear(300, 200)
+    memory = remember(model, [task_for(model, 10, 300)], squared_error, method="full")
+    assert memory.nbytes < 1.1 * 4 * 10 * (300 + 200)

@@ -3,7 +3,16 @@
 import pytest
 import torch
 import zoo
-from dense import METHODS, assert_projects_as, columns, projector, random_gradients, sample_gradients, squared_error, task_for
+from dense import (
+    METHODS,
+    assert_projects_as,
+    columns,
+    projector,
+    random_gradients,
+    sample_gradients,
+    squared_error,
+    task_for,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -25,7 +34,9 @@ def assert_exact(model, task, method="full"):
         )
         matrix = sum(column.outer(column) for column in a)
         matrix = matrix.diag().diag() if method == "fisher" else matrix
-        torch.testing.assert_close(after, projector(method, matrix, 0.1) @ before, atol=1e-6, rtol=0)
+        torch.testing.assert_close(
+            after, projector(method, matrix, 0.1) @ before, atol=1e-6, rtol=0
+        )
     return memory
 
 
@@ -113,7 +124,10 @@ def test_every_parameter_gets_its_exact_gradients(name, method):
 @pytest.mark.parametrize("name", zoo.NAMES)
 def test_a_projected_step_leaves_the_old_losses(name, method):
     model, task = zoo.make(name, samples=2)
-    memory = remember(model, [task], squared_error, method=method, damping=1e-12)
+    # `kronecker` sees only the batch's summed gradient at a layer that all its samples share.
+    apart = (name, method) == ("learned query", "kronecker")
+    batches = zip(*(part.split(1) for part in task), strict=True) if apart else [task]
+    memory = remember(model, batches, squared_error, method=method, damping=1e-12)
     gradients = random_gradients(model)
     projected = memory.project(gradients)
     for sample in sample_gradients(model, task):
@@ -147,7 +161,9 @@ def test_an_embedding_is_free_where_it_was_never_looked_up_and_may_grow():
     model = nn.Embedding(6, 3, sparse=True)
     memory = remember(model, [(torch.tensor([[0, 2], [2, 3]]), 0)], squared_error, damping=1e-6)
     projected = memory.project({"weight": torch.ones(8, 3)})["weight"]
-    torch.testing.assert_close(projected[:, 0], torch.tensor([0.0, 1, 0, 0, 1, 1, 1, 1]), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        projected[:, 0], torch.tensor([0.0, 1, 0, 0, 1, 1, 1, 1]), atol=1e-4, rtol=0
+    )
 
 
 @pytest.mark.parametrize("method", METHODS)

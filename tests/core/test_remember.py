@@ -127,3 +127,25 @@ def test_names_load_lazily(code, absent):
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "orthokeep" in loaded
     assert absent.isdisjoint(loaded)
+
+
+@pytest.mark.parametrize("method", ["input", "full", "fisher"])
+def test_autocast_inside_or_around_it_and_batches_that_are_dicts(model, method):
+    x, y = task_for(model, 3, 4)
+    exact, gradients = (
+        remember(model, [(x, y)], squared_error, method=method),
+        random_gradients(model),
+    )
+
+    def loss(model, batch):
+        with torch.autocast("cpu", torch.bfloat16):
+            return squared_error(model, (batch["x"], batch["y"]))
+
+    inside = remember(model, [{"x": x, "y": y}], loss, method=method)
+    with torch.autocast("cpu", torch.bfloat16):
+        around = remember(model, [(x, y)], squared_error, method=method)
+    for memory in (inside, around):
+        assert memory.nbytes == exact.nbytes
+        torch.testing.assert_close(
+            memory.project(gradients), exact.project(gradients), atol=0.05, rtol=0
+        )
