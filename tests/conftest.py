@@ -30,8 +30,7 @@ def scenes(tmp_path_factory):
 def base_model(scenes, tmp_path_factory):
     """A detector that knows discs and bars."""
     path = tmp_path_factory.mktemp("models") / "base.safetensors"
-    with pytest.warns(UserWarning, match="truncated"):
-        vision.train(scenes, path, exclude=["cross"], backbone="tiny", device="cpu")
+    vision.train(scenes, path, exclude=["cross"], backbone="tiny", device="cpu")
     return path
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -31,6 +32,13 @@ def unwrapped(model: nn.Module) -> nn.Module:
 def full_precision(device: torch.device) -> AbstractContextManager[object]:
     """For our own algebra, which a caller may have wrapped in autocast."""
     return torch.autocast(device.type, enabled=False)
+
+
+@cache
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether this is a CPU with instructions for it. Emulated, it is slower than float32."""
+    can = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    return device.type == "cpu" and bool(can.get("avx512_bf16") or can.get("amx_bf16"))
 
 
 def _keeps_statistics(module: nn.Module) -> bool:

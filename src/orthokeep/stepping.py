@@ -50,7 +50,7 @@ class GuardedLayer:
             return
         steps = {name: p.sub_(self.start[name]) for name, p in self.parameters.items()}
         for name, step in self._projected(steps).items():
-            torch.add(self.start[name], step, out=self.parameters[name])
+            self.parameters[name].copy_(step).add_(self.start[name])
 
     def _projected(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return self.layer.split(self.project(self.layer.join(tensors).to(self.like)))

@@ -34,7 +34,7 @@ def attention(run: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Tenso
 
     like = projected[0]
     identity = torch.eye(like.shape[-1], dtype=like.dtype, device=like.device)
-    bare = {
+    bare: dict[str, Any] = {
         **dict(zip(_INPUTS, projected, strict=True)),
         **{f"{name}_proj_weight": identity for name in ("q", "k", "v", "out")},
         **dict.fromkeys(("in_proj_weight", "in_proj_bias", "out_proj_bias")),

@@ -48,7 +48,7 @@ def transposed_convolution(
         strides, axes = _each(stride, weight), list(range(2, input.ndim))
         sizes = ((size - 1) * step + 1 for size, step in zip(input.shape[2:], strides, strict=True))
         spaced = input.new_zeros(*input.shape[:2], *sizes)
-        spaced[(..., *(slice(None, None, step) for step in strides))] = input
+        spaced[tuple(slice(None, None, step) for step in (1, 1, *strides))] = input
         sides = _reaches(weight, dilation), _each(padding, weight), _each(output_padding, weight)
         margins = [(r - p, r - p + extra) for r, p, extra in zip(*sides, strict=True)]
         mirrored = _padded(spaced, margins).flip(axes)

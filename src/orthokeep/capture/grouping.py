@@ -55,7 +55,7 @@ def as_used(layer: Layer, call: Call) -> Layer | None:
 
 def _plain_layers(shapes: _Shapes) -> dict[str, Layer]:
     """By name: the module's for a plain `weight` and `bias`, and otherwise the parameter's."""
-    layers, paired = {}, set()
+    layers, paired = {}, set[str]()
     for name in sorted(shapes, key=lambda name: "bias" in name.rpartition(".")[2]):
         module, dot, own = name.rpartition(".")
         bias = module + dot + own.replace("weight", "bias")

@@ -74,7 +74,7 @@ class LayerMemory(ABC):
 
     @abstractmethod
     def project(self, gradient: Tensor, settings: Settings) -> Tensor:
-        """P times a (groups, rows, columns) matrix, as a new tensor."""
+        """P times a (groups, rows, columns) matrix, as a new tensor, which may have fewer bits."""
 
     def unpacked(self, shape: Shape, settings: Settings) -> Projector | None:
         """A faster form of `project` that takes more RAM, if there is one."""

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from orthokeep.errors import InputError
+from orthokeep.modes import has_bfloat16
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -20,10 +21,7 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def fast_arithmetic(device: torch.device) -> torch.autocast:
-    """bfloat16 on a processor that has instructions for it. Emulated, it is the slower way."""
-    can = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
-    native = bool(can.get("avx512_bf16") or can.get("amx_bf16"))
-    return torch.autocast("cpu", torch.bfloat16, enabled=native and device.type == "cpu")
+    return torch.autocast("cpu", torch.bfloat16, enabled=has_bfloat16(device))
 
 
 @contextmanager

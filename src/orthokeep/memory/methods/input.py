@@ -17,6 +17,9 @@ from orthokeep.memory.covariance import Covariance
 from orthokeep.memory.projectors import FromTheRight
 from orthokeep.memory.settings import Settings
 from orthokeep.memory.spectrum import Spectrum
+from orthokeep.modes import has_bfloat16
+
+_NEARLY_ALL = 0.9999  # of the trace
 
 
 @dataclass(frozen=True)
@@ -52,8 +55,13 @@ class Input(LayerMemory):
         return Input(*self.spectrum.plus(other.spectrum))
 
     def project(self, gradient: Tensor, settings: Settings) -> Tensor:
-        alpha, basis = settings.shift, self.basis.to(gradient.dtype)
+        alpha = settings.shift
         along, elsewhere = (alpha / (part[:, None] + alpha) for part in (self.values, self.rest))
+        if self.basis.dtype == torch.bfloat16 and has_bfloat16(gradient.device):
+            (basis,), (coarse,) = self.basis, gradient.to(torch.bfloat16, copy=True)
+            components = (coarse @ basis.T).mul_((along - elsewhere)[0])
+            return coarse.addmm_(components, basis, beta=float(elsewhere))[None]
+        basis = self.basis.to(gradient.dtype)
         components = (gradient @ basis.mT).mul_(along - elsewhere)
         return (gradient * elsewhere).baddbmm_(components, basis)
 
@@ -62,7 +70,7 @@ class Input(LayerMemory):
         if 2 * self.values.shape[1] <= shape.columns:
             return None
         identity = torch.eye(shape.columns).to(self.like).expand(shape.groups, -1, -1)
-        return FromTheRight(self.project(identity, settings))
+        return FromTheRight(self.project(identity, settings).to(identity))
 
     def grown(self, old: Shape, new: Shape) -> "Input":
         return Input(*self.spectrum.padded(new.groups, new.columns))
@@ -72,7 +80,10 @@ class Input(LayerMemory):
 
     def truncated(self, floor: float, shape: Shape) -> tuple["Input", float]:
         spectrum, kept = self.spectrum.truncated(floor)
-        return Input(*spectrum), kept
+        # Beside what was dropped, bfloat16's rounding is small, and its products are faster.
+        coarse = kept < _NEARLY_ALL and shape.groups == 1 and spectrum.basis.dtype == torch.float16
+        basis = spectrum.basis.bfloat16() if coarse else spectrum.basis
+        return Input(spectrum.values, basis, spectrum.rest), kept
 
 
 class _Builder:
