@@ -93,13 +93,10 @@ class Lab:
                 memory = memorising.memorise(
                     detector, own, settings, memorising.loss_column, memory
                 )
-        states = dict(states_of(memory))
-        for name, state in states.items():  # to a mean eigenvalue of 1, so that `damping` applies
-            scale = state.columns.shape[1] / float(state.values.sum())
-            states[name] = replace(
-                state, columns=state.columns.mul_(scale**0.5), values=state.values * scale
-            )
-        return retuned(Memory(header_of(memory), states), alpha=None)
+        header, states = header_of(memory), states_of(memory)
+        for name, layer in header.layers.items():  # so that `damping` applies
+            states[name] = states[name].normalised(layer.shape).completed(header.settings)
+        return retuned(memory, alpha=None)
 
     def method(self, name: str) -> Method:
         base, task = self.base, self.tasks[0]

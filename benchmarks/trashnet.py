@@ -24,7 +24,8 @@ from orthokeep.vision.model import Model
 from orthokeep.vision.teaching import choose_stream
 
 NEW, LIMIT = "metal", 150
-NAMING_RATES = (3e-5, 1e-4, 2e-4, 3e-4, 5e-4, 1e-3, 3e-3, 1e-2)
+# Plain SGD has a narrow window between learning nothing and calling everything metal.
+NAMING_RATES = (*(round(2e-5 * 1.25**power, 7) for power in range(14)), 1e-3, 1e-2)
 LOCATING_RATES = (0.0, 1e-4, 1e-3, 1e-2)
 
 
@@ -61,12 +62,11 @@ def scores(data: DataSet, out: Path, seed: int, inputs: Inputs) -> dict[str, run
     knobs = max(({"locating": 0.0, "naming": rate} for rate in NAMING_RATES), key=validation_f1)
     knobs = max((knobs | {"locating": rate} for rate in LOCATING_RATES), key=validation_f1)
     print(f"seed {seed}: SGD is best with {knobs}")
+    tuned = runs.stream(sgd.learner(knobs), task, inputs, before, "SGD", LIMIT)
     return {
         "before": before,
         "`learn`": runs.tested(new.detector, task, inputs, LIMIT)["curve"][0],
-        "tuned SGD": runs.stream(sgd.learner(knobs), task, inputs, before, "SGD", LIMIT)["curve"][
-            -1
-        ],
+        "tuned SGD": tuned["curve"][-1],
     }
 
 

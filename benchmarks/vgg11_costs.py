@@ -60,10 +60,12 @@ def main(folder: Path) -> None:
     header, states = header_of(memory), dict(states_of(memory))
     del memory
     for name in states:
-        states[name] = NEig(*eigenpairs(states[name].columns))
+        states[name] = NEig(*eigenpairs(states[name].factors.gradients().flatten(1)))
     measure("neig", Memory(header, states))
     rank = header.settings.rank
-    states = {name: LowRank(s.values[:rank], s.basis[:rank]) for name, s in states.items()}
+    states = {
+        n: LowRank(s.values[:rank], s.basis[:rank], s.values.sum()) for n, s in states.items()
+    }
     measure("lowrank", Memory(header, states))
 
     print(f"{sum(p.numel() for p in detector.parameters()):,} parameters")

@@ -4,6 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from orthokeep import remember
+from orthokeep.memory.memory import header_bytes
+
 METHODS = ["full", "fisher", "lowrank", "neig", "input", "kronecker"]
 
 
@@ -17,6 +20,11 @@ def task_for(model, *shape, seed=0):
     generator = torch.Generator().manual_seed(seed)
     x = torch.randn(shape, generator=generator, dtype=next(model.parameters()).dtype)
     return x, torch.randn(model(x).shape, generator=generator, dtype=x.dtype)
+
+
+def budget_for(nbytes, model, task, method="auto"):
+    """A budget that leaves so many bytes for the tensors."""
+    return nbytes + header_bytes(remember(model, [task], squared_error, method=method))
 
 
 def random_gradients(model):

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from dense import task_for
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 WIDTH = 8
 
@@ -101,6 +102,10 @@ _MAKERS = {
         lambda n, x: n.second(n.first(tokens(x)).tanh()), nn.Embedding(WIDTH, WIDTH), linear()
     ),
     "used outside": lambda: Net(lambda n, x: n.layer(x) @ n.layer.weight, layer=linear()),
+    "checkpointed": lambda: Net(
+        lambda n, x: checkpoint(n.block, x, use_reentrant=False),
+        block=nn.Sequential(linear(), nn.LayerNorm(WIDTH), nn.Tanh(), linear()),
+    ),
     "subclass": lambda: Doubling(WIDTH, 4),
     "weight norm": lambda: nn.utils.parametrizations.weight_norm(linear()),
     "own function": lambda: Net(lambda n, x: Scaling.apply(x, n.scale), scale=(WIDTH,)),

@@ -1,8 +1,11 @@
+from collections import OrderedDict
+
 import pytest
 import torch
 import zoo
 from dense import (
     assert_projects_as,
+    budget_for,
     curvature,
     positions,
     projector,
@@ -33,16 +36,18 @@ def task(model):
 @pytest.mark.parametrize("method", TRUNCATING)
 @pytest.mark.parametrize("fraction", [0.2, 0.5, 0.9])
 def test_a_budget_caps_the_memory_over_several_tasks(model, task, method, fraction, tmp_path):
-    budget = int(fraction * remember(model, [task], squared_error, method=method).nbytes)
+    room = int(fraction * remember(model, [task], squared_error, method=method).nbytes)
+    budget = budget_for(room, model, task, method)
     with pytest.warns(UserWarning, match=r"truncated from [\d,]+ to [\d,]+ bytes"):
         first = remember(model, [task], squared_error, method=method, budget=budget)
     with pytest.warns(UserWarning, match="truncated"):
         second = remember(model, [task_for(model, 40, 12, seed=1)], squared_error, previous=first)
     second.save(tmp_path / "memory")
-    assert 0.6 * budget < first.nbytes <= budget
-    assert 0.6 * budget < load(tmp_path / "memory").nbytes <= budget
+    assert 0.6 * room < first.nbytes <= room
+    assert 0.6 * room < load(tmp_path / "memory").nbytes <= room
+    assert (tmp_path / "memory").stat().st_size <= budget
     held = [t for state in states_of(second).values() for t in state.tensors().values()]
-    assert sum(tensor.untyped_storage().nbytes() for tensor in held) <= budget
+    assert sum(tensor.untyped_storage().nbytes() for tensor in held) <= room
 
 
 def with_flat_tail(matrix, kept):
@@ -51,10 +56,9 @@ def with_flat_tail(matrix, kept):
     return (vectors * values @ vectors.T).contiguous()
 
 
-@pytest.mark.parametrize(
-    ("method", "budget"), [("fisher", 600), ("input", 900), ("kronecker", 1400)]
-)
-def test_what_is_dropped_shares_its_mean_eigenvalue(model, task, method, budget):
+@pytest.mark.parametrize(("method", "room"), [("fisher", 600), ("input", 900), ("kronecker", 1400)])
+def test_what_is_dropped_shares_its_mean_eigenvalue(model, task, method, room):
+    budget = budget_for(room, model, task, method)
     with pytest.warns(UserWarning, match="truncated"):
         memory = remember(model, [task], squared_error, method=method, alpha=2.0, budget=budget)
     state, (x, d) = states_of(memory)["0"], positions(model, "0", task)
@@ -73,16 +77,18 @@ def test_what_is_dropped_shares_its_mean_eigenvalue(model, task, method, budget)
 @pytest.mark.parametrize("method", ["full", "neig"])
 def test_exact_methods_refuse_and_give_the_size(model, task, method):
     size = remember(model, [task], squared_error, method=method).nbytes
-    assert remember(model, [task], squared_error, method=method, budget=size).nbytes == size
-    with pytest.raises(InputError, match=f"needs at least {size:,}"):
-        remember(model, [task], squared_error, method=method, budget=size - 1)
+    least = budget_for(size, model, task, method)
+    assert remember(model, [task], squared_error, method=method, budget=least).nbytes == size
+    with pytest.raises(InputError, match=f"needs at least {least:,}"):
+        remember(model, [task], squared_error, method=method, budget=least - 1)
 
 
 def test_an_impossible_budget_gives_the_least_that_works(model, task):
-    with pytest.raises(InputError, match="needs at least 16;"):
-        remember(model, [task], squared_error, budget=15)
+    least = budget_for(16, model, task)
+    with pytest.raises(InputError, match=f"needs at least {least:,};"):
+        remember(model, [task], squared_error, budget=least - 1)
     with pytest.warns(UserWarning, match="truncated"):
-        assert remember(model, [task], squared_error, budget=16).nbytes == 16
+        assert remember(model, [task], squared_error, budget=least).nbytes == 16
 
 
 @pytest.mark.parametrize(
@@ -106,7 +112,10 @@ def test_ten_tasks_stay_inside_the_budget(model, method):
     model, memory = model.float(), None
     for seed in range(10):
         task = task_for(model, 20, 12, seed=seed)
-        memory = remember(model, [task], squared_error, method=method, budget=300, previous=memory)
+        budget = budget_for(300, model, task, method)
+        memory = remember(
+            model, [task], squared_error, method=method, budget=budget, previous=memory
+        )
         assert 0 < memory.nbytes <= 300
 
 
@@ -116,7 +125,8 @@ def test_16_bits_come_before_truncating_and_change_little(model, method):
     model = model.float()
     task = task_for(model, 40, 12)
     whole = remember(model, [task], squared_error, method=method)
-    small = remember(model, [task], squared_error, method=method, budget=whole.nbytes * 2 // 3)
+    budget = budget_for(whole.nbytes * 2 // 3, model, task, method)
+    small = remember(model, [task], squared_error, method=method, budget=budget)
     gradients = random_gradients(model)
     torch.testing.assert_close(
         small.project(gradients), whole.project(gradients), atol=5e-3, rtol=0
@@ -128,8 +138,9 @@ def test_bytes_go_to_the_layer_whose_directions_hold_more():
     model = zoo.Net(lambda n, x: n.flat(x[:, 0]) + n.round(x[:, 1]), flat=wide(), round=wide())
     x, y = task_for(model, 500, 2, 40)
     x[:, 0, 2:] *= 0.01
+    budget = budget_for(1000, model, (x, y))
     with pytest.warns(UserWarning, match="truncated"):
-        states = states_of(remember(model, [(x, y)], squared_error, budget=1000))
+        states = states_of(remember(model, [(x, y)], squared_error, budget=budget))
     assert states["flat"].values.shape[1] == 2
     assert states["round"].values.shape[1] > 5
 
@@ -152,12 +163,12 @@ def test_a_covariance_too_wide_for_the_budget_is_sketched_exactly_if_its_rank_fi
 
 @pytest.mark.filterwarnings("ignore:.*truncated")
 def test_a_sample_of_the_positions_gives_nearly_the_same_memory(monkeypatch):
-    model = nn.Conv2d(4, 3, 3)
-    x, y = task_for(model, 200, 4, 20, 20)
+    model = nn.Conv2d(7, 3, 3)
+    x, y = task_for(model, 500, 7, 14, 14)
     batches, gradients = [(x.cumsum(3), y)], random_gradients(model)
-    everywhere = remember(model, batches, squared_error, budget=2000).project(gradients)["weight"]
+    everywhere = remember(model, batches, squared_error, budget=7000).project(gradients)["weight"]
     monkeypatch.setattr(thinning, "_EXACT_NUMBERS", 0)
-    thinned = remember(model, batches, squared_error, budget=2000).project(gradients)["weight"]
+    thinned = remember(model, batches, squared_error, budget=7000).project(gradients)["weight"]
     assert 0 < (thinned - everywhere).norm() < 0.1 * everywhere.norm()
 
 
@@ -184,3 +195,26 @@ def test_full_keeps_a_linear_layer_as_factors():
     model = nn.Linear(300, 200)
     memory = remember(model, [task_for(model, 10, 300)], squared_error, method="full")
     assert memory.nbytes < 1.1 * 4 * 10 * (300 + 200)
+
+
+@pytest.mark.filterwarnings("ignore:.*truncated")
+@pytest.mark.parametrize("method", TRUNCATING)
+def test_the_file_fits_whatever_the_names_and_settings(method, tmp_path):
+    model = nn.Sequential(OrderedDict({'"層\\' * 40: nn.Linear(30, 30)}))
+    task = task_for(model, 40, 30)
+    budget = budget_for(200, model, task, method)
+    options = {"method": method, "budget": budget, "alpha": 1e-7 / 3, "samples": 10**18}
+    remember(model, [task], squared_error, **options).save(tmp_path / "memory")
+    assert (tmp_path / "memory").stat().st_size <= budget
+
+
+def test_bfloat16_products_stay_close_to_float32_ones(monkeypatch):
+    model = nn.Linear(60, 5)
+    task, gradients = task_for(model, 100, 60), random_gradients(model)
+    with pytest.warns(UserWarning, match="truncated"):
+        memory = remember(model, [task], squared_error, budget=4000)
+    found = []
+    for native in (False, True):
+        monkeypatch.setattr("orthokeep.memory.methods.input.has_bfloat16", lambda _, n=native: n)
+        found.append(memory.project(gradients)["weight"])
+    assert 0 < (found[0] - found[1]).norm() < 0.01 * found[0].norm()

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import shared_remember
 import torch
-from dense import METHODS, random_gradients, squared_error, task_for
+from dense import METHODS, budget_for, random_gradients, squared_error, task_for
 from torch import nn
 
 from orthokeep import InputError, load, merge, remember
@@ -35,7 +35,8 @@ def test_merging_is_remembering_one_task_after_another(model, method):
 
 def test_a_merged_memory_keeps_the_first_ones_budget(model):
     tasks = [task_for(model, 2, 6, seed=seed) for seed in range(3)]
-    apart = [remember(model, [task], squared_error, budget=400) for task in tasks]
+    budget = budget_for(400, model, tasks[0])
+    apart = [remember(model, [task], squared_error, budget=budget) for task in tasks]
     with pytest.warns(UserWarning, match="truncated"):
         assert merge(*apart).nbytes <= 400
 

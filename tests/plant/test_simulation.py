@@ -1,5 +1,6 @@
 import math
 from itertools import combinations
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -119,3 +120,10 @@ def test_objects_push_each_other_apart_and_stay_on_the_belt():
 def test_a_bad_plant_file_names_the_node_and_the_key(tmp_path, change, message):
     with pytest.raises(InputError, match=rf"plant\.toml: .*{message}"):
         read_layout(edited(tmp_path, change))
+
+
+def test_a_version_1_plant_file_opens_whole_and_runs():
+    layout = read_layout(Path(__file__).parents[1] / "stored" / "plant-v1.toml")
+    assert sum(isinstance(node, Outlet) for node in layout.nodes.values()) == 6
+    fed = entered(run(Plant(layout, seed=0), 20), "feed")
+    assert {item.name for item in fed} == {"bottle", "cup", "paper_ball", "paper_roll", "can"}

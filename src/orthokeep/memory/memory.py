@@ -1,5 +1,6 @@
 """The memory of a whole model, and its file."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from orthokeep.modes import full_precision
 
 SECTION = "memory"
 _VERSION = 1
+_SETTINGS_BYTES, _ENTRY_BYTES = 400, 110  # in a file's header, at most; an entry places one tensor
 
 
 class Header(BaseModel, frozen=True):
@@ -48,7 +50,7 @@ class Memory:
 
     @property
     def nbytes(self) -> int:
-        """The size of its tensors, in RAM and in the file."""
+        """The size of its tensors. Its file has a header as well."""
         return sum(state.nbytes for state in self._states.values())
 
     @torch.no_grad()
@@ -135,6 +137,13 @@ def to_section(memory: Memory) -> tensorfile.Section:
         for key, tensor in state.tensors().items()
     }
     return tensorfile.Section(_VERSION, memory._header.model_dump(mode="json"), tensors)
+
+
+def header_bytes(memory: Memory) -> int:
+    """The most that its file takes beside the tensors, whatever their sizes and the settings."""
+    section = to_section(memory)
+    text = json.dumps([json.dumps(section.header | {"settings": {}}), *section.tensors])
+    return len(text) + _SETTINGS_BYTES + _ENTRY_BYTES * len(section.tensors)
 
 
 def load(path: StrPath) -> Memory:

@@ -59,4 +59,4 @@ def completed(memory: Memory) -> Memory:
     """Ready to project, and within its budget."""
     header = header_of(memory)
     states = {name: state.completed(header.settings) for name, state in states_of(memory).items()}
-    return Memory(header, fit_budget(states, header.layers, header.settings))
+    return fit_budget(Memory(header, states))

@@ -26,11 +26,15 @@ def choose(methods: Mapping[str, MethodResult], budget: int, before: float) -> s
 
 
 def recommend(
-    chosen: str | None, methods: Mapping[str, MethodResult], budget: int, model: Path
+    chosen: str | None,
+    methods: Mapping[str, MethodResult],
+    budget: int,
+    model: Path,
+    unlearned: float,
 ) -> Recommendation:
     if chosen is None:
         text = f"No memory that was compared both fits in {decimal(budget)} and improves the model."
-        return {"method": None, "text": text + _rivals(methods, 0.0), "command": None}
+        return {"method": None, "text": text + _rivals(methods, unlearned), "command": None}
     best = methods[chosen]
     before = best["curve"][0]["f1"]
     size = decimal(best["cost"]["bytes"] if best["cost"] else 0)
@@ -49,7 +53,7 @@ def _rivals(methods: Mapping[str, MethodResult], bar: float) -> str:
         for name, one in methods.items()
         if one["cost"] and (one["validation_f1"] or 0) > bar + _WORTH_TUNING
     ]
-    text = f" On the validation images, these did better: {', '.join(ahead)}." if ahead else ""
+    text = f" Better on the validation images were {', '.join(ahead)}." if ahead else ""
     if retrained := methods.get("retrain"):
         text += f" Retraining, with all the old images, reaches {retrained['f1']:.3f}."
     return text

@@ -28,7 +28,7 @@ def _matrix_by_vector(matrix: Sequence[int], *_: object, **__: object) -> int:
     return 2 * math.prod(matrix)
 
 
-def _added_batch_product(_: object, a: Sequence[int], b: Sequence[int], **__: object) -> int:
+def _added_product(_: object, a: Sequence[int], b: Sequence[int], **__: object) -> int:
     return 2 * math.prod(a) * b[-1]
 
 
@@ -36,8 +36,9 @@ def _added_batch_product(_: object, a: Sequence[int], b: Sequence[int], **__: ob
 _aten = torch.ops.aten
 _MORE_OPERATIONS = {
     _aten.mv: _matrix_by_vector,
-    _aten.baddbmm_: _added_batch_product,
-    **dict.fromkeys((_aten.add, _aten.sub, _aten.sub_, _aten.mul, _aten.div), _each_output),
+    **dict.fromkeys((_aten.addmm_, _aten.baddbmm_), _added_product),
+    **dict.fromkeys((_aten.add, _aten.sub, _aten.sub_, _aten.div), _each_output),
+    **dict.fromkeys((_aten.mul, _aten.mul_, _aten.reciprocal_), _each_output),
 }
 
 

@@ -110,7 +110,7 @@ class Experiment:
             "images": self.task.sizes(),
             "before": self.before["curve"][0],
             "methods": found,
-            "recommendation": advice.recommend(chosen, found, self.budget, model),
+            "recommendation": advice.recommend(chosen, found, self.budget, model, unlearned),
         }
         write_tables(results, out)
         write_report(results, self.task, self.before, out / "report.html")

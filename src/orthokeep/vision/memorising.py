@@ -22,7 +22,7 @@ Column = Callable[[Detector, Sample], Tensor]
 
 SAMPLES_IF_KEPT = 256  # for the methods whose size grows with the samples
 _SAMPLES = 2000
-_ALWAYS_ENOUGH = 10_000  # bytes, for the other methods, which can shrink to a few for each layer
+_ALWAYS_ENOUGH = 100_000  # bytes, for the other methods, which can shrink to little but a header
 
 
 def output_column(detector: Detector, sample: Sample) -> Tensor:

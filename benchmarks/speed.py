@@ -1,0 +1,156 @@
+"""What `full`'s factors, a protected step and `remember` cost, each beside its plain counterpart.
+
+    python benchmarks/speed.py PHOTOS [--out DIR]
+
+PHOTOS is any folder with 1,000 JPEG files below it. It resumes, and needs an idle machine.
+"""
+
+import argparse
+import copy
+import resource
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+from statistics import median
+
+import timm
+import torch
+import torch.nn.functional as F
+from common import print_table
+from PIL import Image
+from torch import Tensor, nn
+from torch.optim import SGD, Adam
+from torch.utils.data import DataLoader
+from torchvision.transforms.functional import pil_to_tensor
+
+import orthokeep
+from orthokeep.study.journal import Journal
+
+IMAGES, BATCH, ROUNDS, BUDGET = 1000, 25, 60, "16MB"
+OPTIMIZERS = {"SGD": SGD, "SGD, momentum": partial(SGD, momentum=0.9), "Adam": Adam}
+
+Batch = tuple[Tensor, Tensor]
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def in_turn(*works: Callable[[], object]) -> list[float]:
+    """Each one's median time, with all of them under the same conditions."""
+    rounds = [[seconds(work) for work in works] for _ in range(ROUNDS)]
+    return [median(times) for times in zip(*rounds, strict=True)]
+
+
+def factors_against_dense() -> list[str]:
+    torch.manual_seed(0)
+    layer, x = nn.Linear(1024, 2048, bias=False), torch.randn(256, 1024)
+    deltas, gradient = torch.randn(256, 2048), torch.randn(2048, 1024)
+    memory = orthokeep.remember(
+        layer, [x], lambda layer, x: (layer(x) * deltas).sum(1), method="full", alpha=1
+    )
+    columns = (deltas[:, :, None] * x[:, None]).flatten(1)
+    inverse = torch.linalg.inv(columns @ columns.T + torch.eye(256))
+
+    def dense() -> Tensor:
+        return gradient - (inverse @ (columns @ gradient.flatten()) @ columns).view_as(gradient)
+
+    def factored() -> Tensor:
+        return memory.project({"weight": gradient})["weight"]
+
+    slow, fast = in_turn(dense, factored)
+    return [
+        f"{(factored() - dense()).norm() / (gradient - dense()).norm():.0e}",
+        f"{memory.nbytes / 1e6:.1f} MB, {columns.nbytes / memory.nbytes:.0f}× smaller",
+        f"{1000 * fast:.1f} ms, {slow / fast:.1f}× faster",
+    ]
+
+
+def resnet() -> nn.Module:
+    return timm.create_model("resnet18.a1_in1k", pretrained=True)
+
+
+def loss(model: nn.Module, batch: Batch) -> Tensor:
+    return F.cross_entropy(model(batch[0]), batch[1], reduction="none")
+
+
+def step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Batch) -> None:
+    optimizer.zero_grad()
+    loss(model, batch).mean().backward()
+    optimizer.step()
+
+
+def photos(folder: Path, count: int) -> list[Tensor]:
+    paths = sorted(folder.rglob("*.jpg"))[:count]
+    return [pil_to_tensor(Image.open(path).convert("RGB").resize((224, 224))) for path in paths]
+
+
+def batches(images: list[Tensor]) -> Iterator[Batch]:
+    for pixels in DataLoader(images, BATCH):
+        yield (pixels / 255 - 0.45) / 0.225, torch.randint(1000, (len(pixels),))
+
+
+def remembering(folder: Path, out: Path, repeats: int) -> dict[str, float]:
+    """Over the same photos so many times, so that the data takes the same RAM."""
+    torch.manual_seed(0)
+    model, images = resnet(), photos(folder, IMAGES) * repeats
+    start = time.perf_counter()
+    memory = orthokeep.remember(model, batches(images), loss, budget=BUDGET)
+    took, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    memory.save(out / f"memory{repeats}.safetensors")
+    return {"seconds": took, "kilobytes": peak}
+
+
+def epoch(folder: Path) -> float:
+    model, images = resnet(), photos(folder, IMAGES)
+    optimizer = SGD(model.parameters(), 1e-4, momentum=0.9)
+    return sum(seconds(partial(step, model, optimizer, batch)) for batch in batches(images))
+
+
+def steps(folder: Path, out: Path) -> list[list[str]]:
+    """The plain step holds BatchNorm's statistics too, so that only the projection differs."""
+    original, (batch,) = resnet().eval(), batches(photos(folder, 1))
+    fisher = orthokeep.remember(original, [batch], loss, method="fisher")  # its cost is fixed
+    memories, rows = (None, fisher, orthokeep.load(out / "memory1.safetensors")), []
+    for name, kind in OPTIMIZERS.items():
+        works = []
+        for memory in memories:
+            model = copy.deepcopy(original)
+            optimizer = kind(model.parameters(), 1e-6)
+            if memory:
+                orthokeep.protect(optimizer, model, memory)
+            works.append(partial(step, model, optimizer, batch))
+        plain, *protected = in_turn(*works)
+        rows.append([name, f"{1000 * plain:.0f} ms", *(f"{t / plain:.2f}×" for t in protected)])
+    return rows
+
+
+def main(folder: Path, out: Path) -> None:
+    journal = Journal(out, {})
+
+    def measured(name: str, work: Callable[..., object], *arguments: object):
+        """In a process of its own, for its peak RAM."""
+        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            return journal.once(name, lambda: pool.submit(work, *arguments).result())
+
+    print_table(["difference", "size", "projection"], [measured("full", factors_against_dense)])
+    plain, few = measured("epoch", epoch, folder), measured("few", remembering, folder, out, 1)
+    print_table(["", "plain", "`fisher`", "`auto`, 16 MB"], measured("steps", steps, folder, out))
+    print(f"\nAn epoch takes {plain:.0f} s, and `remember` {few['seconds'] / plain:.2f}× that.")
+    many = measured("many", remembering, folder, out, 10)
+    print(
+        f"Ten times the images take {many['seconds'] / few['seconds']:.1f}× the time, and "
+        f"{many['kilobytes'] / few['kilobytes']:.2f}× the peak RAM of {few['kilobytes']:,} kB."
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", metavar="PHOTOS", type=Path)
+    parser.add_argument("--out", type=Path, default=Path("runs/speed"))
+    main(**vars(parser.parse_args()))
