@@ -66,8 +66,8 @@ def grid(rates: tuple[float, ...], strengths: tuple[float, ...] = (0,)) -> list[
 
 # Each peer, its settings, and the protocol of ours whose bytes it gets.
 PEERS = {
-    "EWC": (grid((1e-4,), (1e4, 1e6, 1e8)), "two tasks"),
-    "A-GEM": (grid((3e-4, 3e-3, 3e-2)), "two tasks"),
+    "EWC": (grid((1e-4,), (1e4, 1e6, 1e8, 1e9)), "two tasks"),
+    "A-GEM": (grid((1e-4, 3e-4, 3e-3, 3e-2)), "two tasks"),
     "OGD": (grid((1e-4, 1e-3, 1e-2)), "two tasks"),
     "replay": (grid((3e-4, 1e-3)), "two tasks"),
     "replay, small": (grid((3e-4, 1e-3)), "two tasks, small"),
