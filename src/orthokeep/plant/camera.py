@@ -110,7 +110,8 @@ def _draw(
     left, top = round(x) - reach_x, round(y) - reach_y
     if left >= WIDTH or left + 2 * reach_x <= 0:
         return None
-    ys, xs = np.mgrid[-reach_y:reach_y, -reach_x:reach_x].astype(np.float32)
+    ys = np.arange(-reach_y, reach_y, dtype=np.float32)[:, None]
+    xs = np.arange(-reach_x, reach_x, dtype=np.float32)
     along, across = xs * cos + ys * sin, ys * cos - xs * sin
     near = (abs(along) < 1.08 * half[0] + 1) & (abs(across) < 1.2 * half[1] + 1)
     along, across, rng = along[near], across[near], np.random.default_rng(item.look)
@@ -118,9 +119,11 @@ def _draw(
     grime = 0.4 * (mottle(rng, along, across, 9) - rng.uniform(0.6, 2.5))
     coat(surface.colours, grime.clip(0, 0.7), _DIRT)
 
-    colours, (cover, opacity) = np.zeros((*near.shape, 3), np.float32), np.zeros_like([xs, xs])
-    colours[near] = _lit(surface, (lamp[0] * cos + lamp[1] * sin, lamp[1] * cos - lamp[0] * sin))
-    cover[near], opacity[near] = surface.cover, surface.cover * surface.opacity
+    lit = _lit(surface, (lamp[0] * cos + lamp[1] * sin, lamp[1] * cos - lamp[0] * sin))
+    cover, opacity, *colours = planes = np.zeros((5, *near.shape), np.float32)
+    values = surface.cover, surface.cover * surface.opacity, *lit
+    for plane, value in zip(planes, values, strict=True):
+        plane[near] = value
     outline = Image.fromarray((opacity * 255).astype(np.uint8))
     cast = outline.rotate(0, translate=(round(-20 * lamp[0]), round(-20 * lamp[1])))
     shadow = np.asarray(cast.filter(ImageFilter.BoxBlur(6)), dtype=np.float32) / 255
@@ -128,8 +131,9 @@ def _draw(
     patch = pixels[max(top, 0) : top + 2 * reach_y, max(left, 0) : left + 2 * reach_x]
     row, column = max(-top, 0), max(-left, 0)
     shown = np.s_[row : row + patch.shape[0], column : column + patch.shape[1]]
-    patch *= 1 - 0.65 * shadow[shown][..., None]
-    coat(patch, opacity[shown], colours[shown])
+    through = (1 - 0.65 * shadow[shown]) * (1 - opacity[shown])
+    for channel, colour in enumerate(colours):
+        patch[..., channel] = patch[..., channel] * through + colour[shown] * opacity[shown]
 
     whole, part = _extent(cover), _extent(cover[shown])
     if not whole or not part or _area(part) < _LEAST_SHOWN * _area(whole):
@@ -138,14 +142,15 @@ def _draw(
     return left + part[0], top + part[1], left + part[2], top + part[3]
 
 
-def _lit(surface: Surface, lamp: tuple[float, float]) -> Plane:
-    """Diffuse light, and a glint along the object. `lamp` is in the object's own axes."""
+def _lit(surface: Surface, lamp: tuple[float, float]) -> list[Plane]:
+    """Each channel under diffuse light and a glint. `lamp` is in the object's own axes."""
     along, across = surface.slope
     upward = np.sqrt((1 - along**2 - across**2).clip(0.02))
     facing = along * lamp[0] + across * lamp[1] + upward * math.sqrt(1 - math.hypot(*lamp) ** 2)
     facing = facing.clip(0, 1)
     glint = 0.55 * surface.gloss * np.exp(-28 * (across - lamp[1] / 2) ** 2) * facing**2
-    return surface.colours * (0.35 + 0.7 * facing)[:, None] + glint[:, None]
+    diffuse = 0.35 + 0.7 * facing
+    return [channel * diffuse + glint for channel in surface.colours.T]
 
 
 def _extent(cover: Plane) -> Box | None:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import ArrayLike
 
-from orthokeep.plant.paint import Plane, coat, colour, mottle
+from orthokeep.plant.paint import Plane, coat, colour, filled, mottle
 
 _METAL = (0.76, 0.77, 0.80)
 _WHITE = (0.93, 0.92, 0.89)
@@ -53,7 +53,7 @@ class _Tube:
         cover = np.maximum(side + 0.5, (1 - self.end) * depth + 0.5).clip(0, 1)
         on_end = self.end < 1
         slope = np.where(on_end, 0.5, 0.4 * dents[0]), np.where(on_end, 0, self.v + 0.3 * dents[1])
-        self.surface = Surface(np.tile(colour(rng), (*x.shape, 1)), cover, slope, gloss=0.1)
+        self.surface = Surface(filled(x, colour(rng)), cover, slope, gloss=0.1)
 
     def coat(self, where: ArrayLike, paint: ArrayLike) -> None:
         coat(self.surface.colours, where, paint)
@@ -143,7 +143,7 @@ def ball(x: Plane, y: Plane, half: tuple[float, float], rng: Generator) -> Surfa
     seeds, tilts = rng.uniform(-1, 1, (2, 2, 28)).astype(np.float32)
     distances = np.sqrt((u[:, None] - seeds[0]) ** 2 + (v[:, None] - seeds[1]) ** 2)
     facet, nearest = distances.argmin(1), np.partition(distances, 1)
-    colours = np.tile(colour(rng), (*x.shape, 1))
+    colours = filled(x, colour(rng))
     if rng.random() < 0.6:
         lines = np.sin((x * tilts[0, facet] + y * tilts[1, facet]) * 1.3) > 0.5
         coat(colours, 0.6 * (lines & (mottle(rng, x, y, 16) > 0)), colour(rng))

@@ -25,12 +25,17 @@ _PALETTE = np.array(
     ],
     dtype=np.float32,
 )
-_NOISE_SIZE = 256
+_NOISE_SIZE = 256  # a power of two, so that a mask wraps it, which is much faster than %
 
 
 def colour(rng: Generator) -> Plane:
     varied = _PALETTE[rng.integers(len(_PALETTE))] + rng.normal(0, 0.035, 3)
     return varied.clip(0.03, 0.97).astype(np.float32)
+
+
+def filled(like: Plane, paint: Plane) -> Plane:
+    """One colour at every pixel of a row. Each channel is contiguous, which makes `coat` faster."""
+    return paint[:, None].repeat(len(like), 1).T
 
 
 def coat(colours: Plane, where: ArrayLike, paint: ArrayLike) -> None:
@@ -56,5 +61,5 @@ def _tile(scale: int) -> Plane:
 def mottle(rng: Generator, x: Plane, y: Plane, scale: int) -> Plane:
     """Smooth noise at the pixel coordinates `x` and `y`, from a random place in a fixed tile."""
     left, top = rng.integers(_NOISE_SIZE, 2 * _NOISE_SIZE, 2).tolist()
-    rows, columns = (y + top).astype(np.intp), (x + left).astype(np.intp)
-    return _tile(scale).take(rows % _NOISE_SIZE * _NOISE_SIZE + columns % _NOISE_SIZE)
+    rows, columns = (part.astype(np.int32) & (_NOISE_SIZE - 1) for part in (y + top, x + left))
+    return _tile(scale).take(rows * _NOISE_SIZE + columns)
