@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.optim import LBFGS, SGD, Optimizer
+from torch.optim import LBFGS, SGD, Adam, AdamW, Optimizer
 
 from orthokeep.errors import InputError, listing, warn
 from orthokeep.memory.memory import Memory, fitted, header_of, states_of
@@ -86,21 +86,23 @@ class _Guard:
             return None
         closure = kwargs.get("closure") or next(iter(args[1:]), None)
         if closure is None:
-            self._project_gradients()
+            self._project_gradients(optimizer)
             return None
 
         def projecting_closure() -> object:
             loss = closure()
-            self._project_gradients()
+            self._project_gradients(optimizer)
             return loss
 
         return args[:1], kwargs | {"closure": projecting_closure}
 
-    def _project_gradients(self) -> None:
+    def _project_gradients(self, optimizer: Optimizer) -> None:
         """An adaptive optimizer rescales each element, after which P·step may point uphill."""
+        undoes_scaling = isinstance(optimizer, Adam | AdamW)  # of single elements, as by `fisher`
         with self._algebra():
             for layer in self.layers:
-                self.raw_gradients |= layer.project_gradients()
+                if not (undoes_scaling and layer.shrinkage):
+                    self.raw_gradients |= layer.project_gradients()
 
     def after_step(self, *_: object) -> None:
         if not self.stepping:
