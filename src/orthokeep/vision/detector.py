@@ -94,7 +94,8 @@ def _pool(level: Tensor, stride: int, boxes: Tensor) -> Tensor:
 
     def weights(axis: int, count: int) -> Tensor:
         offsets = _centres(count, stride, boxes.device) - middles[:, axis, None]
-        return (-0.5 * (offsets / spreads[:, axis, None]) ** 2).softmax(1)
+        bell = (-0.5 * (offsets / spreads[:, axis, None]) ** 2).softmax(1)
+        return F.threshold(bell, 1e-8, 0)  # its tails are subnormal, and slow on some CPUs
 
     window = weights(1, level.shape[1])[:, :, None] * weights(0, level.shape[2])[:, None]
     return F.layer_norm(window.flatten(1) @ level.flatten(1).T, level.shape[:1])

@@ -1,5 +1,6 @@
 """Finding and opening image files, as a viewer would show them."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -50,9 +51,10 @@ def image_size(path: Path) -> tuple[int, int]:
         return (image.height, image.width) if turned else image.size
 
 
-def open_image(path: Path) -> Image.Image:
-    """The upright image in 8-bit RGB."""
+def open_image(path: Path, scale: float = 1) -> Image.Image:
+    """The upright image in 8-bit RGB. A JPEG may come as small as `scale`, which is faster."""
     with _opened(path) as stored:
+        stored.draft(None, (math.ceil(scale * stored.width), math.ceil(scale * stored.height)))
         if stored.mode == "F":
             raise ValueError("floating-point pixels have no known range; save 8 or 16 bits")
         image = ImageOps.exif_transpose(stored)

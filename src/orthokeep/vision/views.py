@@ -78,7 +78,8 @@ def varied_view(detector: Detector, sample: Sample, canvas: Size, rng: random.Ra
     longer_side = detector.image_size * rng.uniform(*_ZOOM)
     size = scaled(sample.size, longer_side)
     x, y = (round(rng.random() * (room - side)) for room, side in zip(canvas, size, strict=True))
-    image = ImageEnhance.Brightness(open_image(sample.image)).enhance(rng.uniform(*_LIGHT))
+    image = open_image(sample.image, longer_side / max(sample.size))
+    image = ImageEnhance.Brightness(image).enhance(rng.uniform(*_LIGHT))
     pixels = _placed(image, size, canvas, (x, y))
 
     whole, classes = _objects(detector, sample, longer_side)
