@@ -90,7 +90,9 @@ def test_a_step_is_the_optimizers_own_projected_once(lesson, method, kind, budge
     kind(twin.parameters(), 0.1).step()
     steps = memory.project({name: p - start[name] for name, p in twin.named_parameters()})
     expected = {name: start[name] + step for name, step in steps.items()}
-    torch.testing.assert_close(dict(model.named_parameters()), expected)
+    # `protect` does not shrink a gradient that Adam would rescale, which only Adam's ε can notice.
+    atol = 1e-5 if method == "fisher" and kind is not SGD else 1e-7
+    torch.testing.assert_close(dict(model.named_parameters()), expected, atol=atol, rtol=1e-7)
 
 
 @pytest.mark.filterwarnings("error")

@@ -90,10 +90,10 @@ def old_f1(method, knobs):
 
 
 def test_sgd_forgets_where_the_default_and_replay_do_not(make):
-    replay = make("replay")
-    assert old_f1(make("sgd"), RATES) < 0.6
+    replay, rates = make("replay"), RATES | {"naming": 0.02}
+    assert old_f1(make("sgd"), rates) < 0.6
     assert old_f1(make("auto"), {}) > max(0.9, old_f1(make("unprotected"), {}))
-    assert old_f1(replay, RATES) > 0.8
+    assert old_f1(replay, rates) > 0.8
     assert 45_000 < sum(s.image.stat().st_size for s in replay.kept) < replay.nbytes <= 50_000
 
 
@@ -118,10 +118,10 @@ def test_a_stronger_ewc_penalty_moves_the_weights_less(make):
 
 
 def test_the_operations_include_the_projection(make):
-    full, sgd = make("full"), make("sgd")
+    lowrank, sgd = make("lowrank"), make("sgd")
     own, plain = (
         costs.measure(m.learner(m.start), sgd.learner(RATES), m.task.stream[:1])
-        for m in (full, sgd)
+        for m in (lowrank, sgd)
     )
-    # Two passes over A, at two operations for each four-byte number.
+    # Two passes over the basis, at two operations for each four-byte number.
     assert own["operations"] - plain["operations"] == pytest.approx(own["bytes"], rel=0.02)
