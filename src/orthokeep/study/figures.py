@@ -125,6 +125,7 @@ def trade_off(methods: Methods) -> str:
             point = one["stability"], one["plasticity"]
             drawing.axes.scatter(*point, 60, _COLOURS[name], marker=marker, alpha=0.85, label=name)
     drawing.axes.set(xlabel="stability", ylabel="plasticity")
+    drawing.axes.locator_params("x", nbins=5)
     drawing.axes.grid(alpha=0.25)
     drawing.figure.legend(loc="outside lower center", ncols=4)
     return drawing.url()
