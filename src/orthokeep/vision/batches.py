@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -59,14 +60,16 @@ class Batches:
         return features, [on_device(objects, device) for objects in truth]
 
     def _prepare(self, keys: list[_Key]) -> list[tuple[list[Tensor], Objects]]:
-        views = [self._view(*key) for key in keys]
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            views = list(pool.map(self._view, keys))
         if not views or not self.detector.backbone.frozen:
             return [([view.pixels], view.objects) for view in views]
         features = features_of(self.detector, [view.pixels for view in views])
         levels = [maps.movedim(1, -1).to("cpu", torch.bfloat16) for maps in features]
         return [([maps[i] for maps in levels], view.objects) for i, view in enumerate(views)]
 
-    def _view(self, index: int, view: int) -> View:
+    def _view(self, key: _Key) -> View:
+        index, view = key
         sample = self.samples[index]
         if view == 0:
             return plain_view(self.detector, sample, self.canvas)
