@@ -133,6 +133,24 @@ def test_16_bits_come_before_truncating_and_change_little(model, method):
     )
 
 
+@pytest.mark.filterwarnings("ignore:.*truncated")
+@pytest.mark.parametrize("fraction", [0.3, 0.6])
+@pytest.mark.parametrize("method", ["lowrank", "input", "kronecker"])
+def test_a_16_bit_basis_never_turns_a_step_uphill(method, fraction, monkeypatch):
+    """The strongest directions are to be shrunk to far less than 16 bits resolve."""
+    monkeypatch.setattr("orthokeep.memory.methods.input.has_bfloat16", lambda _: False)
+    model = wide()
+    x, y = task_for(model, 100, 40)
+    x[:, :8] *= 10
+    task, options = (x @ torch.linalg.qr(torch.randn(40, 40)).Q, y), {"method": method}
+    whole = remember(model, [task], squared_error, **options)
+    options["budget"] = budget_for(int(fraction * whole.nbytes), model, task, method)
+    small = remember(model, [task], squared_error, damping=1e-4, **options)
+    units = torch.eye(80).view(80, 2, 40)
+    matrix = torch.stack([small.project({"weight": unit})["weight"].flatten() for unit in units])
+    assert torch.linalg.eigvalsh(matrix.double())[0] > 0
+
+
 def test_bytes_go_to_the_layer_whose_directions_hold_more():
     """Both layers are alike, but the first one's inputs lie near a plane."""
     model = zoo.Net(lambda n, x: n.flat(x[:, 0]) + n.round(x[:, 1]), flat=wide(), round=wide())

@@ -15,6 +15,7 @@ from orthokeep.layer import Shape
 from orthokeep.memory.base import LayerMemory, Load, Ram
 from orthokeep.memory.covariance import Covariance
 from orthokeep.memory.projectors import FromTheRight
+from orthokeep.memory.rounding import Pass
 from orthokeep.memory.settings import Settings
 from orthokeep.memory.spectrum import Spectrum
 from orthokeep.modes import has_bfloat16
@@ -57,13 +58,16 @@ class Input(LayerMemory):
     def project(self, gradient: Tensor, settings: Settings) -> Tensor:
         alpha = settings.shift
         along, elsewhere = (alpha / (part[:, None] + alpha) for part in (self.values, self.rest))
+        passes = Pass(self.basis, along, elsewhere).split()
         if self.basis.dtype == torch.bfloat16 and has_bfloat16(gradient.device):
-            (basis,), (coarse,) = self.basis, gradient.to(torch.bfloat16, copy=True)
-            components = (coarse @ basis.T).mul_((along - elsewhere)[0])
-            return coarse.addmm_(components, basis, beta=float(elsewhere))[None]
-        basis = self.basis.to(gradient.dtype)
-        components = (gradient @ basis.mT).mul_(along - elsewhere)
-        return (gradient * elsewhere).baddbmm_(components, basis)
+            (coarse,) = gradient.to(torch.bfloat16, copy=True)
+            for (basis,), (along,), (elsewhere,) in passes:
+                components = (coarse @ basis.T).mul_(along - elsewhere)
+                coarse.addmm_(components, basis, beta=float(elsewhere))
+            return coarse[None]
+        for shrink in passes:
+            gradient = shrink(gradient)
+        return gradient
 
     def unpacked(self, shape: Shape, settings: Settings) -> FromTheRight | None:
         """With most directions kept, one product with α(C + αI)⁻¹ beats two with the basis."""

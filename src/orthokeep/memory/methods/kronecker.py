@@ -59,12 +59,17 @@ class Kronecker(LayerMemory):
         return Kronecker(*inputs, *outputs, self.count + other.count)
 
     def project(self, gradient: Tensor, settings: Settings) -> Tensor:
+        alpha = settings.shift * self.count.clamp(min=1)
+        if self.input_basis.element_size() == 2:  # `rounding` has the reason
+            return self._shrunk(self._shrunk(gradient, alpha, 0.5), alpha, 0.5)
+        return self._shrunk(gradient, alpha, 1)
+
+    def _shrunk(self, gradient: Tensor, alpha: Tensor, power: float) -> Tensor:
         (c, u, c_rest), (s, v, s_rest) = self.inputs, self.outputs
         u, v = u.to(gradient.dtype), v.to(gradient.dtype)
-        alpha = settings.shift * self.count.clamp(min=1)
 
         def shrink(outputs: Tensor, inputs: Tensor) -> Tensor:
-            return alpha / (outputs[:, :, None] * inputs[:, None] + alpha)
+            return (alpha / (outputs[:, :, None] * inputs[:, None] + alpha)).pow_(power)
 
         # On each side a direction is either kept or among the rest, which makes four blocks.
         # Shrink everything as the last block, then correct the blocks that have a basis.

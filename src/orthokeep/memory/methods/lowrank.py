@@ -9,7 +9,8 @@ from torch import Tensor
 from orthokeep.factors import Factors
 from orthokeep.layer import Shape
 from orthokeep.memory.base import LayerMemory, Load, Ram, half, share, unit_scale, worth_keeping
-from orthokeep.memory.columns import as_columns, eigenpairs, with_free_parameters, without
+from orthokeep.memory.columns import as_columns, eigenpairs, with_free_parameters
+from orthokeep.memory.rounding import Pass
 from orthokeep.memory.settings import Settings
 
 # Columns are gathered beyond twice the rank, up to either limit, before the weakest directions are
@@ -44,7 +45,10 @@ class LowRank(LayerMemory):
         return self._leading(settings.rank).to(self.like.device, copy=True)
 
     def project(self, gradient: Tensor, settings: Settings) -> Tensor:
-        return without(gradient, self.basis, self.values / (self.values + settings.shift))
+        along, row = settings.shift / (self.values + settings.shift), gradient.reshape(1, 1, -1)
+        for shrink in Pass(self.basis[None], along[None, None], along.new_ones(1, 1, 1)).split():
+            row = shrink(row)
+        return row.view(gradient.shape)
 
     def grown(self, old: Shape, new: Shape) -> "LowRank":
         return replace(self, basis=with_free_parameters(self.basis, old, new))
