@@ -48,12 +48,6 @@ def as_columns(values: Tensor, basis: Tensor) -> Tensor:
     return values.sqrt()[:, None] * basis
 
 
-def without(gradient: Tensor, basis: Tensor, shares: Tensor) -> Tensor:
-    """The gradient, less a share of its component along each row of `basis`."""
-    basis = basis.to(gradient.dtype)
-    return gradient - ((basis @ gradient.flatten() * shares) @ basis).view(gradient.shape)
-
-
 def with_free_parameters(columns: Tensor, old: Shape, new: Shape) -> Tensor:
     """However a layer grows, its new parameters come last."""
     return F.pad(columns, (0, math.prod(new) - math.prod(old)))

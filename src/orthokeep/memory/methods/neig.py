@@ -13,7 +13,7 @@ from torch import Tensor
 from orthokeep.factors import Factors
 from orthokeep.layer import Shape
 from orthokeep.memory.base import LayerMemory, Load, Ram, unit_scale
-from orthokeep.memory.columns import as_columns, eigenpairs, with_free_parameters, without
+from orthokeep.memory.columns import as_columns, eigenpairs, with_free_parameters
 from orthokeep.memory.settings import Settings
 
 
@@ -40,9 +40,10 @@ class NEig(LayerMemory):
         return NEig(*eigenpairs(torch.cat([as_columns(n.values, n.basis) for n in (self, other)])))
 
     def project(self, gradient: Tensor, settings: Settings) -> Tensor:
-        omega = settings.omega
-        shares = (self.values / (self.values + settings.shift) + omega) / (1 + omega)
-        return (1 + omega) * without(gradient, self.basis, shares)
+        omega, basis = settings.omega, self.basis.to(gradient.dtype)
+        shares = self.values / (self.values + settings.shift) + omega
+        removed = (basis @ gradient.flatten() * shares) @ basis
+        return (1 + omega) * gradient - removed.view(gradient.shape)
 
     def grown(self, old: Shape, new: Shape) -> "NEig":
         return replace(self, basis=with_free_parameters(self.basis, old, new))
