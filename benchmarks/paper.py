@@ -32,6 +32,7 @@ from orthokeep.study.task import Task
 from orthokeep.study.tuning import tuned
 from orthokeep.study.weighing import weigh_minutes
 from orthokeep.vision import memorising, training
+from orthokeep.vision.batches import Batches
 from orthokeep.vision.data import DataSet
 from orthokeep.vision.devices import seeded
 from orthokeep.vision.inference import score
@@ -66,7 +67,7 @@ class Lab:
         steps = training.steps_for(len(old))
         with seeded(0):
             detector = training.new_detector(old, BACKBONE, IMAGE_SIZE)
-            for step in training.training_steps(detector, old, steps, seed=0):
+            for step in training.training_steps(detector, Batches(detector, old, training.BATCH_SIZE, 0), steps):
                 number, remainder = divmod(step, steps // CHECKPOINTS)
                 if not remainder:
                     weights = {key: w.contiguous() for key, w in detector.state_dict().items()}

@@ -12,10 +12,13 @@ from orthokeep.errors import InputError, listing, warn
 from orthokeep.gathering import Gathering
 from orthokeep.memory.memory import Memory, fitted, header_of, states_of
 from orthokeep.memory.settings import Settings, resolve
+from orthokeep.memory.statistics import Statistics
 from orthokeep.memory.summing import added, completed
 from orthokeep.modes import repeatable, unwrapped
 
 Model = TypeVar("Model", bound=nn.Module)
+
+_STATISTICS_HEADER_BYTES = 800
 
 
 def remember(
@@ -83,6 +86,26 @@ def remember_with(
     if free := [name for name in header_of(memory).free if name in gathering.grouping.parameters]:
         warn(f"the loss does not use these parameters, so they stay free: {listing(free, 30)}")
     return memory
+
+
+def remember_beside(
+    statistics: Statistics | None,
+    settings: Settings,
+    model: Model,
+    batches: Iterable[Any],
+    loss: Callable[[Any, Any], Tensor],
+    previous: Memory | None = None,
+) -> Memory:
+    """An `input` memory also keeps the class statistics, in up to half of its budget."""
+    if statistics and settings.budget:
+        statistics = statistics.within(settings.budget / 2)
+    if not statistics or settings.method != "input":
+        return remember_with(settings, model, batches, loss, previous)
+    left = settings.budget and settings.budget - statistics.nbytes - _STATISTICS_HEADER_BYTES
+    reduced = settings.model_copy(update={"budget": left})
+    memory = remember_with(reduced, model, batches, loss, previous)
+    header = header_of(memory).model_copy(update={"settings": settings})
+    return Memory(header, states_of(memory), statistics)
 
 
 def _as_one_task(raw: Memory) -> Memory:

@@ -46,6 +46,13 @@ def write(path: Path, sections: Mapping[str, Section]) -> None:
 
 
 def read(path: Path, name: str, newest_version: int) -> Section:
+    section = read_if_present(path, name, newest_version)
+    if section is None:
+        raise InputError(f"{path}: holds no orthokeep {name}")
+    return section
+
+
+def read_if_present(path: Path, name: str, newest_version: int) -> Section | None:
     if not path.is_file():
         raise InputError(f"{path}: {'is a folder' if path.is_dir() else 'no such file'}")
     try:
@@ -61,7 +68,7 @@ def read(path: Path, name: str, newest_version: int) -> Section:
     except (SafetensorError, json.JSONDecodeError) as error:
         raise InputError(f"{path}: cut off, damaged or not safetensors ({error})") from error
     if not isinstance(header, dict):
-        raise InputError(f"{path}: holds no orthokeep {name}")
+        return None
     version = header.pop("version", None)
     if version not in range(1, newest_version + 1):
         raise InputError(

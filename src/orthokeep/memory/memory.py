@@ -12,9 +12,11 @@ from orthokeep import tensorfile
 from orthokeep.errors import InputError, listing, validating
 from orthokeep.files import StrPath
 from orthokeep.layer import Layer, Shapes
+from orthokeep.memory import statistics as class_statistics
 from orthokeep.memory.base import LayerMemory
 from orthokeep.memory.methods import method_named
 from orthokeep.memory.settings import Settings
+from orthokeep.memory.statistics import Statistics
 from orthokeep.modes import full_precision
 
 SECTION = "memory"
@@ -38,7 +40,13 @@ class Header(BaseModel, frozen=True):
 class Memory:
     """What a model must not forget. `remember` makes one, and `load` reads one."""
 
-    def __init__(self, header: Header, states: Mapping[str, LayerMemory]) -> None:
+    def __init__(
+        self,
+        header: Header,
+        states: Mapping[str, LayerMemory],
+        statistics: Statistics | None = None,
+    ) -> None:
+        self._statistics = statistics
         self._header = header
         self._states = dict(states)
         self._names = header.parameter_names()
@@ -51,7 +59,8 @@ class Memory:
     @property
     def nbytes(self) -> int:
         """The size of its tensors. Its file has a header as well."""
-        return sum(state.nbytes for state in self._states.values())
+        parts = (*self._states.values(), self._statistics)
+        return sum(part.nbytes for part in parts if part)
 
     @torch.no_grad()
     def project(self, gradients: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -77,7 +86,7 @@ class Memory:
 
     def save(self, path: StrPath) -> None:
         """Write a safetensors file. If that fails, a file already at `path` stays as it was."""
-        tensorfile.write(Path(path), {SECTION: to_section(self)})
+        tensorfile.write(Path(path), sections_of(self))
 
     def __repr__(self) -> str:
         return f"<Memory: {self.method}, {len(self._states)} layers, {self.nbytes:,} bytes>"
@@ -98,6 +107,11 @@ def header_of(memory: Memory) -> Header:
 
 def states_of(memory: Memory) -> dict[str, LayerMemory]:
     return memory._states
+
+
+def statistics_in(memory: Memory) -> Statistics | None:
+    """Only `orthokeep.vision` adds them. A memory made from this one does not inherit them."""
+    return memory._statistics
 
 
 def grown(memory: Memory, shapes: Shapes) -> Memory:
@@ -139,6 +153,13 @@ def to_section(memory: Memory) -> tensorfile.Section:
     return tensorfile.Section(_VERSION, memory._header.model_dump(mode="json"), tensors)
 
 
+def sections_of(memory: Memory) -> dict[str, tensorfile.Section]:
+    sections = {SECTION: to_section(memory)}
+    if memory._statistics:
+        sections[class_statistics.SECTION] = memory._statistics.to_section()
+    return sections
+
+
 def header_bytes(memory: Memory) -> int:
     """The most that its file takes beside the tensors, whatever their sizes and the settings."""
     section = to_section(memory)
@@ -148,7 +169,11 @@ def header_bytes(memory: Memory) -> int:
 
 def load(path: StrPath) -> Memory:
     """Read a memory file, or the memory inside a model file."""
-    return from_section(tensorfile.read(Path(path), SECTION, _VERSION), path)
+    memory = from_section(tensorfile.read(Path(path), SECTION, _VERSION), path)
+    extra = tensorfile.read_if_present(
+        Path(path), class_statistics.SECTION, class_statistics.VERSION
+    )
+    return Memory(memory._header, memory._states, extra and Statistics.from_section(extra, path))
 
 
 def from_section(section: tensorfile.Section, source: object) -> Memory:

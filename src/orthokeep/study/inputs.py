@@ -11,10 +11,10 @@ from orthokeep.vision.batches import CACHE_BYTES
 from orthokeep.vision.data import Sample
 from orthokeep.vision.detector import Detections, Detector
 from orthokeep.vision.devices import fast_arithmetic
-from orthokeep.vision.images import open_image
 from orthokeep.vision.inference import detect_in
 from orthokeep.vision.losses import Loss, detection_loss
-from orthokeep.vision.views import features_of, on_device, plain_objects, plain_pixels
+from orthokeep.vision.features import features_of, view_features
+from orthokeep.vision.views import view_of
 
 
 class Inputs:
@@ -28,7 +28,7 @@ class Inputs:
         self.nbytes = 0
 
     def loss(self, detector: Detector, sample: Sample) -> Loss:
-        objects = on_device(plain_objects(detector, sample), detector.device)
+        objects = view_of(detector, sample).objects(detector)
         return detection_loss(detector, self._features(detector, sample), [objects])
 
     @torch.no_grad()
@@ -48,9 +48,11 @@ class Inputs:
         return features_of(detector, kept)
 
     def _prepare(self, detector: Detector, sample: Sample) -> list[Tensor]:
-        kept = [plain_pixels(open_image(sample.image), detector.image_size)]
+        view = view_of(detector, sample)
         if detector.backbone.frozen:
-            kept = [maps.cpu() for maps in features_of(detector, kept)]
+            kept = [maps.cpu() for maps in view_features(detector, [view])]
+        else:
+            kept = [view.pixels()]
         if (nbytes := self.nbytes + sum(tensor.nbytes for tensor in kept)) <= CACHE_BYTES:
             self.cache[sample.image], self.nbytes = kept, nbytes
         return kept

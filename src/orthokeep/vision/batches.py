@@ -1,8 +1,9 @@
 """Training batches, with the work that never changes done once."""
 
 import random
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -10,7 +11,8 @@ from torch import Tensor
 from orthokeep.vision.backbones import STRIDES
 from orthokeep.vision.data import Sample
 from orthokeep.vision.detector import Detector, Objects
-from orthokeep.vision.views import View, canvas_for, features_of, on_device, plain_view, varied_view
+from orthokeep.vision.features import features_of, pixels_of, view_features
+from orthokeep.vision.views import canvas_for, view_of
 
 CACHE_BYTES = 3 * 10**9
 _MOST_VIEWS = 8
@@ -35,15 +37,21 @@ class Batches:
         )
         self.capacity = int(CACHE_BYTES / (per_pixel * self.canvas[0] * self.canvas[1]))
         self.views = min(max(self.capacity // len(samples), 1), _MOST_VIEWS)
+        self.keys = [(index, view) for index in range(len(samples)) for view in range(self.views)]
+        self.repeats = list(_earlier_copies(samples))
         self.cache: dict[_Key, tuple[list[Tensor], Objects]] = {}
 
     def __iter__(self) -> Iterator[Batch]:
         rng = random.Random(self.seed)
-        keys = [(index, view) for index in range(len(self.samples)) for view in range(self.views)]
+        keys = list(self.keys)
         while True:
             rng.shuffle(keys)
-            for start in range(0, len(keys), self.size):
-                yield self._batch(keys[start : start + self.size])
+            yield from self.each_once(keys)
+
+    def each_once(self, keys: list[_Key] | None = None) -> Iterator[Batch]:
+        keys = keys or self.keys
+        for start in range(0, len(keys), self.size):
+            yield self._batch(keys[start : start + self.size])
 
     def _batch(self, keys: list[_Key]) -> Batch:
         missing = [key for key in keys if key not in self.cache]
@@ -57,21 +65,28 @@ class Batches:
             features = [torch.stack(maps).to(device).float().movedim(-1, 1) for maps in levels]
         else:
             features = features_of(self.detector, [pixels for (pixels,) in tensors])
-        return features, [on_device(objects, device) for objects in truth]
+        return features, list(truth)
 
     def _prepare(self, keys: list[_Key]) -> list[tuple[list[Tensor], Objects]]:
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            views = list(pool.map(self._view, keys))
-        if not views or not self.detector.backbone.frozen:
-            return [([view.pixels], view.objects) for view in views]
-        features = features_of(self.detector, [view.pixels for view in views])
-        levels = [maps.movedim(1, -1).to("cpu", torch.bfloat16) for maps in features]
-        return [([maps[i] for maps in levels], view.objects) for i, view in enumerate(views)]
+        if not keys:
+            return []
+        detector = self.detector
+        views = [
+            view_of(detector, self.samples[i], self.repeats[i] * self.views + view, self.canvas)
+            for i, view in keys
+        ]
+        if detector.backbone.frozen:
+            features = view_features(detector, views)
+            levels = [maps.movedim(1, -1).to("cpu", torch.bfloat16) for maps in features]
+            kept = [list(maps) for maps in zip(*levels, strict=True)]
+        else:
+            kept = [[pixels] for pixels in pixels_of(views)]
+        return [(own, view.objects(detector)) for own, view in zip(kept, views, strict=True)]
 
-    def _view(self, key: _Key) -> View:
-        index, view = key
-        sample = self.samples[index]
-        if view == 0:
-            return plain_view(self.detector, sample, self.canvas)
-        rng = random.Random(f"{self.seed} {index} {view}")
-        return varied_view(self.detector, sample, self.canvas, rng)
+
+def _earlier_copies(samples: Sequence[Sample]) -> Iterator[int]:
+    """So that an image which is listed again is seen in other views."""
+    seen = Counter[Path]()
+    for sample in samples:
+        yield seen[sample.image]
+        seen[sample.image] += 1

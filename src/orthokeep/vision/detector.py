@@ -101,6 +101,15 @@ def _pool(level: Tensor, stride: int, boxes: Tensor) -> Tensor:
     return F.layer_norm(window.flatten(1) @ level.flatten(1).T, level.shape[:1])
 
 
+def pooled(features: Sequence[Tensor], boxes: Sequence[Tensor]) -> Tensor:
+    """The classifier's input for the boxes of every image."""
+    levels = [
+        torch.cat([_pool(one, stride, own) for one, own in zip(maps, boxes, strict=True)])
+        for maps, stride in zip(features, STRIDES, strict=True)
+    ]
+    return torch.cat(levels, 1)
+
+
 class Detector(nn.Module):
     def __init__(self, backbone: Backbone, classes: Sequence[str], image_size: int) -> None:
         super().__init__()
@@ -123,11 +132,7 @@ class Detector(nn.Module):
 
     def classify(self, features: Sequence[Tensor], boxes: Sequence[Tensor]) -> Tensor:
         """Class logits for the boxes of every image, in one (boxes, classes) tensor."""
-        levels = [
-            torch.cat([_pool(one, stride, own) for one, own in zip(maps, boxes, strict=True)])
-            for maps, stride in zip(features, STRIDES, strict=True)
-        ]
-        return self.classifier(torch.cat(levels, 1)).float()
+        return self.classifier(pooled(features, boxes)).float()
 
     @torch.no_grad()
     def detect(self, features: Sequence[Tensor]) -> Detections:

@@ -10,9 +10,9 @@ from torchvision.ops import box_area, clip_boxes_to_image
 from orthokeep.progress import track
 from orthokeep.vision.data import Sample
 from orthokeep.vision.detector import Detections, Detector
-from orthokeep.vision.images import open_image
 from orthokeep.vision.scoring import Scorer, Scores
-from orthokeep.vision.views import Size, box_scale, features_of, plain_pixels
+from orthokeep.vision.features import features_of, view_features
+from orthokeep.vision.views import Size, box_scale, plain_pixels, view_of
 
 
 @torch.no_grad()
@@ -32,8 +32,13 @@ def detect(detector: Detector, image: Image.Image) -> Detections:
     return detect_in(detector, image_features(detector, image), image.size)
 
 
+@torch.no_grad()
+def detect_sample(detector: Detector, sample: Sample) -> Detections:
+    return detect_in(detector, view_features(detector, [view_of(detector, sample)]), sample.size)
+
+
 def scorer_for(detector: Detector, samples: Sequence[Sample]) -> Scorer:
-    found = [detect(detector, open_image(sample.image)) for sample in track(samples, "Detecting")]
+    found = [detect_sample(detector, sample) for sample in track(samples, "Detecting")]
     return Scorer(detector.classes, samples, found)
 
 

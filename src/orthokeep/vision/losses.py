@@ -11,7 +11,8 @@ from torchvision.ops import box_area, generalized_box_iou_loss
 from orthokeep.vision.backbones import STRIDES
 from orthokeep.vision.data import Sample
 from orthokeep.vision.detector import Cells, Detector, Objects
-from orthokeep.vision.views import features_of, on_device, plain_view
+from orthokeep.vision.features import view_features
+from orthokeep.vision.views import view_of
 
 # An object belongs to the levels on which it is this many cells across. The ranges of
 # neighbouring levels overlap, so that no object depends on a sharp guess of its size.
@@ -34,26 +35,25 @@ class Term(NamedTuple):
 
 class Loss(NamedTuple):
     locating: Term
-    naming: Term
+    naming: Term | None = None  # None where the classifier is solved
 
     def mean(self) -> Tensor:
-        return self.locating.mean() + self.naming.mean()
+        return self.locating.mean() + (self.naming.mean() if self.naming else 0)
 
 
 def detection_loss(
     detector: Detector, features: Sequence[Tensor], truth: Sequence[Objects], smoothing: float = 0.0
 ) -> Loss:
     cells = detector.locator(features)
-    logits = detector.classify(features, [_jittered(objects.boxes) for objects in truth])
+    logits = detector.classify(features, [jittered(objects.boxes) for objects in truth])
     classes = torch.cat([objects.classes for objects in truth])
     naming = F.cross_entropy(logits, classes, reduction="sum", label_smoothing=smoothing)
     return Loss(_locating_loss(cells, truth), Term(naming, len(classes), logits))
 
 
 def image_loss(detector: Detector, sample: Sample) -> Loss:
-    view = plain_view(detector, sample)
-    features = features_of(detector, [view.pixels])
-    return detection_loss(detector, features, [on_device(view.objects, detector.device)])
+    view = view_of(detector, sample)
+    return detection_loss(detector, view_features(detector, [view]), [view.objects(detector)])
 
 
 def output_probe(detector: Detector, features: Sequence[Tensor], objects: Objects) -> Tensor:
@@ -65,20 +65,20 @@ def output_probe(detector: Detector, features: Sequence[Tensor], objects: Object
     cells = detector.locator(features)
     with torch.no_grad():
         p = cells.objectness[0].sigmoid()
-        positive = (_owners(cells, objects.boxes) >= 0).float()
+        positive = (owners_of(cells, objects.boxes) >= 0).float()
         curvature = torch.stack([p * (1 - p), *[positive / 4] * 4], 1)
-    logits = detector.classify(features, [_jittered(objects.boxes)])
+    logits = detector.classify(features, [jittered(objects.boxes)])
     outputs = torch.cat([(cells.outputs[0] * curvature.sqrt()).flatten(), logits.flatten()])
     return (outputs * torch.randn_like(outputs).sign()).sum()[None]
 
 
-def _jittered(boxes: Tensor) -> Tensor:
+def jittered(boxes: Tensor) -> Tensor:
     """The classifier will be given the locator's boxes, which are a little off."""
     sizes = (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2)
     return boxes + _JITTER * sizes * (2 * torch.rand_like(boxes) - 1)
 
 
-def _owners(cells: Cells, boxes: Tensor) -> Tensor:
+def owners_of(cells: Cells, boxes: Tensor) -> Tensor:
     """For each cell, the index of the box that it must predict, or −1."""
     if not len(boxes):
         return torch.full_like(cells.strides, -1, dtype=torch.long)
@@ -96,12 +96,20 @@ def _owners(cells: Cells, boxes: Tensor) -> Tensor:
 
 
 def _locating_loss(cells: Cells, truth: Sequence[Objects]) -> Term:
-    """Generalised IoU for the boxes, and a focal loss that pulls objectness toward that IoU."""
-    owners = torch.stack([_owners(cells, objects.boxes) for objects in truth])
-    positive = owners >= 0
+    owners = torch.stack([owners_of(cells, objects.boxes) for objects in truth])
     wanted = [objects.boxes[own[own >= 0]] for objects, own in zip(truth, owners, strict=True)]
-    misfit = generalized_box_iou_loss(cells.boxes()[positive], torch.cat(wanted))
-    quality = torch.zeros_like(cells.objectness)
+    return locating_term(cells, owners >= 0, torch.cat(wanted))
+
+
+def locating_term(
+    cells: Cells, positive: Tensor, wanted: Tensor, elsewhere: Tensor | float = 0.0
+) -> Term:
+    """Generalised IoU for the boxes, and a focal loss that pulls objectness toward that IoU.
+
+    The `positive` cells must give the `wanted` boxes, and the others the objectness `elsewhere`.
+    """
+    misfit = generalized_box_iou_loss(cells.boxes()[positive], wanted)
+    quality = torch.zeros_like(cells.objectness) + elsewhere
     quality[positive] = (1 - misfit.detach()).clamp(min=0.1)
     entropy = F.binary_cross_entropy_with_logits(cells.objectness, quality, reduction="none")
     focal = entropy * (cells.objectness.sigmoid() - quality) ** 2

@@ -9,13 +9,15 @@ from orthokeep.errors import InputError
 from orthokeep.memory.memory import Memory
 from orthokeep.memory.methods import method_named
 from orthokeep.memory.settings import Settings, resolve
+from orthokeep.memory.statistics import Statistics
 from orthokeep.progress import track
-from orthokeep.remembering import remember_with
+from orthokeep.remembering import remember_beside
 from orthokeep.vision.data import Sample
 from orthokeep.vision.detector import Detector
 from orthokeep.vision.devices import fast_arithmetic
 from orthokeep.vision.losses import image_loss, output_probe
-from orthokeep.vision.views import features_of, on_device, plain_view
+from orthokeep.vision.features import view_features
+from orthokeep.vision.views import view_of
 
 # For one image, the value whose gradient is that image's column of A.
 Column = Callable[[Detector, Sample], Tensor]
@@ -26,11 +28,11 @@ _ALWAYS_ENOUGH = 100_000  # bytes, for the other methods, which can shrink to li
 
 
 def output_column(detector: Detector, sample: Sample) -> Tensor:
-    view = plain_view(detector, sample)
+    view = view_of(detector, sample)
     with fast_arithmetic(detector.device):
-        features = features_of(detector, [view.pixels])
+        features = view_features(detector, [view])
     features = [maps.float() for maps in features]
-    return output_probe(detector, features, on_device(view.objects, detector.device))
+    return output_probe(detector, features, view.objects(detector))
 
 
 def loss_column(detector: Detector, sample: Sample) -> Tensor:
@@ -55,9 +57,10 @@ def memorise(
     settings: Settings,
     column: Column = output_column,
     previous: Memory | None = None,
+    statistics: Statistics | None = None,
 ) -> Memory:
     chosen = track(spread(samples, settings.samples), "Remembering")
-    return remember_with(settings, detector, chosen, column, previous)
+    return remember_beside(statistics, settings, detector, chosen, column, previous)
 
 
 def check_budget(detector: Detector, samples: Sequence[Sample], settings: Settings) -> None:

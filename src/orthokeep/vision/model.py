@@ -43,13 +43,16 @@ class Model:
             rates=self.rates,
         )
         own = tensorfile.Section(_VERSION, header.model_dump(), detector.state_dict())
-        sections = {_SECTION: own, memories.SECTION: memories.to_section(self.memory)}
-        tensorfile.write(Path(path), sections)
+        tensorfile.write(Path(path), {_SECTION: own, **memories.sections_of(self.memory)})
 
     @classmethod
     def load(cls, path: StrPath, device: torch.device) -> "Model":
         detector, rates = _read(path)
-        return cls(detector.to(device), memories.load(path), rates)
+        memory = memories.load(path)
+        statistics, (classes, size) = memories.statistics_in(memory), detector.classifier.weight.shape
+        if statistics and (len(statistics.counts) != classes or statistics.size > size):
+            raise InputError(f"{path}: damaged: its class statistics do not fit its classifier")
+        return cls(detector.to(device), memory, rates)
 
 
 def load_detector(path: StrPath, device: torch.device) -> Detector:

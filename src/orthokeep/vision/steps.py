@@ -67,10 +67,13 @@ class Pupil:
         self, loss: Loss, parameters: dict[str, Tensor]
     ) -> Iterator[tuple[Gradients, float]]:
         if rates := self.rates:
-            total = rates.locating * loss.locating.mean() + rates.naming * loss.naming.mean()
+            naming = loss.naming.mean() if loss.naming else 0
+            total = rates.locating * loss.locating.mean() + rates.naming * naming
             yield self.project(_gradients(total, parameters)), 1.0
             return
         for term, rate in zip(loss, _OUTPUT_RATES, strict=True):
+            if term is None:
+                continue
             (delta,) = torch.autograd.grad(term.total, term.outputs, retain_graph=True)
             gradients = _gradients(term.total, parameters)
             allowed = self.project(gradients)

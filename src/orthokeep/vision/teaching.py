@@ -13,7 +13,7 @@ from orthokeep.vision import defaults
 from orthokeep.vision.data import DataSet, Sample, class_names
 from orthokeep.vision.devices import choose_device, seeded
 from orthokeep.vision.images import open_image
-from orthokeep.vision.learning import learned
+from orthokeep.vision.learning import taught
 from orthokeep.vision.memorising import check_budget, memorise, memory_settings, spread
 from orthokeep.vision.model import Model
 from orthokeep.vision.scoring import Scores

@@ -8,7 +8,9 @@ import torch
 from torch.optim import AdamW, Optimizer
 
 from orthokeep.errors import InputError
+from orthokeep.memory.statistics import Statistics
 from orthokeep.progress import track
+from orthokeep.vision import naming
 from orthokeep.vision.backbones import STRIDES, make_backbone
 from orthokeep.vision.batches import Batches
 from orthokeep.vision.data import Sample, class_names
@@ -56,18 +58,29 @@ def steps_for(images: int) -> int:
     return max(seen // BATCH_SIZE, _LEAST_STEPS)
 
 
-def fit(detector: Detector, samples: Sequence[Sample], seed: int, steps: int | None = None) -> None:
-    for _ in training_steps(detector, samples, steps or steps_for(len(samples)), seed):
+def fit(
+    detector: Detector, samples: Sequence[Sample], seed: int, steps: int | None = None
+) -> Statistics | None:
+    """Train. On a frozen backbone, also solve the classifier, and return what that came from."""
+    batches = Batches(detector, samples, BATCH_SIZE, seed)
+    for _ in training_steps(detector, batches, steps or steps_for(len(samples))):
         pass
+    return solve_classifier(detector, batches) if detector.backbone.frozen else None
 
 
-def training_steps(
-    detector: Detector, samples: Sequence[Sample], steps: int, seed: int
-) -> Iterator[int]:
+def solve_classifier(detector: Detector, batches: Batches) -> Statistics:
+    tally = naming.empty_tally(detector, batches.samples)
+    for features, truth in batches.each_once():
+        naming.count(tally, features, truth, batches.views)
+    tally.solve_into(detector.classifier)
+    return tally.statistics()
+
+
+def training_steps(detector: Detector, source: Batches, steps: int) -> Iterator[int]:
     """Train, yielding the number of each finished step."""
     optimizers, peak = _optimizers(detector)
     smoothing = _LABEL_SMOOTHING if detector.backbone.frozen else 0.0
-    batches = iter(Batches(detector, samples, BATCH_SIZE, seed))
+    batches = iter(source)
     for step in track(range(1, steps + 1), "Training"):
         detector.train()
         with fast_arithmetic(detector.device):

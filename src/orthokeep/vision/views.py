@@ -26,8 +26,54 @@ _LEAST_VISIBLE = 0.3  # of its area, for an object that a view cuts to count as 
 
 @dataclass(frozen=True)
 class View:
-    pixels: Tensor  # (3, height, width), bytes
-    objects: Objects
+    """One way to put a sample on the canvas. The image is opened only for its pixels."""
+
+    sample: Sample
+    longer_side: float
+    canvas: Size
+    corner: Size = (0, 0)
+    light: float | None = None  # None for the image as it is
+    mirrored: tuple[int, ...] = ()  # axes: 0 for x, 1 for y
+
+    def pixels(self) -> Tensor:
+        """(3, height, width), in bytes."""
+        if self.light is None:
+            image = open_image(self.sample.image)
+        else:
+            image = open_image(self.sample.image, self.longer_side / max(self.sample.size))
+            image = ImageEnhance.Brightness(image).enhance(self.light)
+        size = scaled(self.sample.size, self.longer_side)
+        pixels = _placed(image, size, self.canvas, self.corner)
+        return pixels.flip([-1 - axis for axis in self.mirrored])
+
+    def objects(self, detector: Detector) -> Objects:
+        whole = torch.tensor(self.sample.boxes).view(-1, 4)
+        whole = whole * box_scale(self.sample.size, self.longer_side)
+        boxes = clip_boxes_to_image(whole + torch.tensor(self.corner * 2), self.canvas[::-1])
+        shown = box_area(boxes) >= _LEAST_VISIBLE * box_area(whole)
+        for axis in self.mirrored:
+            boxes[:, [axis, axis + 2]] = self.canvas[axis] - boxes[:, [axis + 2, axis]]
+        indices = [detector.classes.index(name) for name in self.sample.names]
+        classes = torch.tensor(indices, dtype=torch.long)
+        return Objects(boxes[shown].to(detector.device), classes[shown].to(detector.device))
+
+
+def view_of(
+    detector: Detector, sample: Sample, number: int = 0, canvas: Size | None = None
+) -> View:
+    """View 0 is the image as it is. The others are zoomed, shifted, relit and mirrored.
+
+    They depend on the file's name and `number` alone, so that runs can share their features.
+    """
+    canvas = canvas or canvas_for([sample.size], detector.image_size)
+    if number == 0:
+        return View(sample, detector.image_size, canvas)
+    rng = random.Random(f"{sample.image.name} {number}".encode(errors="replace"))
+    longer_side = detector.image_size * rng.uniform(*_ZOOM)
+    size = scaled(sample.size, longer_side)
+    x, y = (round(rng.random() * (room - side)) for room, side in zip(canvas, size, strict=True))
+    mirrored = tuple(axis for axis in (0, 1) if rng.random() < 0.5)
+    return View(sample, longer_side, canvas, (x, y), rng.uniform(*_LIGHT), mirrored)
 
 
 def scaled(size: Size, longer_side: float) -> Size:
@@ -42,59 +88,16 @@ def canvas_for(sizes: Sequence[Size], image_size: int) -> Size:
     return width, height
 
 
-def _placed(image: Image.Image, size: Size, canvas: Size, corner: Size = (0, 0)) -> Tensor:
-    result = Image.new("RGB", canvas, _PADDING)
-    result.paste(image.resize(size, Image.Resampling.BILINEAR), corner)
-    return pil_to_tensor(result)
-
-
 def box_scale(size: Size, longer_side: float) -> Tensor:
     """What to multiply an image's boxes by when it is scaled."""
     return (torch.tensor(scaled(size, longer_side)) / torch.tensor(size)).repeat(2)
 
 
-def plain_pixels(image: Image.Image, image_size: int, canvas: Size | None = None) -> Tensor:
-    canvas = canvas or canvas_for([image.size], image_size)
-    return _placed(image, scaled(image.size, image_size), canvas)
+def plain_pixels(image: Image.Image, image_size: int) -> Tensor:
+    return _placed(image, scaled(image.size, image_size), canvas_for([image.size], image_size))
 
 
-def _objects(detector: Detector, sample: Sample, longer_side: float) -> Objects:
-    boxes = torch.tensor(sample.boxes).view(-1, 4) * box_scale(sample.size, longer_side)
-    classes = [detector.classes.index(name) for name in sample.names]
-    return Objects(boxes, torch.tensor(classes, dtype=torch.long))
-
-
-def plain_objects(detector: Detector, sample: Sample) -> Objects:
-    return _objects(detector, sample, detector.image_size)
-
-
-def plain_view(detector: Detector, sample: Sample, canvas: Size | None = None) -> View:
-    pixels = plain_pixels(open_image(sample.image), detector.image_size, canvas)
-    return View(pixels, plain_objects(detector, sample))
-
-
-def varied_view(detector: Detector, sample: Sample, canvas: Size, rng: random.Random) -> View:
-    """The image zoomed, shifted, relit and mirrored at random."""
-    longer_side = detector.image_size * rng.uniform(*_ZOOM)
-    size = scaled(sample.size, longer_side)
-    x, y = (round(rng.random() * (room - side)) for room, side in zip(canvas, size, strict=True))
-    image = open_image(sample.image, longer_side / max(sample.size))
-    image = ImageEnhance.Brightness(image).enhance(rng.uniform(*_LIGHT))
-    pixels = _placed(image, size, canvas, (x, y))
-
-    whole, classes = _objects(detector, sample, longer_side)
-    boxes = clip_boxes_to_image(whole + torch.tensor([x, y, x, y]), canvas[::-1])
-    shown = box_area(boxes) >= _LEAST_VISIBLE * box_area(whole)
-    for axis in (0, 1):
-        if rng.random() < 0.5:
-            pixels = pixels.flip(-1 - axis)
-            boxes[:, [axis, axis + 2]] = canvas[axis] - boxes[:, [axis + 2, axis]]
-    return View(pixels, Objects(boxes[shown], classes[shown]))
-
-
-def features_of(detector: Detector, pixels: Sequence[Tensor]) -> list[Tensor]:
-    return detector.backbone(torch.stack(list(pixels)).to(detector.device) / 255)
-
-
-def on_device(objects: Objects, device: torch.device) -> Objects:
-    return Objects(objects.boxes.to(device), objects.classes.to(device))
+def _placed(image: Image.Image, size: Size, canvas: Size, corner: Size = (0, 0)) -> Tensor:
+    result = Image.new("RGB", canvas, _PADDING)
+    result.paste(image.resize(size, Image.Resampling.BILINEAR), corner)
+    return pil_to_tensor(result)

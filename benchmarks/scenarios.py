@@ -1,0 +1,169 @@
+"""The situations in which `learn` is set against retraining."""
+
+import random
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+from statistics import fmean
+
+from orthokeep.plant.layout import Camera, read_layout
+from orthokeep.plant.recording import record
+from orthokeep.vision.data import DataSet, Sample, class_names, hold_out
+from orthokeep.vision.teaching import choose_stream
+
+Samples = list[Sample]
+
+TRASH = ("metal", "glass", "plastic", "cardboard", "paper")
+_MOST_REPEATS = 4
+_OTHER_SCENE = Camera(belt_colour=(0.80, 0.76, 0.62), light=(0.75, 0.62, 0.42))  # pale, in dim warm light
+
+
+@dataclass(frozen=True)
+class Split:
+    """Images to score on."""
+
+    everything: Samples
+    old_task: Samples  # as things were before the change
+
+
+@dataclass(frozen=True)
+class Scenario:
+    data: str
+    base: str  # scenarios that give these two the same name share the model
+    retrained: str
+    old: Samples
+    streams: list[Samples]  # one `learn` each, labelled as the user labels them
+    truth: Samples  # the same images with all their labels
+    validation: Split
+    test: Split
+
+    @property
+    def new(self) -> list[str]:
+        return [name for name in class_names(self.truth) if name not in class_names(self.old)]
+
+    def retraining_set(self) -> Samples:
+        """With each new class repeated until it is about as common as the old ones."""
+        samples = self.old + self.truth
+        counts = {n: sum(s.names.count(n) for s in samples) for n in class_names(samples)}
+        usual = fmean(counts[name] for name in class_names(self.old))
+        for name in self.new:
+            repeats = min(round(usual / counts[name]), _MOST_REPEATS)
+            samples = samples + [s for s in self.truth if name in s.names] * (repeats - 1)
+        return samples
+
+
+def without(samples: Sequence[Sample], names: Collection[str]) -> Samples:
+    return [sample for sample in samples if set(names).isdisjoint(sample.names)]
+
+
+def relabelled(samples: Sequence[Sample], keep: Callable[[str], bool]) -> Samples:
+    def one(sample: Sample) -> Sample:
+        kept = [pair for pair in zip(sample.names, sample.boxes, strict=True) if keep(pair[0])]
+        return replace(sample, names=tuple(n for n, _ in kept), boxes=tuple(b for _, b in kept))
+
+    return [one(sample) for sample in samples]
+
+
+class Scenarios:
+    """`data` holds trashnet-boxes and bccd. The belt is filmed into `films`."""
+
+    def __init__(self, data: Path, films: Path) -> None:
+        self.data, self.films = data, films
+        self.read = cache(lambda root, split: DataSet(root).read(split))
+        self.by_name: dict[str, Callable[[int], Scenario]] = {
+            **{f"1 {name}": partial(self.photos, [name]) for name in TRASH},
+            "2 mixed photos": partial(self.photos, ["metal"], mixed=True),
+            "3 mixed frames": self.mixed_frames,
+            "3 cans alone": self.cans_alone,
+            "4 only cans labelled": self.only_cans_labelled,
+            "5 platelets": self.platelets,
+            "6 three classes": partial(self.photos, ["glass", "metal", "plastic"]),
+            "7 changed scene": self.changed_scene,
+            "7 false detections": self.false_detections,
+        }
+
+    def photos(self, new: list[str], seed: int, *, mixed: bool = False) -> Scenario:
+        root = self.data / "trashnet-boxes"
+        training, validation = hold_out(self.read(root, "train"))
+        test = self.read(root, "test")
+        # One model without metal serves both streams, so it has seen neither.
+        drawn = choose_stream(training, None, 300, seed) if new == ["metal"] else []
+        old = [sample for sample in without(training, new) if sample not in drawn]
+        streams = [
+            choose_stream(without(training, set(new) - {name}), name, 150, seed) for name in new
+        ]
+        streams, name = [drawn] if mixed else streams, "-".join(new)
+        return Scenario(
+            "trashnet",
+            f"no-{name}",
+            "mixed-photos" if mixed else name,
+            old,
+            streams,
+            [sample for stream in streams for sample in stream],
+            *(Split(samples, without(samples, new)) for samples in (validation, test)),
+        )
+
+    def platelets(self, seed: int) -> Scenario:
+        training, *held = (self.read(self.data / "bccd", s) for s in ("train", "val", "test"))
+        stream = choose_stream(training, "Platelets", None, seed)
+        return Scenario(
+            "bccd",
+            "no-platelets",
+            "platelets",
+            without(training, ["Platelets"]),
+            [relabelled(stream, "Platelets".__eq__)],
+            stream,
+            *(Split(samples, without(samples, ["Platelets"])) for samples in held),
+        )
+
+    def mixed_frames(self, seed: int) -> Scenario:
+        return self._belt("mixed-frames", self._drawn("mixed", 300, seed), partial(self.film, "mixed"))
+
+    def long_stream(self, seed: int) -> Scenario:
+        frames = choose_stream(self.film("mixed", "train"), None, None, seed)
+        return replace(self.mixed_frames(seed), streams=[frames], truth=frames)
+
+    def cans_alone(self, seed: int) -> Scenario:
+        return self._belt("cans-alone", self._drawn("cans", 150, seed), partial(self.film, "mixed"))
+
+    def only_cans_labelled(self, seed: int) -> Scenario:
+        full = self.mixed_frames(seed)
+        return replace(full, streams=[relabelled(full.truth, "can".__eq__)])
+
+    def changed_scene(self, seed: int) -> Scenario:
+        def both(split: str) -> Samples:
+            return self.film("old", split) + self.film("scene", split)
+
+        return self._belt("scene", self._drawn("scene", 150, seed), both)
+
+    def false_detections(self, seed: int) -> Scenario:
+        """Cans are of no interest, and the model takes them for something else."""
+        stream = relabelled(self._drawn("mixed", 150, seed), "can".__ne__)
+        return self._belt(
+            "false", stream, lambda split: relabelled(self.film("mixed", split), "can".__ne__)
+        )
+
+    def film(self, name: str, split: str) -> Samples:
+        if not (self.films / name).exists():
+            plant = read_layout()
+            old = plant.without({"can"})
+            belt = old.nodes["middle_belt"].model_copy(update={"camera": _OTHER_SCENE})
+            other = old.model_copy(update={"nodes": old.nodes | {"middle_belt": belt}})
+            held = {"val": 100, "test": 200}
+            films = {
+                "old": (old, {"train": 600, **held}),
+                "mixed": (plant, {"train": 3000, **held}),
+                "cans": (plant.without(set(old.materials) - {"can"}), {"train": 225}),
+                "scene": (other, {"train": 225, **held}),
+            }
+            layout, sizes = films[name]
+            record(layout, self.films / name, sizes, list(films).index(name))
+        return self.read(self.films / name, split)
+
+    def _drawn(self, film: str, count: int, seed: int) -> Samples:
+        return random.Random(seed).sample(self.film(film, "train")[: count * 3 // 2], count)
+
+    def _belt(self, name: str, stream: Samples, held: Callable[[str], Samples]) -> Scenario:
+        splits = (Split(held(split), self.film("old", split)) for split in ("val", "test"))
+        return Scenario("belt", "no-cans", name, self.film("old", "train"), [stream], stream, *splits)

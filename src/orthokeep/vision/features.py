@@ -1,0 +1,64 @@
+"""Running the backbone, or reading what a frozen one gave before."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from hashlib import sha256
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from orthokeep.files import replacing
+from orthokeep.vision.detector import Detector
+from orthokeep.vision.views import View
+
+_shelf: ContextVar[Path | None] = ContextVar("shelf", default=None)
+
+
+@contextmanager
+def shelved(folder: Path) -> Iterator[None]:
+    """Keep frozen backbones' features in `folder`, in 16 bits, for runs that share images."""
+    token = _shelf.set(folder)
+    try:
+        yield
+    finally:
+        _shelf.reset(token)
+
+
+def features_of(detector: Detector, pixels: Sequence[Tensor]) -> list[Tensor]:
+    return detector.backbone(torch.stack(list(pixels)).to(detector.device) / 255)
+
+
+def pixels_of(views: Sequence[View]) -> list[Tensor]:
+    if len(views) == 1:
+        return [views[0].pixels()]
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return list(pool.map(View.pixels, views))
+
+
+def view_features(detector: Detector, views: Sequence[View]) -> list[Tensor]:
+    """A batch of feature maps for each level. The views must share their canvas."""
+    folder = _shelf.get()
+    if folder is None or not detector.backbone.frozen:
+        return features_of(detector, pixels_of(views))
+    kept = [_from_shelf(detector, view, folder) for view in views]
+    return [
+        torch.cat(maps).to(detector.device).float().movedim(-1, 1)
+        for maps in zip(*kept, strict=True)
+    ]
+
+
+def _from_shelf(detector: Detector, view: View, folder: Path) -> list[Tensor]:
+    unlabelled = replace(view, sample=replace(view.sample, names=(), boxes=(), skipped=0))
+    key = repr((detector.backbone.name, unlabelled, view.sample.image.stat().st_size))
+    path = folder / f"{sha256(key.encode()).hexdigest()[:32]}.safetensors"
+    if not path.exists():
+        levels = enumerate(features_of(detector, [view.pixels()]))
+        tensors = {str(i): maps.movedim(1, -1).half().cpu().contiguous() for i, maps in levels}
+        with replacing(path) as temporary:
+            save_file(tensors, temporary)
+    return [maps for _, maps in sorted(load_file(path).items())]
