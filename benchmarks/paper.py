@@ -67,7 +67,9 @@ class Lab:
         steps = training.steps_for(len(old))
         with seeded(0):
             detector = training.new_detector(old, BACKBONE, IMAGE_SIZE)
-            for step in training.training_steps(detector, Batches(detector, old, training.BATCH_SIZE, 0), steps):
+            for step in training.training_steps(
+                detector, Batches(detector, old, training.BATCH_SIZE, 0), steps
+            ):
                 number, remainder = divmod(step, steps // CHECKPOINTS)
                 if not remainder:
                     weights = {key: w.contiguous() for key, w in detector.state_dict().items()}

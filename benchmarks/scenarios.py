@@ -16,7 +16,9 @@ Samples = list[Sample]
 
 TRASH = ("metal", "glass", "plastic", "cardboard", "paper")
 _MOST_REPEATS = 4
-_OTHER_SCENE = Camera(belt_colour=(0.80, 0.76, 0.62), light=(0.75, 0.62, 0.42))  # pale, in dim warm light
+_OTHER_SCENE = Camera(
+    belt_colour=(0.80, 0.76, 0.62), light=(0.75, 0.62, 0.42)
+)  # pale, in dim warm light
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Scenario:
     truth: Samples  # the same images with all their labels
     validation: Split
     test: Split
+    # Whether all seeds share the base model and the retrained locator, which saves two hours.
+    shared: bool = False
 
     @property
     def new(self) -> list[str]:
@@ -102,6 +106,7 @@ class Scenarios:
             streams,
             [sample for stream in streams for sample in stream],
             *(Split(samples, without(samples, new)) for samples in (validation, test)),
+            shared=not drawn,
         )
 
     def platelets(self, seed: int) -> Scenario:
@@ -118,7 +123,9 @@ class Scenarios:
         )
 
     def mixed_frames(self, seed: int) -> Scenario:
-        return self._belt("mixed-frames", self._drawn("mixed", 300, seed), partial(self.film, "mixed"))
+        return self._belt(
+            "mixed-frames", self._drawn("mixed", 300, seed), partial(self.film, "mixed")
+        )
 
     def long_stream(self, seed: int) -> Scenario:
         frames = choose_stream(self.film("mixed", "train"), None, None, seed)
@@ -166,4 +173,6 @@ class Scenarios:
 
     def _belt(self, name: str, stream: Samples, held: Callable[[str], Samples]) -> Scenario:
         splits = (Split(held(split), self.film("old", split)) for split in ("val", "test"))
-        return Scenario("belt", "no-cans", name, self.film("old", "train"), [stream], stream, *splits)
+        return Scenario(
+            "belt", "no-cans", name, self.film("old", "train"), [stream], stream, *splits
+        )

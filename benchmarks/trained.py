@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from orthokeep.files import replacing
+from orthokeep.vision import training
 from orthokeep.vision.batches import Batches
 from orthokeep.vision.data import Sample
 from orthokeep.vision.defaults import BACKBONE
@@ -15,7 +16,6 @@ from orthokeep.vision.devices import seeded
 from orthokeep.vision.memorising import memorise, memory_settings
 from orthokeep.vision.model import Model
 from orthokeep.vision.steps import learning_parameters
-from orthokeep.vision import training
 
 Samples = Sequence[Sample]
 
@@ -31,6 +31,7 @@ class Workshop:
         if not path.exists():
             with seeded(seed):
                 detector, batches = self.descended(name, samples, seed)
+                batches.capacity = 0  # one pass needs no cache
                 statistics = training.solve_classifier(detector, batches)
                 training.choose_threshold(detector, validation)
                 settings = memory_settings("auto", None)
@@ -45,9 +46,13 @@ class Workshop:
             detector = training.new_detector(samples, BACKBONE, None)
             batches = Batches(detector, samples, training.BATCH_SIZE, seed)
             if not path.exists():
-                for _ in training.training_steps(detector, batches, training.steps_for(len(samples))):
+                for _ in training.training_steps(
+                    detector, batches, training.steps_for(len(samples))
+                ):
                     pass
-                head = {n: p.detach().contiguous() for n, p in learning_parameters(detector).items()}
+                head = {
+                    n: p.detach().contiguous() for n, p in learning_parameters(detector).items()
+                }
                 with replacing(path) as temporary:
                     save_file(head, temporary)
         detector.load_state_dict(load_file(path), strict=False)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from orthokeep.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from orthokeep.errors import InputError
+    from orthokeep.errors import ForgettingError, InputError
     from orthokeep.memory.memory import Memory, load
     from orthokeep.memory.summing import merge
     from orthokeep.metrics import accuracy_matrix, forgetting, plasticity, stability
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from orthokeep.remembering import remember
 
 __all__ = [
+    "ForgettingError",
     "InputError",
     "Memory",
     "accuracy_matrix",
@@ -35,7 +36,7 @@ __all__ = [
 __getattr__, __dir__ = lazy_names(
     __name__,
     {
-        "errors": ["InputError"],
+        "errors": ["ForgettingError", "InputError"],
         "memory.memory": ["Memory", "load"],
         "memory.summing": ["merge"],
         "metrics": ["accuracy_matrix", "forgetting", "plasticity", "stability"],

@@ -1,4 +1,4 @@
-"""The one exception that bad input raises, and warnings."""
+"""The exceptions that orthokeep raises, and warnings."""
 
 import inspect
 import warnings
@@ -10,6 +10,10 @@ from pydantic import ValidationError
 
 class InputError(ValueError):
     """A file, argument or model that cannot be used. The message names it and the cause."""
+
+
+class ForgettingError(Exception):
+    """A check found that learning would cost the old classes more than was allowed."""
 
 
 def warn(message: str) -> None:

@@ -1,5 +1,3 @@
-import random
-
 import pytest
 import timm
 import torch
@@ -12,7 +10,7 @@ from orthokeep.vision.data import DataSet, Sample
 from orthokeep.vision.detector import Detector
 from orthokeep.vision.losses import _owners
 from orthokeep.vision.training import fitting_image_size
-from orthokeep.vision.views import canvas_for, plain_view, varied_view
+from orthokeep.vision.views import canvas_for, view_of
 
 
 def detector_on(backbone, classes=("bar", "cross", "disc"), size=96):
@@ -61,13 +59,13 @@ def test_boxes_follow_the_pixels_in_every_view(tmp_path, size):
     image.save(tmp_path / "a.png")
     sample = Sample(tmp_path / "a.png", size, ("bar",), ((20, 30, 70, 90),))
     detector, canvas = detector_on("tiny", size=200), canvas_for([size], 200)
-    varied = [varied_view(detector, sample, canvas, random.Random(seed)) for seed in range(12)]
-    views = [view for view in [plain_view(detector, sample), *varied] if len(view.objects.boxes)]
+    views = [view_of(detector, sample, number, canvas) for number in range(13)]
+    views = [view for view in views if len(view.objects(detector).boxes)]
     assert len(views) > 9
     for view in views:
-        ys, xs = (view.pixels[0].int() - view.pixels[1] > 100).nonzero().T
+        ys, xs = (view.pixels()[0].int() - view.pixels()[1] > 100).nonzero().T
         drawn = torch.stack([xs.min(), ys.min(), xs.max() + 1, ys.max() + 1]).float()
-        torch.testing.assert_close(view.objects.boxes[0], drawn, atol=1.1, rtol=0)
+        torch.testing.assert_close(view.objects(detector).boxes[0], drawn, atol=1.1, rtol=0)
 
 
 def test_a_full_cache_changes_nothing_but_the_time(scenes, monkeypatch):

@@ -6,7 +6,7 @@ import warnings
 import typer
 
 from orthokeep.cli import detectors, studies
-from orthokeep.errors import InputError
+from orthokeep.errors import ForgettingError, InputError
 from orthokeep.progress import console
 
 app = typer.Typer(
@@ -28,6 +28,9 @@ def main() -> None:
         except (InputError, OSError) as error:
             _say("error", error)
             sys.exit(2)
+        except ForgettingError as error:
+            _say("refused", error)
+            sys.exit(3)
 
 
 def _say(kind: str, message: object) -> None:

@@ -1,7 +1,7 @@
 """The commands that `orthokeep.vision` serves."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
@@ -9,6 +9,9 @@ from orthokeep import vision
 from orthokeep.cli import options
 from orthokeep.cli.printing import print_json, print_table, size
 from orthokeep.vision import defaults
+
+if TYPE_CHECKING:
+    from orthokeep.vision.teaching import Learned
 
 app = Typer()
 
@@ -56,15 +59,41 @@ def learn(
     limit: Annotated[
         int | None, Option(metavar="N", help="Take at most N images, chosen at random.")
     ] = None,
+    labels: Annotated[
+        str,
+        Option(
+            metavar="auto|all|new",
+            help="Whether all objects are labelled, or only the new classes. By default, a guess.",
+        ),
+    ] = "auto",
+    check: Annotated[
+        Path | None,
+        Option(metavar="DATA", help="Score the old classes here, and write nothing if they fall."),
+    ] = None,
+    max_forgetting: Annotated[
+        float | None,
+        Option(
+            metavar="F",
+            help=f"The fall in F1 that --check allows, by default {defaults.MAX_FORGETTING}.",
+        ),
+    ] = None,
     seed: options.Seed = 0,
     device: options.Device = None,
 ) -> None:
     """Teach a model new images and their new classes, with no old data."""
     result = vision.learn(
-        model, data, out, containing=containing, limit=limit, seed=seed, device=device
+        model,
+        data,
+        out,
+        containing=containing,
+        limit=limit,
+        labels=labels,
+        check=check,
+        max_forgetting=max_forgetting,
+        seed=seed,
+        device=device,
     )
-    new = ", ".join(result["new_classes"]) or "none"
-    print(f"Learned from {result['images']} images. New classes: {new}.")
+    _print_lesson(result, guessed=labels == "auto")
     _wrote(out, result["method"], result["memory_bytes"])
 
 
@@ -148,6 +177,28 @@ def inspect(model: options.ModelFile, json: options.Json = False) -> None:
     print(f"Tasks:      {about['tasks']}")
     print(f"Memory:     {size(about['memory_bytes'])}{budget}\n")
     print_table(["layer", "bytes"], ([name, f"{n:,}"] for name, n in about["layers"].items()))
+
+
+def _print_lesson(result: "Learned", *, guessed: bool) -> None:
+    new = ", ".join(result["new_classes"]) or "none"
+    print(f"Learned from {result['images']} images. New classes: {new}.")
+    print(f"Labelled objects: {_counts(result['objects']) or 'none'}.")
+    if filled := result["filled"]:
+        print(f"Taken as unlabelled, and filled in by the model: {_counts(filled)}.")
+        if guessed:
+            print("If those classes are absent instead, give --labels all.")
+    moved, forgetting = result["estimate"]["moved"], result["estimate"]["forgetting"]
+    print(f"On old images, the layers' outputs are likely to have moved by {moved:.1%}.")
+    if forgetting is not None:
+        print(f"The old classes' F1 is likely to change by {round(-forgetting, 2) + 0:+.2f}.")
+    if check := result["check"]:
+        print(
+            f"Checked: the old classes' F1 was {check['before']:.3f} and is {check['after']:.3f}."
+        )
+
+
+def _counts(counts: dict[str, int]) -> str:
+    return ", ".join(f"{name} {count:,}" for name, count in counts.items())
 
 
 def _wrote(out: Path, method: str, memory_bytes: int) -> None:

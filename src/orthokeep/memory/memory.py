@@ -173,7 +173,8 @@ def load(path: StrPath) -> Memory:
     extra = tensorfile.read_if_present(
         Path(path), class_statistics.SECTION, class_statistics.VERSION
     )
-    return Memory(memory._header, memory._states, extra and Statistics.from_section(extra, path))
+    statistics = Statistics.from_section(extra, path) if extra else None
+    return Memory(memory._header, memory._states, statistics)
 
 
 def from_section(section: tensorfile.Section, source: object) -> Memory:

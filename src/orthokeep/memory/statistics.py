@@ -120,7 +120,9 @@ class Tally:
         means, covariance = self._moments()
         values, vectors = torch.linalg.eigh(covariance)
         return Statistics(
-            *(part.float() for part in (self.counts, self.noise, means)),
+            counts=self.counts.float(),
+            noise=self.noise.float(),
+            means=means.float(),
             values=values.flip(0).clamp(min=0).float(),
             basis=vectors.T.flip(0).half().contiguous(),
             rest=torch.tensor(0.0),
@@ -138,12 +140,18 @@ class Tally:
         inverse = torch.linalg.inv(covariance + alpha * torch.eye(len(covariance)))
         rows = offsets @ inverse
         biases = -(rows * (centre + offsets / 2)).sum(1)
-        # A mean of few objects is off by its own noise, which puts it further from every object.
-        # Without giving that distance back, a class with a few dozen objects rarely wins.
-        biases += (inverse * covariance).sum() / 2 * self.noise / self.counts.square()
+        biases += self._allowance(inverse, covariance)
         biases[~seen] = biases[seen].min() - _NEVER
         layer.weight.copy_(F.pad(rows, (0, layer.in_features - len(centre))) / _TEMPERATURE)
         layer.bias.copy_(biases / _TEMPERATURE)
+
+    def _allowance(self, inverse: Tensor, covariance: Tensor) -> Tensor:
+        """Half the squared distance by which each mean is expected to be off.
+
+        That noise puts a mean of few objects further from every object, so that a class with a few
+        dozen would rarely win.
+        """
+        return (inverse * covariance).sum() / 2 * self.noise / self.counts.square()
 
     def _moments(self) -> tuple[Tensor, Tensor]:
         means = self.sums / self.counts.clamp(min=1e-9)[:, None]

@@ -6,7 +6,7 @@ PAPER = ("full", "fisher", "lowrank", "neig")
 MEMORIES = ("auto", *PAPER, *(name for name in methods.NAMES if name not in PAPER))
 BASELINES = {
     "sgd": "plain SGD, with no protection",
-    "unprotected": "the default's own steps and averaging, but with no memory",
+    "unprotected": "self-sized steps and averaging, with no memory",
     "ewc": "Elastic Weight Consolidation",
     "output": "training only the new class's output",
     "replay": "SGD with stored old images",

@@ -43,11 +43,15 @@ _MORE_OPERATIONS = {
 
 
 def measure(learner: Learner, sgd: Learner, samples: Sequence[Sample]) -> Cost:
-    """Both learners are used up. Reading an image and a frozen backbone's work are not counted."""
-    times = []
+    """Both learners are used up.
+
+    Reading an image and a frozen backbone's work are not counted, unless the learner makes views
+    of its own.
+    """
+    times, device = [], sgd.detector.device
     for sample in samples:
         sgd.step(sample)  # prepares the image
-        times.append((_seconds(learner, sample), _seconds(sgd, sample)))
+        times.append((_seconds(learner, sample, device), _seconds(sgd, sample, device)))
     with FlopCounterMode(display=False, custom_mapping=_MORE_OPERATIONS) as counter:
         learner.step(samples[0])
     own, plain = map(median, zip(*times, strict=True))
@@ -59,9 +63,9 @@ def measure(learner: Learner, sgd: Learner, samples: Sequence[Sample]) -> Cost:
     }
 
 
-def _seconds(learner: Learner, sample: Sample) -> float:
+def _seconds(learner: Learner, sample: Sample, device: torch.device) -> float:
     start = time.perf_counter()
     learner.step(sample)
-    if learner.detector.device.type == "cuda":
-        torch.cuda.synchronize(learner.detector.device)
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
     return time.perf_counter() - start

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from orthokeep.memory.settings import Settings
+from orthokeep.memory.statistics import Statistics
 from orthokeep.study import advice, costs, runs
 from orthokeep.study.inputs import Inputs
 from orthokeep.study.journal import Journal
@@ -34,12 +35,14 @@ class Training:
     device: torch.device
     steps: int | None = None  # by default, as many as `train` takes
 
-    def run(self, samples: Sequence[Sample], validation: Sequence[Sample]) -> Detector:
+    def run(
+        self, samples: Sequence[Sample], validation: Sequence[Sample]
+    ) -> tuple[Detector, Statistics | None]:
         with seeded(self.seed):
             detector = new_detector(samples, self.backbone, self.image_size).to(self.device)
-            fit(detector, samples, self.seed, self.steps)
+            statistics = fit(detector, samples, self.seed, self.steps)
         choose_threshold(detector, validation)
-        return detector
+        return detector, statistics
 
 
 class Experiment:
@@ -52,9 +55,10 @@ class Experiment:
         self.budget, self.inputs = int(settings.budget or 0), Inputs()
         path = journal.folder / "base.safetensors"
         if not path.exists():
-            detector = training.run(task.old, task.without_new(task.validation))
+            detector, statistics = training.run(task.old, task.without_new(task.validation))
             with seeded(training.seed):
-                Model(detector, memorise(detector, task.old, settings)).save(path)
+                memory = memorise(detector, task.old, settings, statistics=statistics)
+            Model(detector, memory).save(path)
         self.base = Model.load(path, training.device)
         self.before = journal.once(
             "before", partial(runs.tested, self.base.detector, task, self.inputs, 0)
@@ -117,7 +121,7 @@ class Experiment:
         return results
 
     def _retrained(self) -> MethodResult:
-        detector = self.training.run(self.task.everything(), self.task.validation)
+        detector, _ = self.training.run(self.task.everything(), self.task.validation)
         run = runs.tested(detector, self.task, self.inputs, len(self.task.stream))
         run["curve"].insert(0, self.before["curve"][0])
         outcome = runs.outcome(run["curve"], self.task.new, streamed=False)

@@ -11,9 +11,9 @@ from orthokeep.vision.batches import CACHE_BYTES
 from orthokeep.vision.data import Sample
 from orthokeep.vision.detector import Detections, Detector
 from orthokeep.vision.devices import fast_arithmetic
+from orthokeep.vision.features import features_of, view_features
 from orthokeep.vision.inference import detect_in
 from orthokeep.vision.losses import Loss, detection_loss
-from orthokeep.vision.features import features_of, view_features
 from orthokeep.vision.views import view_of
 
 

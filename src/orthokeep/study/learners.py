@@ -10,16 +10,17 @@ from pathlib import Path
 import torch
 
 from orthokeep.files import replacing
-from orthokeep.memory.memory import Memory, fitted, retuned, states_of
+from orthokeep.memory.memory import Memory, fitted, retuned, states_of, statistics_in
 from orthokeep.memory.settings import Settings, resolve
 from orthokeep.study import catalogue
 from orthokeep.study.inputs import Inputs
 from orthokeep.study.task import Task
-from orthokeep.vision.data import Sample
+from orthokeep.vision.data import Sample, class_names
 from orthokeep.vision.detector import Detector
 from orthokeep.vision.devices import seeded
 from orthokeep.vision.images import open_image
-from orthokeep.vision.learning import with_classes_of
+from orthokeep.vision.labels import unlabelled_classes
+from orthokeep.vision.learning import Lesson, with_classes_of
 from orthokeep.vision.memorising import SAMPLES_IF_KEPT, loss_column, memorise, memory_settings
 from orthokeep.vision.model import Model
 from orthokeep.vision.steps import Gradients, Projection, Pupil, Rates, learning_parameters
@@ -33,9 +34,13 @@ _BYTES_A_BOX = 10  # four 16-bit corners and a class
 
 @dataclass(frozen=True)
 class Learner:
-    detector: Detector
+    current: Callable[[], Detector]
     step: Callable[[Sample], bool]  # false if the loss was not finite
     nbytes: int  # of what it keeps beside the weights
+
+    @property
+    def detector(self) -> Detector:
+        return self.current()
 
 
 class Method:
@@ -49,7 +54,7 @@ class Method:
 
     def learner(self, knobs: Knobs) -> Learner:
         detector = with_classes_of(self.base.detector, self.task.stream)
-        return Learner(detector, self.stepper(detector, knobs), self.nbytes)
+        return Learner(lambda: detector, self.stepper(detector, knobs), self.nbytes)
 
     def projection(self, detector: Detector, knobs: Knobs) -> Projection:
         return lambda gradients: gradients
@@ -71,6 +76,14 @@ class Projected(Method):
         self.start = Method.start | {"damping": 1.0} if tuned else {}
         self.nbytes = base.memory.nbytes
 
+    def learner(self, knobs: Knobs) -> Learner:
+        if knobs or not statistics_in(self.base.memory):
+            return super().learner(knobs)
+        stream = self.task.stream
+        unlabelled = unlabelled_classes(self.base.detector.classes, class_names(stream), "auto")
+        lesson = Lesson(self.base, stream, unlabelled)
+        return Learner(lesson.detector, lesson.see, self.nbytes)
+
     def model(self, knobs: Knobs) -> Model:
         """The model with which `learn` does the same."""
         memory = self.base.memory
@@ -89,13 +102,14 @@ class NewOutput(Method):
     start = {"locating": 0.0, "naming": 0.01}  # noqa: RUF012
 
     def projection(self, detector: Detector, knobs: Knobs) -> Projection:
-        old = torch.arange(len(self.base.detector.classes), device=detector.device)
+        return partial(only_new_rows, known=len(self.base.detector.classes))
 
-        def only_new_rows(gradients: Gradients) -> Gradients:
-            names = "classifier.weight", "classifier.bias"
-            return {name: gradients[name].index_fill(0, old, 0) for name in names}
 
-        return only_new_rows
+def only_new_rows(gradients: Gradients, known: int) -> Gradients:
+    kept = {name: gradients[name].clone() for name in ("classifier.weight", "classifier.bias")}
+    for gradient in kept.values():
+        gradient[:known] = 0
+    return kept
 
 
 class Ewc(Method):

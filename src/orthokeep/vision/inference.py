@@ -10,8 +10,8 @@ from torchvision.ops import box_area, clip_boxes_to_image
 from orthokeep.progress import track
 from orthokeep.vision.data import Sample
 from orthokeep.vision.detector import Detections, Detector
-from orthokeep.vision.scoring import Scorer, Scores
 from orthokeep.vision.features import features_of, view_features
+from orthokeep.vision.scoring import Scorer, Scores
 from orthokeep.vision.views import Size, box_scale, plain_pixels, view_of
 
 

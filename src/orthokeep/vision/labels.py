@@ -36,21 +36,19 @@ def filled(
     sample: Sample, found: Detections, classes: Sequence[str], unlabelled: Collection[str]
 ) -> Sample:
     """With the detections of `unlabelled` classes added, except those of a labelled object."""
-    taken = _same_object(found.boxes, torch.tensor(sample.boxes).view(-1, 4))
-    added = [
-        (classes[index], (x0, y0, x1, y1))
-        for index, (x0, y0, x1, y1) in zip(
-            found.classes[~taken].tolist(), found.boxes[~taken].tolist(), strict=True
-        )
-        if classes[index] in unlabelled
-    ]
-    names, boxes = (tuple(pair[part] for pair in added) for part in (0, 1))
-    return replace(sample, names=sample.names + names, boxes=sample.boxes + boxes)
+    boxes, indices, _ = without_objects(found, torch.tensor(sample.boxes).view(-1, 4))
+    added = [row for row, index in enumerate(indices) if classes[index] in unlabelled]
+    return replace(
+        sample,
+        names=sample.names + tuple(classes[index] for index in indices[added]),
+        boxes=sample.boxes + tuple(map(tuple, boxes[added].tolist())),
+    )
 
 
 def without_objects(found: Detections, boxes: Tensor) -> Detections:
     """Leave out the detections of these objects."""
-    return Detections(*(part[~_same_object(found.boxes, boxes)] for part in found))
+    others = ~_same_object(found.boxes, boxes)
+    return Detections(*(part[others] for part in found))
 
 
 def _same_object(found: Tensor, labelled: Tensor) -> Tensor:

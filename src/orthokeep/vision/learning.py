@@ -7,7 +7,7 @@ from functools import partial
 
 from orthokeep.errors import InputError
 from orthokeep.memory.memory import fitted, header_of, statistics_in
-from orthokeep.memory.statistics import Tally
+from orthokeep.memory.statistics import Statistics, Tally
 from orthokeep.progress import track
 from orthokeep.vision import naming
 from orthokeep.vision.correcting import correcting_loss
@@ -24,7 +24,6 @@ from orthokeep.vision.views import view_of
 
 _VIEWS = 4  # of an image, until there are enough images, and enough objects of its classes
 _ENOUGH = 150
-_FS=True
 
 
 def with_classes_of(detector: Detector, samples: Sequence[Sample]) -> Detector:
@@ -44,7 +43,9 @@ class Lesson:
     def __init__(self, model: Model, stream: Sequence[Sample], unlabelled: Collection[str]) -> None:
         self.old, self.unlabelled = model, unlabelled
         self._detector = with_classes_of(model.detector, stream)
-        self._pupil = Pupil(self._detector, fitted(model.memory, self._detector).project, model.rates)
+        self._pupil = Pupil(
+            self._detector, fitted(model.memory, self._detector).project, model.rates
+        )
         statistics = None if model.rates else statistics_in(model.memory)
         self._tally = statistics and Tally.resumed(statistics, len(self._detector.classes))
         self._objects = Counter[str]()
@@ -68,16 +69,8 @@ class Lesson:
 
     def model(self) -> Model:
         """The detector, with a memory that protects what it has seen too."""
-        old, detector = self.old, self.detector()
-        memory = memorise(
-            detector,
-            self.seen,
-            header_of(old.memory).settings,
-            loss_column if old.rates else output_column,
-            old.memory,
-            self._tally.statistics() if self._tally else None,
-        )
-        return replace(old, detector=detector, memory=memory)
+        statistics = self._tally.statistics() if self._tally else None
+        return folded(replace(self.old, detector=self.detector()), self.seen, statistics)
 
     def _see_views(self, sample: Sample, tally: Tally) -> bool:
         detector = self._detector
@@ -91,7 +84,7 @@ class Lesson:
         if self.unlabelled:
             sample = self._filled(sample, detect_in(self.old.detector, each[0], sample.size))
         self.seen.append(sample)
-        truth = [(replace(view, sample=sample) if _FS else view).objects(detector) for view in views]
+        truth = [replace(view, sample=sample).objects(detector) for view in views]
         naming.count(tally, features, truth, len(views))
         loss = partial(correcting_loss, old=self.old.detector, complete=not self.unlabelled)
         return all(
@@ -102,6 +95,16 @@ class Lesson:
     def _filled(self, sample: Sample, found: Detections) -> Sample:
         teacher = self.old.detector
         return filled(sample, found.above(teacher.threshold), teacher.classes, self.unlabelled)
+
+
+def folded(model: Model, stream: Sequence[Sample], statistics: Statistics | None = None) -> Model:
+    """The model with these images in its memory too."""
+    column, settings = (
+        loss_column if model.rates else output_column,
+        header_of(model.memory).settings,
+    )
+    memory = memorise(model.detector, stream, settings, column, model.memory, statistics)
+    return replace(model, memory=memory)
 
 
 def taught(model: Model, stream: Sequence[Sample], unlabelled: Collection[str]) -> Lesson:

@@ -15,8 +15,8 @@ from orthokeep.remembering import remember_beside
 from orthokeep.vision.data import Sample
 from orthokeep.vision.detector import Detector
 from orthokeep.vision.devices import fast_arithmetic
-from orthokeep.vision.losses import image_loss, output_probe
 from orthokeep.vision.features import view_features
+from orthokeep.vision.losses import image_loss, output_probe
 from orthokeep.vision.views import view_of
 
 # For one image, the value whose gradient is that image's column of A.

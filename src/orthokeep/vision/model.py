@@ -49,7 +49,10 @@ class Model:
     def load(cls, path: StrPath, device: torch.device) -> "Model":
         detector, rates = _read(path)
         memory = memories.load(path)
-        statistics, (classes, size) = memories.statistics_in(memory), detector.classifier.weight.shape
+        statistics, (classes, size) = (
+            memories.statistics_in(memory),
+            detector.classifier.weight.shape,
+        )
         if statistics and (len(statistics.counts) != classes or statistics.size > size):
             raise InputError(f"{path}: damaged: its class statistics do not fit its classifier")
         return cls(detector.to(device), memory, rates)

@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TypedDict
@@ -12,10 +13,13 @@ from orthokeep.memory.memory import header_of
 from orthokeep.vision import defaults
 from orthokeep.vision.data import DataSet, Sample, class_names
 from orthokeep.vision.devices import choose_device, seeded
+from orthokeep.vision.guard import Check, Checker, Estimate, allowed_forgetting, estimate
 from orthokeep.vision.images import open_image
+from orthokeep.vision.labels import unlabelled_classes
 from orthokeep.vision.learning import taught
 from orthokeep.vision.memorising import check_budget, memorise, memory_settings, spread
 from orthokeep.vision.model import Model
+from orthokeep.vision.naming import statistics_of
 from orthokeep.vision.scoring import Scores
 from orthokeep.vision.training import choose_threshold, fit, new_detector
 
@@ -34,6 +38,10 @@ class Trained(Written):
 
 class Learned(Written):
     new_classes: list[str]
+    objects: dict[str, int]  # labelled, by class
+    filled: dict[str, int]  # for each class taken as unlabelled, the model's own detections
+    estimate: Estimate
+    check: Check | None
 
 
 def train(
@@ -64,9 +72,9 @@ def train(
     with seeded(seed):
         detector = new_detector(training, backbone, image_size).to(place)
         check_budget(detector, training, settings)
-        fit(detector, training, seed)
+        statistics = fit(detector, training, seed)
         scores = choose_threshold(detector, validation)
-        model = Model(detector, memorise(detector, training, settings))
+        model = Model(detector, memorise(detector, training, settings, statistics=statistics))
     written = _write(model, out, len(training))
     return {**written, "threshold": detector.threshold, "validation": scores}
 
@@ -105,7 +113,9 @@ def remember(
             stacklevel=2,
         )
     with seeded(seed):
-        memory = memorise(old.detector, samples, settings)
+        solved = old.detector.backbone.frozen and settings.method == "input"
+        statistics = statistics_of(old.detector, samples) if solved else None
+        memory = memorise(old.detector, samples, settings, statistics=statistics)
     return _write(Model(old.detector, memory), out, len(spread(samples, settings.samples)))
 
 
@@ -116,6 +126,9 @@ def learn(
     *,
     containing: str | None = None,
     limit: int | None = None,
+    labels: str = "auto",
+    check: StrPath | None = None,
+    max_forgetting: float | None = None,
     seed: int = 0,
     device: str | None = None,
 ) -> Learned:
@@ -124,8 +137,16 @@ def learn(
     Args:
         containing: Take only the images that show this class.
         limit: Take at most so many, chosen at random by `seed`.
+        labels: "all" if every object is labelled, or "new" if known classes may not be; the model's
+            own detections then fill them in. "auto" guesses from the classes that `data` names.
+        check: A data set on which to measure the old classes' F1, before and after.
+        max_forgetting: The most that this F1 may fall, by default 0.05.
+
+    Raises:
+        ForgettingError: If it falls further. Nothing is written.
     """
     check_writable(Path(out))
+    allowed = allowed_forgetting(check, max_forgetting)
     old = Model.load(model, choose_device(device))
     dataset = DataSet(data)
     samples = dataset.training()
@@ -137,9 +158,22 @@ def learn(
     for name in new:
         if known := spellings.get(name.casefold()):
             raise InputError(f"{data}: has the class {name!r} and the model {known!r}; rename it")
+    unlabelled = unlabelled_classes(old.detector.classes, class_names(stream), labels)
+    checker = None if check is None else Checker(check, old.detector, allowed)
     with seeded(seed):
-        result = learned(old, stream)
-    return {**_write(result, out, len(stream)), "new_classes": new}
+        lesson = taught(old, stream, unlabelled)
+        detector = lesson.detector()
+        checked = checker.passed(detector) if checker else None
+        written = _write(lesson.model(), out, len(stream))
+    objects, seen = (Counter(n for s in part for n in s.names) for part in (stream, lesson.seen))
+    return {
+        **written,
+        "new_classes": new,
+        "objects": dict(sorted(objects.items())),
+        "filled": {name: seen[name] - objects[name] for name in unlabelled},
+        "estimate": estimate(old, detector),
+        "check": checked,
+    }
 
 
 def choose_stream(

@@ -7,7 +7,7 @@ import torch
 
 from orthokeep.errors import InputError
 from orthokeep.files import StrPath, replacing
-from orthokeep.memory.memory import header_of, states_of
+from orthokeep.memory.memory import header_of, states_of, statistics_in
 from orthokeep.progress import track
 from orthokeep.vision.data import DataSet, class_names
 from orthokeep.vision.devices import choose_device
@@ -83,6 +83,9 @@ def inspect(model: StrPath) -> Description:
     """What a model file holds. `layers` gives the bytes of each layer's memory."""
     loaded = Model.load(model, torch.device("cpu"))
     detector, header = loaded.detector, header_of(loaded.memory)
+    layers = {name: state.nbytes for name, state in states_of(loaded.memory).items()}
+    if statistics := statistics_in(loaded.memory):
+        layers["class statistics"] = statistics.nbytes
     return {
         "classes": detector.classes,
         "backbone": detector.backbone.name,
@@ -92,5 +95,5 @@ def inspect(model: StrPath) -> Description:
         "budget": header.settings.budget,
         "tasks": header.tasks,
         "memory_bytes": loaded.memory.nbytes,
-        "layers": {name: state.nbytes for name, state in states_of(loaded.memory).items()},
+        "layers": layers,
     }

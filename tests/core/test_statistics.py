@@ -1,0 +1,104 @@
+"""The solved classifier, and the estimates of what has moved, against dense float64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from dense import METHODS
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import orthokeep
+from orthokeep.memory.movement import likely_loss, movement
+from orthokeep.memory.statistics import Tally
+
+
+def objects(counts, size, apart=1.0):
+    classes = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+    mixing, means = torch.randn(size, size) / size**0.5, apart * torch.randn(len(counts), size)
+    return torch.randn(len(classes), size) @ mixing + means[classes] + 3, classes
+
+
+def tally_of(features, classes, count=None):
+    tally = Tally(count or int(classes.max()) + 1, features.shape[1])
+    tally.add(features, classes)
+    return tally
+
+
+def solved(tally):
+    layer = nn.Linear(tally.sums.shape[1], len(tally.counts))
+    tally.solve_into(layer)
+    return layer.requires_grad_(False)
+
+
+@given(st.lists(st.integers(2, 30), min_size=2, max_size=5), st.integers(2, 12))
+def test_the_classifier_is_the_posterior_of_gaussians_with_one_covariance(counts, size):
+    torch.manual_seed(size)
+    features, classes = objects(counts, size)
+    x = features.double()
+    means = torch.stack([x[classes == k].mean(0) for k in range(len(counts))])
+    covariance = (x - means[classes]).T @ (x - means[classes]) / len(x)
+    alpha = 0.1 * covariance.trace() / size + 1e-4 * means.var(0, correction=0).mean()
+    inverse = torch.linalg.inv(covariance + alpha * torch.eye(size))
+    distances = torch.einsum("nki,ij,nkj->nk", x[:, None] - means, inverse, x[:, None] - means)
+    noise = (inverse @ covariance).trace() / torch.tensor(counts)
+    expected = ((noise - distances) / 2 / 4).log_softmax(1)
+    found = solved(tally_of(features, classes))(features).log_softmax(1)
+    torch.testing.assert_close(found.double(), expected, atol=1e-3, rtol=1e-4)
+
+
+@given(st.integers(0, 100))
+def test_adding_to_stored_statistics_gives_what_all_the_objects_give(seed):
+    torch.manual_seed(seed)
+    features, classes = objects([40, 30, 20], 10)
+    first = (classes < 2) & (torch.rand(len(classes)) < 0.7)
+    later = Tally.resumed(tally_of(features[first], classes[first]).statistics(), 3)
+    later.add(features[~first], classes[~first])
+    stepwise, at_once = (solved(tally)(features) for tally in (later, tally_of(features, classes)))
+    torch.testing.assert_close(stepwise, at_once, atol=0.05, rtol=0.01)  # the basis has 16 bits
+
+
+def test_a_class_with_few_objects_is_not_put_at_a_disadvantage():
+    means = 0.15 * torch.randn(2, 400)
+    classes = torch.tensor([0] * 4000 + [1] * 10)
+    layer = solved(tally_of(means[classes] + torch.randn(len(classes), 400), classes))
+    recalls = [(layer(means[k] + torch.randn(2000, 400)).argmax(1) == k).sum() for k in (0, 1)]
+    assert min(recalls) > 1400
+
+
+def test_one_object_a_class_is_enough_and_an_empty_class_never_wins():
+    features, classes = objects([1, 1], 6)
+    layer = solved(tally_of(features, classes, count=3))
+    assert layer(features).argmax(1).tolist() == [0, 1]
+    assert layer(features.mean(0)).argmax() != 2
+
+
+def test_statistics_shrink_to_a_budget_and_keep_their_trace():
+    whole = tally_of(*objects([300, 300], 200)).statistics()
+    cut = whole.within(0.8 * whole.nbytes)
+    assert 0.79 * whole.nbytes < cut.nbytes <= 0.8 * whole.nbytes
+    torch.testing.assert_close(*(s.covariance().trace() for s in (cut, whole)), atol=0, rtol=1e-3)
+    assert whole.within(0.3 * whole.nbytes) is None
+
+
+def test_the_likely_loss_follows_the_loss_on_gaussian_classes():
+    features, classes = objects([3000, 3000, 3000], 8, apart=0.2)
+    tally = tally_of(features, classes)
+    before, after = solved(tally), solved(tally)
+    after.bias[0] += 1
+    real = [(layer(features).argmax(1) == classes).float().mean() for layer in (before, after)]
+    assert real[0] - real[1] > 0.1
+    likely = likely_loss(tally.statistics(), before, after)
+    assert likely == pytest.approx(float(real[0] - real[1]), abs=0.03)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_movement_is_the_change_in_the_outputs_on_the_old_inputs(method):
+    # Each input has one direction, so that `fisher`'s diagonal is all there is.
+    layer, x = nn.Linear(6, 1, bias=False), torch.eye(6) * torch.tensor([5, 3, 2, 1, 0.5, 0.1])
+    memory = orthokeep.remember(layer, [x], lambda model, x: model(x)[:, 0], method=method)
+    before, change = layer.weight.detach(), 0.1 * torch.randn(1, 6)
+    grown = torch.cat([before + change, torch.ones(1, 6)])
+    expected = F.linear(x, change).norm() / F.linear(x, before).norm()
+    found = movement(memory, {"weight": before}, {"weight": grown})
+    assert found == pytest.approx(float(expected), rel=0.01)

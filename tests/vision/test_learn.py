@@ -1,0 +1,209 @@
+"""`learn` on a frozen backbone: partial labels, corrections, class statistics and the guard."""
+
+import random
+import re
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+from PIL import ImageDraw
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from scenes import draw_scene, voc_xml, write_scenes
+
+import orthokeep
+from orthokeep import vision
+from orthokeep.memory.memory import statistics_in
+from orthokeep.study.inputs import Inputs
+from orthokeep.study.learners import make_method
+from orthokeep.study.runs import learn_all
+from orthokeep.study.task import Task
+from orthokeep.vision.correcting import correcting_loss
+from orthokeep.vision.data import DataSet, Sample
+from orthokeep.vision.detector import Detections
+from orthokeep.vision.features import shelved, view_features
+from orthokeep.vision.labels import filled, unlabelled_classes
+from orthokeep.vision.model import Model
+from orthokeep.vision.teaching import choose_stream
+from orthokeep.vision.views import view_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*truncated", "ignore:.*skipped images")
+STORED = Path(__file__).parents[1] / "stored"
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def frozen(scenes, tmp_path_factory):
+    """Knows discs and bars, on a small backbone whose weights stay random."""
+    path, create = tmp_path_factory.mktemp("frozen") / "base", timm.create_model
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(timm, "create_model", lambda name, pretrained, **rest: create(name, **rest))
+        vision.train(scenes, path, exclude=["cross"], backbone="test_resnet", image_size=128)
+    return path
+
+
+def beside_a_cross(folder, count):
+    """A disc or a bar next to a cross, and only the cross has a label."""
+    folder.mkdir()
+    rng = random.Random(0)
+    for index in range(count):
+        image, objects = draw_scene(rng.sample([("disc", "bar")[index % 2], "cross"], 2), rng)
+        image.save(folder / f"{index}.png")
+        kept = [one for one in objects if one[0] == "cross"]
+        (folder / f"{index}.xml").write_text(voc_xml(kept, image.size))
+    return folder
+
+
+def beside_a_ring(folder, count, seed):
+    """A labelled disc or bar next to a ring, which is of no interest and looks like a disc."""
+    folder.mkdir()
+    rng = random.Random(seed)
+    for index in range(count):
+        image, (kept, (_, (x0, y0, x1, y1))) = draw_scene([("disc", "bar")[index % 2], "disc"], rng)
+        ImageDraw.Draw(image).ellipse((x0 + 7, y0 + 7, x1 - 7, y1 - 7), "black")
+        image.save(folder / f"{index}.png")
+        (folder / f"{index}.xml").write_text(voc_xml([kept], image.size))
+    return folder
+
+
+def f1_by_class(model, data):
+    return {name: s["f1"] for name, s in vision.evaluate(model, data)["classes"].items()}
+
+
+@pytest.mark.parametrize(
+    ("named", "labels", "expected"),
+    [
+        ("N", "auto", "abc"),
+        ("abN", "auto", "c"),
+        ("abcN", "auto", ""),
+        ("a", "auto", "bc"),
+        ("ab", "auto", ""),
+        ("", "auto", ""),
+        ("N", "all", ""),
+        ("aN", "new", "abc"),
+        ("ab", "new", "c"),
+    ],
+)
+def test_which_classes_count_as_unlabelled(named, labels, expected):
+    assert unlabelled_classes(list("abc"), list(named), labels) == list(expected)
+
+
+def test_filling_in_leaves_out_labelled_objects_their_parts_and_labelled_classes():
+    sample = Sample(None, (200, 200), ("new",), ((10, 10, 50, 50),))
+    boxes = [[12, 12, 54, 52], [20, 20, 30, 30], [0, 0, 120, 120], [150, 150, 190, 190]]
+    found = Detections(torch.tensor(boxes).float(), torch.tensor([0, 0, 0, 1]), torch.ones(4))
+    result = filled(sample, found, ["a", "b"], ["a"])
+    assert (result.names, result.boxes[1:]) == (("new", "a"), ((0, 0, 120, 120),))
+
+
+@pytest.mark.parametrize("model", ["frozen", "base_model"])
+def test_only_the_new_class_needs_labels(run, request, model, scenes, tmp_path):
+    base = request.getfixturevalue(model)
+    data = beside_a_cross(tmp_path / "data", 60)
+    status, out, _ = run("learn", base, data, "--out", tmp_path / "new")
+    assert status == 0
+    counts = re.search(r"filled in by the model: bar (\d+), disc (\d+)", out).groups()
+    assert all(22 <= int(count) <= 38 for count in counts)
+    assert min(f1_by_class(tmp_path / "new", scenes).values()) > 0.8
+
+
+def test_false_detections_are_unlearned_and_not_filled_back_in(frozen, tmp_path):
+    def false_detections(model):
+        counts = vision.evaluate(model, held_out)["confusion"]["counts"]
+        return sum(counts[-1])
+
+    held_out = beside_a_ring(tmp_path / "test", 40, seed=1)
+    data = beside_a_ring(tmp_path / "data", 40, seed=0)
+    assert vision.learn(frozen, data, tmp_path / "new")["filled"] == {}
+    assert false_detections(frozen) >= 10
+    assert false_detections(tmp_path / "new") <= 2
+    assert vision.evaluate(tmp_path / "new", held_out)["f1"] > 0.85
+
+
+def test_a_locator_that_is_right_gets_no_gradient(frozen, scenes):
+    detector = Model.load(frozen, CPU).detector
+    view = view_of(detector, DataSet(scenes).training()[0])
+    features, boxes = view_features(detector, [view]), view.objects(detector).boxes
+
+    def loss(boxes, complete):
+        return correcting_loss(detector, detector, features, boxes, complete).mean()
+
+    assert loss(boxes, complete=False) == loss(boxes[:1], complete=False) == 0
+    assert loss(boxes[:1], complete=True) > 10 * loss(boxes, complete=True)
+
+
+def test_the_check_refuses_and_writes_nothing(run, frozen, scenes, tmp_path):
+    data, new = beside_a_cross(tmp_path / "data", 16), tmp_path / "new"
+    new.write_text("earlier")
+    command = "learn", frozen, data, "--check", scenes, "--out", new
+    status, out, err = run(*command, "--labels", "all")
+    assert (status, out, new.read_text()) == (3, "", "earlier")
+    assert "the old classes' F1 would fall from" in err
+
+    harmed = vision.learn(frozen, data, new, labels="all", check=scenes, max_forgetting=1)
+    kept = vision.learn(frozen, data, new, check=scenes)
+    assert harmed["filled"] == {}
+    assert harmed["check"]["after"] + 0.2 < kept["check"]["after"]
+    assert 0 < kept["estimate"]["moved"] < harmed["estimate"]["moved"]
+
+
+def test_the_estimate_sees_a_new_class_that_looks_like_an_old_one(frozen, scenes, tmp_path):
+    write_scenes(tmp_path / "data", 24, seed=5)
+    for label in (tmp_path / "data").glob("*.xml"):
+        label.write_text(label.read_text().replace(">disc<", ">ball<"))
+    distinct, alike = (
+        vision.learn(frozen, tmp_path / "data", tmp_path / "new", containing=name)["estimate"]
+        for name in ("cross", "ball")
+    )
+    assert distinct["forgetting"] < 0.1 < alike["forgetting"]
+
+
+def test_statistics_last_through_lessons_and_stay_within_the_budget(frozen, scenes, tmp_path):
+    path = tmp_path / "model"
+    vision.remember(frozen, scenes, path, budget="400kB")
+    for _ in range(2):
+        vision.learn(path, scenes, path, containing="cross", limit=5)
+    memory, about = orthokeep.load(path), vision.inspect(path)
+    assert statistics_in(memory).counts[2] == pytest.approx(20, abs=1)
+    assert about["budget"] == 400_000
+    assert about["memory_bytes"] == sum(about["layers"].values()) == memory.nbytes
+    memory.save(tmp_path / "memory")
+    assert (tmp_path / "memory").stat().st_size <= 400_000
+    assert orthokeep.load(tmp_path / "memory").nbytes == memory.nbytes
+
+
+def test_the_papers_methods_keep_no_statistics(frozen, scenes, tmp_path):
+    vision.remember(frozen, scenes / "test", tmp_path / "model", method="fisher")
+    result = vision.learn(tmp_path / "model", scenes, tmp_path / "model", limit=4)
+    assert (result["method"], result["estimate"]["forgetting"]) == ("fisher", None)
+
+
+def test_a_comparisons_default_is_what_learn_does(frozen, scenes, tmp_path):
+    stream = choose_stream(DataSet(scenes).training(), "cross", 6, seed=0)
+    task = Task("cross", [], stream, [], [])
+    learner = make_method("auto", Model.load(frozen, CPU), task, Inputs(), 0, tmp_path).learner({})
+    learn_all(learner, task, "")
+    vision.learn(frozen, scenes, tmp_path / "new", containing="cross", limit=6)
+    learned = Model.load(tmp_path / "new", CPU).detector
+    torch.testing.assert_close(learner.detector.state_dict(), learned.state_dict())
+
+
+def test_shelved_features_equal_fresh_ones_whatever_the_labels(frozen, scenes, tmp_path):
+    detector, sample = Model.load(frozen, CPU).detector, DataSet(scenes).training()[0]
+    views = [view_of(detector, sample, number) for number in range(3)]
+    with shelved(tmp_path):
+        view_features(detector, [view_of(detector, Sample(sample.image, sample.size, (), ()))])
+        kept = view_features(detector, views)
+    assert len(list(tmp_path.iterdir())) == 3
+    torch.testing.assert_close(kept, view_features(detector, views), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("key", ["counts", "basis", "means"])
+def test_damaged_statistics_are_refused(frozen, tmp_path, key):
+    tensors = load_file(frozen)
+    tensors[f"statistics/{key}"] = tensors[f"statistics/{key}"][1:].clone()
+    with safe_open(frozen, "pt") as file:
+        save_file(tensors, tmp_path / "model", file.metadata())
+    with pytest.raises(orthokeep.InputError, match="model: damaged: its class statistics"):
+        vision.inspect(tmp_path / "model")
