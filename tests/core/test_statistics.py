@@ -1,5 +1,7 @@
 """The solved classifier, and the estimates of what has moved, against dense float64."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,8 +11,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 import orthokeep
+from orthokeep.memory.memory import statistics_in
 from orthokeep.memory.movement import likely_loss, movement
 from orthokeep.memory.statistics import Tally
+
+STORED = Path(__file__).parents[1] / "stored"
 
 
 def objects(counts, size, apart=1.0):
@@ -102,3 +107,10 @@ def test_the_movement_is_the_change_in_the_outputs_on_the_old_inputs(method):
     expected = F.linear(x, change).norm() / F.linear(x, before).norm()
     found = movement(memory, {"weight": before}, {"weight": grown})
     assert found == pytest.approx(float(expected), rel=0.01)
+
+
+def test_version_1_statistics_open():
+    stored = statistics_in(orthokeep.load(STORED / "statistics-v1.safetensors"))
+    assert stored.counts.tolist() == stored.noise.tolist() == [2, 3]
+    assert stored.means.tolist() == [[1, 0, 1], [5, 2, 0]]
+    torch.testing.assert_close(stored.covariance().float(), torch.tensor([0.4, 0.4, 0]).diag())

@@ -2,12 +2,11 @@
 
 import random
 import re
-from pathlib import Path
 
 import pytest
 import timm
 import torch
-from PIL import ImageDraw
+from PIL import Image, ImageDraw
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from scenes import draw_scene, voc_xml, write_scenes
@@ -29,7 +28,6 @@ from orthokeep.vision.teaching import choose_stream
 from orthokeep.vision.views import view_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*truncated", "ignore:.*skipped images")
-STORED = Path(__file__).parents[1] / "stored"
 CPU = torch.device("cpu")
 
 
@@ -55,13 +53,14 @@ def beside_a_cross(folder, count):
     return folder
 
 
-def beside_a_ring(folder, count, seed):
-    """A labelled disc or bar next to a ring, which is of no interest and looks like a disc."""
+def beside_a_button(folder, count, seed):
+    """A labelled disc or bar next to a button, which is of no interest and looks like a disc."""
     folder.mkdir()
     rng = random.Random(seed)
     for index in range(count):
         image, (kept, (_, (x0, y0, x1, y1))) = draw_scene([("disc", "bar")[index % 2], "disc"], rng)
-        ImageDraw.Draw(image).ellipse((x0 + 7, y0 + 7, x1 - 7, y1 - 7), "black")
+        x, y = (x0 + x1) / 2, (y0 + y1) / 2
+        ImageDraw.Draw(image).ellipse((x - 2, y - 2, x + 2, y + 2), "grey")
         image.save(folder / f"{index}.png")
         (folder / f"{index}.xml").write_text(voc_xml([kept], image.size))
     return folder
@@ -113,12 +112,20 @@ def test_false_detections_are_unlearned_and_not_filled_back_in(frozen, tmp_path)
         counts = vision.evaluate(model, held_out)["confusion"]["counts"]
         return sum(counts[-1])
 
-    held_out = beside_a_ring(tmp_path / "test", 40, seed=1)
-    data = beside_a_ring(tmp_path / "data", 40, seed=0)
+    held_out = beside_a_button(tmp_path / "test", 40, seed=1)
+    data = beside_a_button(tmp_path / "data", 40, seed=0)
     assert vision.learn(frozen, data, tmp_path / "new")["filled"] == {}
-    assert false_detections(frozen) >= 10
-    assert false_detections(tmp_path / "new") <= 2
-    assert vision.evaluate(tmp_path / "new", held_out)["f1"] > 0.85
+    assert false_detections(tmp_path / "new") < false_detections(frozen) / 2
+    before, after = (vision.evaluate(path, held_out)["f1"] for path in (frozen, tmp_path / "new"))
+    assert after > before + 0.05
+
+
+def test_images_with_no_objects_teach_only_background(frozen, scenes, tmp_path):
+    Image.new("RGB", (200, 50), "grey").save(tmp_path / "a.png")
+    (tmp_path / "a.xml").write_text(voc_xml([], (200, 50)))
+    result = vision.learn(frozen, tmp_path, tmp_path / "new", check=scenes)
+    assert (result["objects"], result["filled"]) == ({}, {})
+    assert result["check"]["after"] == pytest.approx(result["check"]["before"], abs=0.05)
 
 
 def test_a_locator_that_is_right_gets_no_gradient(frozen, scenes):

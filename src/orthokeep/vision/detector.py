@@ -1,7 +1,7 @@
 """The detector: find objects of any class, then name each from the features inside its box.
 
 Keeping the two apart is what makes a new class cheap. The locator mostly finds the new objects
-already, and naming them is one linear layer, for which the memory's protection is exact.
+already, and naming them is one linear layer, which can be solved from class statistics.
 """
 
 from collections.abc import Sequence

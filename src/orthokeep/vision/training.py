@@ -61,7 +61,10 @@ def steps_for(images: int) -> int:
 def fit(
     detector: Detector, samples: Sequence[Sample], seed: int, steps: int | None = None
 ) -> Statistics | None:
-    """Train. On a frozen backbone, also solve the classifier, and return what that came from."""
+    """Train. On a frozen backbone the classifier is then solved, which names objects better.
+
+    Returns the statistics that it was solved from.
+    """
     batches = Batches(detector, samples, BATCH_SIZE, seed)
     for _ in training_steps(detector, batches, steps or steps_for(len(samples))):
         pass
