@@ -27,6 +27,7 @@ from orthokeep.vision.views import scaled
 BASELINES = ("sgd", "output", "replay")
 TUNED_ON = {"trashnet": "1 metal", "belt": "3 mixed frames", "bccd": "5 platelets"}
 RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2)
+FINER_RATES = (0.018,)  # platelets are learned only just short of diverging
 MOVES = [("locating", factor) for factor in (0.3, 3)] + [("naming", f) for f in (3, 0.6, 1.7)]
 BUDGET = 8_000_000
 
@@ -57,7 +58,8 @@ class Baselines:
 
         # Both rates together, and then each alone, for as long as that gains.
         steps = kind != "output"
-        best = max(({"locating": rate * steps, "naming": rate} for rate in RATES), key=kept)
+        rates = (*RATES, *(FINER_RATES if data == "bccd" else ()))
+        best = max(({"locating": rate * steps, "naming": rate} for rate in rates), key=kept)
         for knob, factor in MOVES:
             while kept(moved := best | {knob: float(f"{best[knob] * factor:.2g}")}) > kept(best):
                 best = moved

@@ -40,7 +40,7 @@ from orthokeep.vision.scoring import Scorer
 
 CURVE = (5, 15, 30, 150)
 LONG_CURVE = (150, 300, 600, 1000, 1500, 2000, 2500)
-DEVELOPMENT = ("1 metal", "4 only cans labelled", "5 platelets")
+ABLATED = ("5 platelets", "4 only cans labelled")
 
 
 def scored(detector: Detector, split: Split) -> dict:
@@ -193,7 +193,7 @@ def main(data: Path, out: Path, only: list[str] | None, seeds: list[int] | None)
                 benchmark.run(name, seed)
             if chosen("8 long stream"):
                 once(f"8 long stream/{seed}/learn", partial(benchmark.long_stream, seed))
-        for name in DEVELOPMENT if chosen("ablation") else ():
+        for name in ABLATED if chosen("ablation") else ():
             for variant in VARIANTS:
                 once(f"ablation/{name}/{variant}", partial(benchmark.ablation, name, variant))
     print_tables(benchmark.journal.folder)

@@ -73,7 +73,7 @@ class Scenarios:
     """`data` holds trashnet-boxes and bccd. The belt is filmed into `films`."""
 
     def __init__(self, data: Path, films: Path) -> None:
-        self.data, self.films = data, films
+        self.data, self.films = data.resolve(), films.resolve()
         self.read = cache(lambda root, split: DataSet(root).read(split))
         self.by_name: dict[str, Callable[[int], Scenario]] = {
             **{f"1 {name}": partial(self.photos, [name]) for name in TRASH},

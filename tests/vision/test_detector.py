@@ -8,7 +8,7 @@ from orthokeep.vision import batches
 from orthokeep.vision.backbones import make_backbone
 from orthokeep.vision.data import DataSet, Sample
 from orthokeep.vision.detector import Detector
-from orthokeep.vision.losses import _owners
+from orthokeep.vision.losses import owners_of
 from orthokeep.vision.training import fitting_image_size
 from orthokeep.vision.views import canvas_for, view_of
 
@@ -23,7 +23,7 @@ def test_every_object_has_a_cell_whatever_its_size_and_shape(backbone):
     cells = detector.locator(detector.backbone(torch.rand(1, 3, 96, 320)))
     assert cells.outputs.shape == (1, 12 * 40 + 6 * 20 + 3 * 10, 5)
     for box in [(7, 7, 9, 9), (0, 0, 320, 96), (3, 46, 300, 50), (100, 20, 140, 70)]:
-        assert (_owners(cells, torch.tensor([box]).float()) == 0).any()
+        assert (owners_of(cells, torch.tensor([box]).float()) == 0).any()
 
 
 @pytest.mark.parametrize("name", ["no-such-net", "hf-hub:someone/net", "test_vit"])
