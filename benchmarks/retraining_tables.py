@@ -27,7 +27,7 @@ def print_tables(folder: Path) -> None:
         _baselines(runs)
         _curves(runs)
         _guard(runs, folder.parent / "guard.png")
-    _long_stream([_read(seed)["learn"] for seed in sorted(folder.glob("8 */*"))])
+    _long_stream([json.loads(path.read_text()) for path in sorted(folder.glob("8 */*/learn.json"))])
     _ablation({path.name: _read(path) for path in sorted(folder.glob("ablation/*"))})
 
 
@@ -98,7 +98,7 @@ def _guard(runs: dict[str, list[Run]], picture: Path) -> None:
         rows.append([label, len(real), *means, *fits])
         for panel, values in zip(panels, (likely, moved), strict=True):
             panel.scatter(values, real, 14, alpha=0.7, label=label)
-    panels[0].plot([-0.03, 1], [-0.03, 1], color="grey", linewidth=0.8)
+    panels[0].plot([0, 1], [0, 1], color="grey", linewidth=0.8)
     panels[0].set(xlabel="estimated fall in old-class F1", ylabel="measured fall")
     panels[1].set(xlabel="movement of the locator's layers")
     for panel in panels:
@@ -106,6 +106,7 @@ def _guard(runs: dict[str, list[Run]], picture: Path) -> None:
         panel.set_yscale("symlog", linthresh=0.05)
         panel.set_yticks([0, 0.02, 0.05, 0.2, 1], ["0", "0.02", "0.05", "0.2", "1"])
         panel.set_xticks([0, 0.02, 0.05, 0.2, 1], ["0", "0.02", "0.05", "0.2", "1"])
+        panel.set(xlim=(-0.01, 1.5), ylim=(-0.03, 1.5))
     panels[0].legend()
     figure.savefig(picture, dpi=100)
     header = ["runs", "mean fall", "mean error", "largest error", "correlation", "of the movement"]
