@@ -19,7 +19,7 @@ from orthokeep.vision.images import open_image
 from orthokeep.vision.inference import detect_sample, score
 from orthokeep.vision.labels import filled, unlabelled_classes
 from orthokeep.vision.learning import with_classes_of
-from orthokeep.vision.losses import image_loss
+from orthokeep.vision.memorising import image_loss
 from orthokeep.vision.model import Model
 from orthokeep.vision.steps import Pupil, Rates
 from orthokeep.vision.views import scaled
@@ -74,7 +74,9 @@ class Baselines:
             detector = with_classes_of(detector, stream)
             if kind == "output" and len(detector.classes) == known:
                 continue
-            project = partial(only_new_rows, known=known) if kind == "output" else dict
+            project = (
+                partial(only_new_rows, detector=detector, known=known) if kind == "output" else dict
+            )
             pupil = Pupil(detector, project, Rates(**knobs))
             for sample in labelled:
                 for one in [sample, *rng.sample(stored, bool(stored))]:

@@ -26,7 +26,7 @@ from trained import Workshop
 from orthokeep.memory import statistics
 from orthokeep.memory.memory import Memory, header_of, states_of
 from orthokeep.study.journal import Journal
-from orthokeep.vision import correcting, learning, training
+from orthokeep.vision import correcting, naming, training
 from orthokeep.vision.data import class_names
 from orthokeep.vision.detector import Detector
 from orthokeep.vision.devices import seeded
@@ -153,7 +153,7 @@ class Benchmark:
                 case "steps toward all labels":
                     patches.enter_context(patch.object(correcting, "_FOUND_IOU", 2))
                 case "one view":
-                    patches.enter_context(patch.object(learning, "_VIEWS", 1))
+                    patches.enter_context(patch.object(naming, "MOST_VIEWS", 1))
                 case "no allowance for few objects":
                     patches.enter_context(
                         patch.object(statistics.Tally, "_allowance", lambda *_: 0)

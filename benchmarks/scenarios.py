@@ -1,6 +1,7 @@
 """The situations in which `learn` is set against retraining."""
 
 import random
+import shutil
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -10,7 +11,7 @@ from statistics import fmean
 from orthokeep.plant.layout import Camera, read_layout
 from orthokeep.plant.recording import record
 from orthokeep.vision.data import DataSet, Sample, class_names, hold_out
-from orthokeep.vision.teaching import choose_stream
+from orthokeep.vision.streams import choose_stream
 
 Samples = list[Sample]
 
@@ -67,6 +68,21 @@ def relabelled(samples: Sequence[Sample], keep: Callable[[str], bool]) -> Sample
         return replace(sample, names=tuple(n for n, _ in kept), boxes=tuple(b for _, b in kept))
 
     return [one(sample) for sample in samples]
+
+
+def write_voc(folder: Path, samples: Sequence[Sample], *, labels: bool = True) -> Path:
+    """The samples as a user would have them on disk."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for sample in samples:
+        copy = Path(shutil.copy(sample.image, folder))
+        objects = "".join(
+            f"<object><name>{name}</name><bndbox><xmin>{x0}</xmin><ymin>{y0}</ymin>"
+            f"<xmax>{x1}</xmax><ymax>{y1}</ymax></bndbox></object>"
+            for name, (x0, y0, x1, y1) in zip(sample.names, sample.boxes, strict=True)
+        )
+        if labels:
+            copy.with_suffix(".xml").write_text(f"<annotation>{objects}</annotation>")
+    return folder
 
 
 class Scenarios:

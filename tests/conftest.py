@@ -1,15 +1,22 @@
+import os
 import sys
+from functools import partial
 
 import pytest
+import timm
 import torch
+from filelock import FileLock
 from hypothesis import settings
-from scenes import write_scenes
+from scenes import write_beside_a_cross, write_scenes
 
 from orthokeep import vision
 from orthokeep.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=15, database=None)
 settings.load_profile("seeded")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(autouse=True)
@@ -27,11 +34,47 @@ def scenes(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def base_model(scenes, tmp_path_factory):
+def beside_a_cross(tmp_path_factory):
+    return write_beside_a_cross(tmp_path_factory.mktemp("crosses") / "data", 40)
+
+
+@pytest.fixture(scope="session")
+def once(tmp_path_factory):
+    """`once(name, write)` gives a file that is written by whichever process asks first."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+
+    def once(name, write):
+        with FileLock(folder / f"{name}.lock"):
+            if not (folder / name).exists():
+                write(folder / name)
+        return folder / name
+
+    return once
+
+
+@pytest.fixture(scope="session")
+def offline():
+    """timm's models keep their random weights."""
+    create = timm.create_model
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(timm, "create_model", lambda name, pretrained=0, **more: create(name, **more))
+        yield
+
+
+@pytest.fixture(scope="session")
+def base_model(scenes, once):
     """A detector that knows discs and bars."""
-    path = tmp_path_factory.mktemp("models") / "base.safetensors"
-    vision.train(scenes, path, exclude=["cross"], backbone="tiny", device="cpu")
-    return path
+    return once(
+        "base.safetensors", partial(vision.train, scenes, exclude=["cross"], backbone="tiny")
+    )
+
+
+@pytest.fixture(scope="session")
+def frozen(scenes, once, offline):
+    """The same, on a small frozen backbone."""
+    options = {"exclude": ["cross"], "backbone": "test_resnet", "image_size": 128}
+    return once("frozen.safetensors", partial(vision.train, scenes, **options))
 
 
 @pytest.fixture

@@ -44,3 +44,27 @@ def write_scenes(folder, count, seed):
         image, objects = draw_scene(names, rng)
         image.save(folder / f"scene{index}.png")
         (folder / f"scene{index}.xml").write_text(voc_xml(objects, image.size))
+
+
+def write_class_folders(root, names, count, seed):
+    """One shape to an image, in its class's own tint."""
+    rng, tints = random.Random(seed), {"bar": "red", "cross": "green", "disc": "blue"}
+    for name in names:
+        (root / name).mkdir(parents=True)
+        for index in range(count):
+            image = draw_scene([name, name], rng)[0].crop((0, 0, 48, 64))
+            tint = Image.new("RGB", image.size, tints.get(name, "yellow"))
+            Image.blend(image, tint, rng.uniform(0.1, 0.2)).save(root / name / f"{index}.png")
+    return root
+
+
+def write_beside_a_cross(folder, count):
+    """A disc or a bar next to a cross, and only the cross has a label."""
+    folder.mkdir()
+    rng = random.Random(0)
+    for index in range(count):
+        image, objects = draw_scene(rng.sample([("disc", "bar")[index % 2], "cross"], 2), rng)
+        image.save(folder / f"{index}.png")
+        kept = [one for one in objects if one[0] == "cross"]
+        (folder / f"{index}.xml").write_text(voc_xml(kept, image.size))
+    return folder

@@ -86,6 +86,17 @@ def repeatable(model: nn.Module) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def training_repeatably(model: nn.Module) -> Iterator[None]:
+    """Training mode for a model in evaluation mode, except in its BatchNorm and dropout."""
+    for module in model.modules():
+        module.training = not (_keeps_statistics(module) or _drops(module))
+    try:
+        yield
+    finally:
+        model.eval()
+
+
 @torch.no_grad()
 def _restore(module: nn.Module, name: str, saved: torch.Tensor) -> None:
     buffer = getattr(module, name)

@@ -1,6 +1,7 @@
 """`remember`: from a model and its old data to a memory."""
 
-from collections.abc import Callable, Iterable
+import json
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from typing import Any, TypeVar
 
@@ -18,7 +19,7 @@ from orthokeep.modes import repeatable, unwrapped
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_STATISTICS_HEADER_BYTES = 800
+_SECTION_HEADER_BYTES = 800
 
 
 def remember(
@@ -95,17 +96,18 @@ def remember_beside(
     batches: Iterable[Any],
     loss: Callable[[Any, Any], Tensor],
     previous: Memory | None = None,
+    classes: Sequence[str] = (),
 ) -> Memory:
-    """An `input` memory also keeps the class statistics, in up to half of its budget."""
+    """With the classes' names, and under `input` their statistics in up to half of the budget."""
+    statistics = statistics if settings.method == "input" else None
     if statistics and settings.budget:
         statistics = statistics.within(settings.budget / 2)
-    if not statistics or settings.method != "input":
-        return remember_with(settings, model, batches, loss, previous)
-    left = settings.budget and settings.budget - statistics.nbytes - _STATISTICS_HEADER_BYTES
-    reduced = settings.model_copy(update={"budget": left})
+    beside = statistics.nbytes + _SECTION_HEADER_BYTES if statistics else 0
+    beside += len(json.dumps(json.dumps(classes))) + _SECTION_HEADER_BYTES if classes else 0
+    reduced = settings.model_copy(update={"budget": settings.budget and settings.budget - beside})
     memory = remember_with(reduced, model, batches, loss, previous)
     header = header_of(memory).model_copy(update={"settings": settings})
-    return Memory(header, states_of(memory), statistics)
+    return Memory(header, states_of(memory), statistics, classes)
 
 
 def _as_one_task(raw: Memory) -> Memory:

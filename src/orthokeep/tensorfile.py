@@ -1,7 +1,8 @@
 """The container of every stored format: safetensors, with versioned JSON in its metadata."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -52,21 +53,33 @@ def read(path: Path, name: str, newest_version: int) -> Section:
     return section
 
 
-def read_if_present(path: Path, name: str, newest_version: int) -> Section | None:
+def read_plain(path: Path) -> dict[str, Tensor]:
+    """All the tensors of a file that another program wrote."""
+    with _opened(path) as file:
+        return {key: file.get_tensor(key).clone() for key in list(file.keys())}
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     if not path.is_file():
         raise InputError(f"{path}: {'is a folder' if path.is_dir() else 'no such file'}")
     try:
         with safe_open(path, "pt") as file:
-            header = json.loads((file.metadata() or {}).get(_PREFIX + name, "null"))
-            keys = file.keys()
-            tensors = {
-                # A copy, so that the tensor outlives any change to the mapped file.
-                key.removeprefix(f"{name}/"): file.get_tensor(key).clone()
-                for key in keys
-                if key.startswith(f"{name}/")
-            }
+            yield file
     except (SafetensorError, json.JSONDecodeError) as error:
         raise InputError(f"{path}: cut off, damaged or not safetensors ({error})") from error
+
+
+def read_if_present(path: Path, name: str, newest_version: int) -> Section | None:
+    with _opened(path) as file:
+        header = json.loads((file.metadata() or {}).get(_PREFIX + name, "null"))
+        keys = file.keys()
+        tensors = {
+            # A copy, so that the tensor outlives any change to the mapped file.
+            key.removeprefix(f"{name}/"): file.get_tensor(key).clone()
+            for key in keys
+            if key.startswith(f"{name}/")
+        }
     if not isinstance(header, dict):
         return None
     version = header.pop("version", None)

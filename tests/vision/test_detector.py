@@ -58,7 +58,8 @@ def test_boxes_follow_the_pixels_in_every_view(tmp_path, size):
     ImageDraw.Draw(image).rectangle((20, 30, 69, 89), "red")
     image.save(tmp_path / "a.png")
     sample = Sample(tmp_path / "a.png", size, ("bar",), ((20, 30, 70, 90),))
-    detector, canvas = detector_on("tiny", size=200), canvas_for([size], 200)
+    detector = detector_on("tiny", size=200)
+    canvas = canvas_for([size], detector)
     views = [view_of(detector, sample, number, canvas) for number in range(13)]
     views = [view for view in views if len(view.objects(detector).boxes)]
     assert len(views) > 9

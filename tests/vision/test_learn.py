@@ -4,12 +4,11 @@ import random
 import re
 
 import pytest
-import timm
 import torch
 from PIL import Image, ImageDraw
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from scenes import draw_scene, voc_xml, write_scenes
+from scenes import draw_scene, voc_xml, write_beside_a_cross, write_scenes
 
 import orthokeep
 from orthokeep import vision
@@ -18,39 +17,16 @@ from orthokeep.study.inputs import Inputs
 from orthokeep.study.learners import make_method
 from orthokeep.study.runs import learn_all
 from orthokeep.study.task import Task
-from orthokeep.vision.correcting import correcting_loss
+from orthokeep.vision.adapter import Detections
 from orthokeep.vision.data import DataSet, Sample
-from orthokeep.vision.detector import Detections
 from orthokeep.vision.features import shelved, view_features
 from orthokeep.vision.labels import filled, unlabelled_classes
 from orthokeep.vision.model import Model
-from orthokeep.vision.teaching import choose_stream
+from orthokeep.vision.streams import choose_stream
 from orthokeep.vision.views import view_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*truncated", "ignore:.*skipped images")
 CPU = torch.device("cpu")
-
-
-@pytest.fixture(scope="module")
-def frozen(scenes, tmp_path_factory):
-    """Knows discs and bars, on a small backbone whose weights stay random."""
-    path, create = tmp_path_factory.mktemp("frozen") / "base", timm.create_model
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(timm, "create_model", lambda name, pretrained, **rest: create(name, **rest))
-        vision.train(scenes, path, exclude=["cross"], backbone="test_resnet", image_size=128)
-    return path
-
-
-def beside_a_cross(folder, count):
-    """A disc or a bar next to a cross, and only the cross has a label."""
-    folder.mkdir()
-    rng = random.Random(0)
-    for index in range(count):
-        image, objects = draw_scene(rng.sample([("disc", "bar")[index % 2], "cross"], 2), rng)
-        image.save(folder / f"{index}.png")
-        kept = [one for one in objects if one[0] == "cross"]
-        (folder / f"{index}.xml").write_text(voc_xml(kept, image.size))
-    return folder
 
 
 def beside_a_button(folder, count, seed):
@@ -98,7 +74,7 @@ def test_filling_in_leaves_out_labelled_objects_their_parts_and_labelled_classes
 @pytest.mark.parametrize("model", ["frozen", "base_model"])
 def test_only_the_new_class_needs_labels(run, request, model, scenes, tmp_path):
     base = request.getfixturevalue(model)
-    data = beside_a_cross(tmp_path / "data", 60)
+    data = write_beside_a_cross(tmp_path / "data", 60)
     status, out, _ = run("learn", base, data, "--out", tmp_path / "new")
     assert status == 0
     counts = re.search(r"filled in by the model: bar (\d+), disc (\d+)", out).groups()
@@ -133,14 +109,14 @@ def test_a_locator_that_is_right_gets_no_gradient(frozen, scenes):
     features, boxes = view_features(detector, [view]), view.objects(detector).boxes
 
     def loss(boxes, complete):
-        return correcting_loss(detector, detector, features, boxes, complete).mean()
+        return detector._correction(features, detector, boxes, complete).mean()
 
     assert loss(boxes, complete=False) == loss(boxes[:1], complete=False) == 0
     assert loss(boxes[:1], complete=True) > 10 * loss(boxes, complete=True)
 
 
 def test_the_check_refuses_and_writes_nothing(run, frozen, scenes, tmp_path):
-    data, new = beside_a_cross(tmp_path / "data", 16), tmp_path / "new"
+    data, new = write_beside_a_cross(tmp_path / "data", 16), tmp_path / "new"
     new.write_text("earlier")
     command = "learn", frozen, data, "--check", scenes, "--out", new
     status, out, err = run(*command, "--labels", "all")

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from orthokeep.vision.adapter import Detections
 from orthokeep.vision.data import Sample
-from orthokeep.vision.detector import Detections
 from orthokeep.vision.scoring import Scorer
 
 

@@ -31,7 +31,7 @@ def train(
     seed: options.Seed = 0,
     device: options.Device = None,
 ) -> None:
-    """Train a detector, and store it with its memory."""
+    """Train a detector on boxes, or a classifier on class folders, with its memory."""
     result = vision.train(
         data,
         out,
@@ -44,7 +44,8 @@ def train(
         device=device,
     )
     print(f"Trained on {result['images']} images: {', '.join(result['classes'])}.")
-    print(f"Validation F1 is {result['validation']['f1']:.3f} at threshold {result['threshold']}.")
+    threshold = f" at threshold {result['threshold']}" if result["threshold"] else ""
+    print(f"Validation F1 is {result['validation']['f1']:.3f}{threshold}.")
     _wrote(out, result["method"], result["memory_bytes"])
 
 
@@ -99,8 +100,12 @@ def learn(
 
 @app.command()
 def remember(
-    model: options.ModelFile,
-    data: options.Data,
+    model: Annotated[
+        Path, Argument(metavar="MODEL", help="A model file, or the folder of a timm classifier.")
+    ],
+    data: Annotated[
+        Path, Argument(metavar="DATA", help="A data set, or unlabelled images of the old scene.")
+    ],
     out: options.OutModel,
     method: Annotated[
         str | None,
@@ -110,11 +115,12 @@ def remember(
     seed: options.Seed = 0,
     device: options.Device = None,
 ) -> None:
-    """Make a model's memory again, without retraining."""
+    """Make a model's memory, without retraining."""
     result = vision.remember(
         model, data, out, method=method, budget=budget, seed=seed, device=device
     )
-    print(f"Remembered {result['images']} images.")
+    labels = ", with the model's own predictions as labels" if result["self_labelled"] else ""
+    print(f"Remembered {result['images']} images{labels}.")
     _wrote(out, result["method"], result["memory_bytes"])
 
 
@@ -150,15 +156,14 @@ def predict(
     json: options.Json = False,
     device: options.Device = None,
 ) -> None:
-    """Detect objects in images."""
+    """Detect objects in images, or classify them."""
     found = vision.predict(model, source, out=out, device=device)
     if json:
         print_json(found)
     elif found:
-        rows = (
-            [one["image"], one["class"], one["score"], *map(round, one["box"])] for one in found
-        )
-        print_table(["image", "class", "score", "x0", "y0", "x1", "y1"], rows, names=2)
+        rows = ([p["image"], p["class"], p["score"], *map(round, p.get("box", []))] for p in found)
+        corners = ["x0", "y0", "x1", "y1"] if "box" in found[0] else []
+        print_table(["image", "class", "score", *corners], rows, names=2)
     else:
         print("Found no objects.")
 
@@ -170,9 +175,11 @@ def inspect(model: options.ModelFile, json: options.Json = False) -> None:
     if json:
         return print_json(about)
     budget = f", within a budget of {size(about['budget'])}" if about["budget"] else ""
+    print(f"Kind:       {about['kind']}")
     print(f"Classes:    {', '.join(about['classes'])}")
     print(f"Backbone:   {about['backbone']}, at {about['image_size']} pixels")
-    print(f"Threshold:  {about['threshold']}")
+    if about["kind"] == "detector":
+        print(f"Threshold:  {about['threshold']}")
     print(f"Method:     {about['method']}")
     print(f"Tasks:      {about['tasks']}")
     print(f"Memory:     {size(about['memory_bytes'])}{budget}\n")
@@ -188,7 +195,8 @@ def _print_lesson(result: "Learned", *, guessed: bool) -> None:
         if guessed:
             print("If those classes are absent instead, give --labels all.")
     moved, forgetting = result["estimate"]["moved"], result["estimate"]["forgetting"]
-    print(f"On old images, the layers' outputs are likely to have moved by {moved:.1%}.")
+    if moved or forgetting is None:
+        print(f"On old images, the layers' outputs are likely to have moved by {moved:.1%}.")
     if forgetting is not None:
         print(f"The old classes' F1 is likely to change by {round(-forgetting, 2) + 0:+.2f}.")
     if check := result["check"]:

@@ -11,7 +11,11 @@ METHODS = ", ".join(["auto", *methods.NAMES])
 
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A model file.")]
 Data = Annotated[
-    Path, Argument(metavar="DATA", help="A Pascal VOC, YOLO or COCO data set, or one split of it.")
+    Path,
+    Argument(
+        metavar="DATA",
+        help="A data set with boxes (Pascal VOC, YOLO, COCO) or class folders, or one split of it.",
+    ),
 ]
 OutModel = Annotated[Path, Option(metavar="MODEL", help="The model file to write.")]
 Budget = Annotated[

@@ -1,11 +1,11 @@
 """The memory of a whole model, and its file."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
-from pydantic import BaseModel, PositiveInt
+from pydantic import BaseModel, PositiveInt, TypeAdapter
 from torch import Tensor, nn
 
 from orthokeep import tensorfile
@@ -19,7 +19,7 @@ from orthokeep.memory.settings import Settings
 from orthokeep.memory.statistics import Statistics
 from orthokeep.modes import full_precision
 
-SECTION = "memory"
+SECTION, _CLASSES = "memory", "classes"
 _VERSION = 1
 _SETTINGS_BYTES, _ENTRY_BYTES = 400, 110  # in a file's header, at most; an entry places one tensor
 
@@ -45,7 +45,9 @@ class Memory:
         header: Header,
         states: Mapping[str, LayerMemory],
         statistics: Statistics | None = None,
+        classes: Sequence[str] = (),
     ) -> None:
+        self._classes = tuple(classes)
         self._statistics = statistics
         self._header = header
         self._states = dict(states)
@@ -55,6 +57,11 @@ class Memory:
     def method(self) -> str:
         """The method used, which is never `auto`."""
         return self._header.settings.method
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The names of the model's class outputs, if `orthokeep.vision.remember` returned this."""
+        return self._classes
 
     @property
     def nbytes(self) -> int:
@@ -157,6 +164,8 @@ def sections_of(memory: Memory) -> dict[str, tensorfile.Section]:
     sections = {SECTION: to_section(memory)}
     if memory._statistics:
         sections[class_statistics.SECTION] = memory._statistics.to_section()
+    if memory.classes:
+        sections[_CLASSES] = tensorfile.Section(_VERSION, {"names": memory.classes}, {})
     return sections
 
 
@@ -174,7 +183,10 @@ def load(path: StrPath) -> Memory:
         Path(path), class_statistics.SECTION, class_statistics.VERSION
     )
     statistics = Statistics.from_section(extra, path) if extra else None
-    return Memory(memory._header, memory._states, statistics)
+    named = tensorfile.read_if_present(Path(path), _CLASSES, _VERSION)
+    with validating(path):
+        classes = TypeAdapter(list[str]).validate_python(named.header.get("names") if named else [])
+    return Memory(memory._header, memory._states, statistics, classes)
 
 
 def from_section(section: tensorfile.Section, source: object) -> Memory:

@@ -53,7 +53,7 @@ def likely_loss(statistics: Statistics, before: torch.nn.Linear, after: torch.nn
     The objects are drawn from the classes' Gaussians. Real ones stray further than that, so the
     draws are spread, up to twofold, until `before` is about as often wrong as a real classifier.
     """
-    offsets, classes = statistics.imagine(_IMAGINED), torch.arange(len(statistics.means))
+    offsets, classes = statistics.imagine(_IMAGINED), statistics.counts.nonzero()[:, 0]
 
     def accuracy(layer: torch.nn.Linear, spread: float) -> float:
         weight = layer.weight[:, : statistics.size].cpu().float()

@@ -10,7 +10,7 @@ P is the projection of Eq. 1. It takes out of a class's mean the directions in w
 objects vary anyway, and the step along what is left has an exact size.
 """
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -22,8 +22,7 @@ from orthokeep.errors import InputError
 SECTION = "statistics"
 VERSION = 1
 
-_DAMPING = 0.1  # α, as a fraction of the mean eigenvalue
-_TEMPERATURE = 4.0  # features are not Gaussian, so the exact posterior is too sure
+TEMPERATURE = 4.0  # features are not Gaussian, so the exact posterior is too sure
 _LIKENESS = 0.2  # the correlation between two views of one object
 _LEAST_RANK = 128
 _NEVER = 1000.0  # how far below the others a class with no object scores
@@ -39,6 +38,7 @@ class Statistics:
     values: Tensor  # (rank,), descending
     basis: Tensor  # (rank, features), in 16 bits
     rest: Tensor  # ()
+    keeps_rows: bool = False  # the classifier's rows were not solved from these, and should stay
 
     @property
     def size(self) -> int:
@@ -47,7 +47,7 @@ class Statistics:
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in vars(self).values())
+        return sum(tensor.nbytes for tensor in self._tensors().values())
 
     def covariance(self) -> Tensor:
         basis, above = self.basis.double(), (self.values - self.rest).double()
@@ -74,14 +74,17 @@ class Statistics:
         return along @ basis + noise * self.rest.sqrt()
 
     def to_section(self) -> tensorfile.Section:
-        return tensorfile.Section(VERSION, {}, dict(vars(self)))
+        return tensorfile.Section(VERSION, {"keeps_rows": self.keeps_rows}, self._tensors())
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     @classmethod
     def from_section(cls, section: tensorfile.Section, source: object) -> "Statistics":
         try:
-            read = cls(*(section.tensors[field.name] for field in fields(cls)))
+            read = cls(**section.tensors, keeps_rows=bool(section.header.get("keeps_rows")))
             (classes, size), rank = read.means.shape, len(read.values)
-        except (KeyError, ValueError, TypeError) as error:
+        except (ValueError, TypeError) as error:
             raise InputError(f"{source}: damaged: its class statistics are incomplete") from error
         shapes = [read.counts.shape, read.noise.shape, read.basis.shape, read.rest.shape]
         if shapes != [(classes,), (classes,), (rank, size), ()]:
@@ -116,7 +119,7 @@ class Tally:
         self.sums += shares.T @ features
         self.squares.addmm_(features.T, features, alpha=1 / views)
 
-    def statistics(self) -> Statistics:
+    def statistics(self, *, keeps_rows: bool = False) -> Statistics:
         means, covariance = self._moments()
         values, vectors = torch.linalg.eigh(covariance)
         return Statistics(
@@ -126,24 +129,28 @@ class Tally:
             values=values.flip(0).clamp(min=0).float(),
             basis=vectors.T.flip(0).half().contiguous(),
             rest=torch.tensor(0.0),
+            keeps_rows=keeps_rows,
         )
 
     @torch.no_grad()
-    def solve_into(self, layer: nn.Linear) -> None:
-        """Set the layer's rows. Every class counts alike, however many objects it has."""
+    def solve_into(self, layer: nn.Linear, damping: float = 0.1) -> None:
+        """Set the layer's rows. Every class counts alike, however many objects it has.
+
+        `damping` is α, as a fraction of the mean eigenvalue.
+        """
         means, covariance = self._moments()
         seen = self.counts > 0
         centre = means[seen].mean(0)
         offsets = (means - centre) * seen[:, None]
         # The means' own spread keeps α above zero where each class has one object.
-        alpha = _DAMPING * covariance.diag().mean() + 1e-4 * offsets.square().mean() + 1e-12
+        alpha = damping * covariance.diag().mean() + 1e-4 * offsets.square().mean() + 1e-12
         inverse = torch.linalg.inv(covariance + alpha * torch.eye(len(covariance)))
         rows = offsets @ inverse
         biases = -(rows * (centre + offsets / 2)).sum(1)
         biases += self._allowance(inverse, covariance)
         biases[~seen] = biases[seen].min() - _NEVER
-        layer.weight.copy_(F.pad(rows, (0, layer.in_features - len(centre))) / _TEMPERATURE)
-        layer.bias.copy_(biases / _TEMPERATURE)
+        layer.weight.copy_(F.pad(rows, (0, layer.in_features - len(centre))) / TEMPERATURE)
+        layer.bias.copy_(biases / TEMPERATURE)
 
     def _allowance(self, inverse: Tensor, covariance: Tensor) -> Tensor:
         """Half the squared distance by which each mean is expected to be off.

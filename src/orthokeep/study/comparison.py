@@ -16,7 +16,7 @@ from orthokeep.vision import defaults
 from orthokeep.vision.data import DataSet
 from orthokeep.vision.devices import choose_device, seeded
 from orthokeep.vision.memorising import check_budget, memory_settings
-from orthokeep.vision.training import fitting_image_size, new_detector
+from orthokeep.vision.training import fitting_image_size, new_model
 
 
 def compare(
@@ -46,11 +46,12 @@ def compare(
     settings, place, out = memory_settings("auto", budget), choose_device(device), Path(out)
     check_writable(out / "report.html")
     task = make_task(DataSet(data), new, stream, limit, seed)
-    size = fitting_image_size(task.old) if image_size is None else image_size
+    size = fitting_image_size(task.old) if image_size is None and task.has_boxes else image_size
     setup = {"new class": new, "stream": stream, "stream length": len(task.stream), "seed": seed}
     setup |= {"backbone": backbone, "image size": size, "budget": settings.budget}
     with seeded(seed):
-        check_budget(new_detector(task.old, backbone, size), task.old, settings)
+        untrained = new_model(task.old, backbone, size, place, boxes=task.has_boxes)
+        check_budget(untrained, task.old, settings)
     journal = Journal(out / "progress", setup | {"data set": _fingerprint(task)})
     experiment = Experiment(task, Training(backbone, size, seed, place), settings, journal)
     names = [name for name in catalogue.ALL if name in asked or journal.has(name)]

@@ -17,12 +17,12 @@ from orthokeep.study.report import write_report
 from orthokeep.study.results import VERSION, MethodResult, Results, write_tables
 from orthokeep.study.task import Task
 from orthokeep.study.tuning import tuned
+from orthokeep.vision.adapter import Adapter
 from orthokeep.vision.data import Sample
-from orthokeep.vision.detector import Detector
 from orthokeep.vision.devices import seeded
 from orthokeep.vision.memorising import memorise
 from orthokeep.vision.model import Model
-from orthokeep.vision.training import choose_threshold, fit, new_detector
+from orthokeep.vision.training import choose_threshold, fit, new_model
 
 _TIMED_STEPS = 12
 
@@ -30,16 +30,16 @@ _TIMED_STEPS = 12
 @dataclass(frozen=True)
 class Training:
     backbone: str
-    image_size: int
+    image_size: int | None
     seed: int
     device: torch.device
     steps: int | None = None  # by default, as many as `train` takes
 
     def run(
-        self, samples: Sequence[Sample], validation: Sequence[Sample]
-    ) -> tuple[Detector, Statistics | None]:
+        self, samples: Sequence[Sample], validation: Sequence[Sample], *, boxes: bool = True
+    ) -> tuple[Adapter, Statistics | None]:
         with seeded(self.seed):
-            detector = new_detector(samples, self.backbone, self.image_size).to(self.device)
+            detector = new_model(samples, self.backbone, self.image_size, self.device, boxes=boxes)
             statistics = fit(detector, samples, self.seed, self.steps)
         choose_threshold(detector, validation)
         return detector, statistics
@@ -55,7 +55,9 @@ class Experiment:
         self.budget, self.inputs = int(settings.budget or 0), Inputs()
         path = journal.folder / "base.safetensors"
         if not path.exists():
-            detector, statistics = training.run(task.old, task.without_new(task.validation))
+            detector, statistics = training.run(
+                task.old, task.without_new(task.validation), boxes=task.has_boxes
+            )
             with seeded(training.seed):
                 memory = memorise(detector, task.old, settings, statistics=statistics)
             Model(detector, memory).save(path)
@@ -79,7 +81,7 @@ class Experiment:
 
     def test(
         self, name: str, method: Method, knobs: Knobs, every: int = runs.EVERY
-    ) -> tuple[MethodResult, Detector]:
+    ) -> tuple[MethodResult, Adapter]:
         """Also returns the detector that has learned."""
         task, learner = self.task, method.learner(knobs)
         run = runs.stream(learner, task, self.inputs, self.before["curve"][0], name, every)
@@ -121,7 +123,9 @@ class Experiment:
         return results
 
     def _retrained(self) -> MethodResult:
-        detector, _ = self.training.run(self.task.everything(), self.task.validation)
+        detector, _ = self.training.run(
+            self.task.everything(), self.task.validation, boxes=self.task.has_boxes
+        )
         run = runs.tested(detector, self.task, self.inputs, len(self.task.stream))
         run["curve"].insert(0, self.before["curve"][0])
         outcome = runs.outcome(run["curve"], self.task.new, streamed=False)

@@ -7,13 +7,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from orthokeep.vision.adapter import Adapter, Detections, Loss
 from orthokeep.vision.batches import CACHE_BYTES
 from orthokeep.vision.data import Sample
-from orthokeep.vision.detector import Detections, Detector
 from orthokeep.vision.devices import fast_arithmetic
 from orthokeep.vision.features import features_of, view_features
 from orthokeep.vision.inference import detect_in
-from orthokeep.vision.losses import Loss, detection_loss
 from orthokeep.vision.views import view_of
 
 
@@ -27,29 +26,29 @@ class Inputs:
         self.cache: dict[Path, list[Tensor]] = {}
         self.nbytes = 0
 
-    def loss(self, detector: Detector, sample: Sample) -> Loss:
+    def loss(self, detector: Adapter, sample: Sample) -> Loss:
         objects = view_of(detector, sample).objects(detector)
-        return detection_loss(detector, self._features(detector, sample), [objects])
+        return detector._terms(self._features(detector, sample), objects)
 
     @torch.no_grad()
-    def detect(self, detector: Detector, samples: Sequence[Sample]) -> list[Detections]:
+    def detect(self, detector: Adapter, samples: Sequence[Sample]) -> list[Detections]:
         found = []
         for sample in samples:
             # Running a learning backbone again at every evaluation is most of a comparison's time.
-            with nullcontext() if detector.backbone.frozen else fast_arithmetic(detector.device):
+            with nullcontext() if detector._frozen_name else fast_arithmetic(detector.device):
                 features = self._features(detector, sample)
             found.append(detect_in(detector, [maps.float() for maps in features], sample.size))
         return found
 
-    def _features(self, detector: Detector, sample: Sample) -> list[Tensor]:
+    def _features(self, detector: Adapter, sample: Sample) -> list[Tensor]:
         kept = self.cache.get(sample.image) or self._prepare(detector, sample)
-        if detector.backbone.frozen:
+        if detector._frozen_name:
             return [maps.to(detector.device) for maps in kept]
         return features_of(detector, kept)
 
-    def _prepare(self, detector: Detector, sample: Sample) -> list[Tensor]:
+    def _prepare(self, detector: Adapter, sample: Sample) -> list[Tensor]:
         view = view_of(detector, sample)
-        if detector.backbone.frozen:
+        if detector._frozen_name:
             kept = [maps.cpu() for maps in view_features(detector, [view])]
         else:
             kept = [view.pixels()]

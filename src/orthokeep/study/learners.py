@@ -15,8 +15,8 @@ from orthokeep.memory.settings import Settings, resolve
 from orthokeep.study import catalogue
 from orthokeep.study.inputs import Inputs
 from orthokeep.study.task import Task
+from orthokeep.vision.adapter import Adapter
 from orthokeep.vision.data import Sample, class_names
-from orthokeep.vision.detector import Detector
 from orthokeep.vision.devices import seeded
 from orthokeep.vision.images import open_image
 from orthokeep.vision.labels import unlabelled_classes
@@ -34,12 +34,12 @@ _BYTES_A_BOX = 10  # four 16-bit corners and a class
 
 @dataclass(frozen=True)
 class Learner:
-    current: Callable[[], Detector]
+    current: Callable[[], Adapter]
     step: Callable[[Sample], bool]  # false if the loss was not finite
     nbytes: int  # of what it keeps beside the weights
 
     @property
-    def detector(self) -> Detector:
+    def detector(self) -> Adapter:
         return self.current()
 
 
@@ -56,10 +56,10 @@ class Method:
         detector = with_classes_of(self.base.detector, self.task.stream)
         return Learner(lambda: detector, self.stepper(detector, knobs), self.nbytes)
 
-    def projection(self, detector: Detector, knobs: Knobs) -> Projection:
+    def projection(self, detector: Adapter, knobs: Knobs) -> Projection:
         return lambda gradients: gradients
 
-    def stepper(self, detector: Detector, knobs: Knobs) -> Callable[[Sample], bool]:
+    def stepper(self, detector: Adapter, knobs: Knobs) -> Callable[[Sample], bool]:
         pupil = Pupil(detector, self.projection(detector, knobs), _rates(knobs))
         return lambda sample: pupil.step(partial(self.inputs.loss, sample=sample))
 
@@ -81,7 +81,7 @@ class Projected(Method):
             return super().learner(knobs)
         stream = self.task.stream
         unlabelled = unlabelled_classes(self.base.detector.classes, class_names(stream), "auto")
-        lesson = Lesson(self.base, stream, unlabelled)
+        lesson = Lesson(self.base, stream, unlabelled if self.task.has_boxes else [])
         return Learner(lesson.detector, lesson.see, self.nbytes)
 
     def model(self, knobs: Knobs) -> Model:
@@ -90,8 +90,8 @@ class Projected(Method):
         memory = retuned(memory, damping=knobs["damping"]) if knobs else memory
         return Model(self.base.detector, memory, _rates(knobs))
 
-    def projection(self, detector: Detector, knobs: Knobs) -> Projection:
-        return fitted(self.model(knobs).memory, detector).project
+    def projection(self, detector: Adapter, knobs: Knobs) -> Projection:
+        return fitted(self.model(knobs).memory, detector.model).project
 
 
 class Unprotected(Method):
@@ -101,12 +101,13 @@ class Unprotected(Method):
 class NewOutput(Method):
     start = {"locating": 0.0, "naming": 0.01}  # noqa: RUF012
 
-    def projection(self, detector: Detector, knobs: Knobs) -> Projection:
-        return partial(only_new_rows, known=len(self.base.detector.classes))
+    def projection(self, detector: Adapter, knobs: Knobs) -> Projection:
+        return partial(only_new_rows, detector=detector, known=len(self.base.detector.classes))
 
 
-def only_new_rows(gradients: Gradients, known: int) -> Gradients:
-    kept = {name: gradients[name].clone() for name in ("classifier.weight", "classifier.bias")}
+def only_new_rows(gradients: Gradients, detector: Adapter, known: int) -> Gradients:
+    own = {parameter for layer in detector.class_layers() for parameter in layer.parameters()}
+    kept = {n: gradients[n].clone() for n, p in learning_parameters(detector).items() if p in own}
     for gradient in kept.values():
         gradient[:known] = 0
     return kept
@@ -126,11 +127,11 @@ class Ewc(Method):
         self.mean_fisher = float(torch.cat(diagonals).mean())
         self.nbytes = 2 * base.memory.nbytes  # F, and the old weights
 
-    def stepper(self, detector: Detector, knobs: Knobs) -> Callable[[Sample], bool]:
+    def stepper(self, detector: Adapter, knobs: Knobs) -> Callable[[Sample], bool]:
         descend, parameters = super().stepper(detector, knobs), learning_parameters(detector)
         anchor = {name: p.detach().clone() for name, p in parameters.items()}
         alpha = self.mean_fisher / knobs["strength"]
-        memory = fitted(retuned(self.base.memory, alpha=alpha), detector)
+        memory = fitted(retuned(self.base.memory, alpha=alpha), detector.model)
 
         def step(sample: Sample) -> bool:
             finite = descend(sample)
@@ -149,8 +150,9 @@ class Replay(Method):
     def __init__(self, base: Model, task: Task, inputs: Inputs, budget: int, folder: Path) -> None:
         super().__init__(base, task, inputs)
         self.kept: list[Sample] = []
-        size = base.detector.image_size
         for sample in random.Random(0).sample(task.old, len(task.old)):
+            size = base.header().image_size  # of a detector's longer side, a classifier's shorter
+            size = size if task.has_boxes else size * max(sample.size) // min(sample.size)
             small, jpeg = open_image(sample.image).resize(scaled(sample.size, size)), BytesIO()
             small.save(jpeg, "JPEG", quality=_JPEG_QUALITY, optimize=True)
             if (nbytes := self.nbytes + jpeg.tell() + _BYTES_A_BOX * len(sample.boxes)) > budget:
@@ -161,12 +163,12 @@ class Replay(Method):
             boxes = torch.tensor(sample.boxes).view(-1, 4) * box_scale(sample.size, size)
             self.kept.append(Sample(path, small.size, sample.names, (*map(tuple, boxes.tolist()),)))
 
-    def stepper(self, detector: Detector, knobs: Knobs) -> Callable[[Sample], bool]:
+    def stepper(self, detector: Adapter, knobs: Knobs) -> Callable[[Sample], bool]:
         descend, rng = super().stepper(detector, knobs), random.Random(0)
         return lambda sample: descend(sample) and (not self.kept or descend(rng.choice(self.kept)))
 
 
-def paper_memory(detector: Detector, old: Sequence[Sample], settings: Settings) -> Memory:
+def paper_memory(detector: Adapter, old: Sequence[Sample], settings: Settings) -> Memory:
     """A memory of the loss's own gradients."""
     with seeded(0):
         return memorise(detector, old, settings, loss_column)

@@ -13,7 +13,7 @@ from orthokeep.study import catalogue, figures
 from orthokeep.study.results import Results
 from orthokeep.study.runs import Run, shown_frames
 from orthokeep.study.task import Task
-from orthokeep.vision.detector import Detections
+from orthokeep.vision.adapter import Detections
 from orthokeep.vision.drawing import annotated
 from orthokeep.vision.images import open_image
 from orthokeep.vision.views import box_scale, scaled

@@ -9,8 +9,8 @@ from orthokeep.progress import track
 from orthokeep.study.inputs import Inputs
 from orthokeep.study.learners import Learner
 from orthokeep.study.task import Task
+from orthokeep.vision.adapter import Adapter
 from orthokeep.vision.data import class_names
-from orthokeep.vision.detector import Detector
 from orthokeep.vision.devices import seeded
 from orthokeep.vision.scoring import Scorer, Scores
 
@@ -46,7 +46,7 @@ def shown_frames(task: Task) -> list[int]:
     return showing[:: max(len(showing) // _SHOWN, 1)][:_SHOWN]
 
 
-def tested(detector: Detector, task: Task, inputs: Inputs, images: int) -> Run:
+def tested(detector: Adapter, task: Task, inputs: Inputs, images: int) -> Run:
     """A run of one point."""
     found = inputs.detect(detector, task.test)
     scores = Scorer(detector.classes, task.test, found).scores(detector.threshold)
@@ -81,7 +81,7 @@ def learn_all(learner: Learner, task: Task, label: str) -> bool:
         return all(map(learner.step, track(task.stream, label)))
 
 
-def validated(detector: Detector, task: Task, inputs: Inputs) -> Scores:
+def validated(detector: Adapter, task: Task, inputs: Inputs) -> Scores:
     found = inputs.detect(detector, task.validation)
     return Scorer(detector.classes, task.validation, found).scores(detector.threshold)
 

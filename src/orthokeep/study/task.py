@@ -6,7 +6,7 @@ from statistics import fmean
 
 from orthokeep.errors import InputError
 from orthokeep.vision.data import DataSet, Sample, class_names, hold_out
-from orthokeep.vision.teaching import choose_stream
+from orthokeep.vision.streams import choose_stream
 
 STREAM_LENGTHS = {"mixed": 300, "new": 150}
 _MOST_REPEATS = 4
@@ -20,6 +20,7 @@ class Task:
     stream: list[Sample]
     validation: list[Sample]
     test: list[Sample]
+    has_boxes: bool = True  # or else it is for a classifier
 
     def without_new(self, samples: list[Sample]) -> list[Sample]:
         return [sample for sample in samples if self.new not in sample.names]
@@ -62,7 +63,7 @@ def make_task(data: DataSet, new: str, kind: str, limit: int | None, seed: int) 
     old = [
         sample for sample in training if new not in sample.names and sample.image not in streamed
     ]
-    task = Task(new, old, stream, validation, test)
+    task = Task(new, old, stream, validation, test, data.has_boxes)
     for part, samples in (("streamed", stream), ("validation", validation), ("test", test)):
         if new not in class_names(samples):
             raise InputError(f"{data.root}: no {part} image shows {new!r}")

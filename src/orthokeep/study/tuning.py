@@ -35,7 +35,8 @@ def tuned(name: str, method: Method, journal: Journal) -> Knobs:
         return journal.once(f"trials/{key}", lambda: trial(knobs))
 
     unlearned = runs.validated(method.base.detector, method.task, method.inputs)["f1"]
-    return tune(method.start, score, unlearned)
+    start = method.start if method.task.has_boxes else method.start | {"locating": 0.0}
+    return tune(start, score, unlearned)
 
 
 def tune(start: Knobs, score: Callable[[Knobs], float], unlearned: float) -> Knobs:

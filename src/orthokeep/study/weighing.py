@@ -8,8 +8,8 @@ from typing import TypedDict
 from orthokeep.study import runs
 from orthokeep.study.inputs import Inputs
 from orthokeep.study.task import Task
+from orthokeep.vision.adapter import Adapter
 from orthokeep.vision.data import Sample
-from orthokeep.vision.detector import Detector
 from orthokeep.vision.flow import Flow, Material, mass_flow
 
 _SPREAD = 0.2  # of an object's mass, in the paper's plant
@@ -23,7 +23,7 @@ class Weight(TypedDict):
 
 
 def weigh_minutes(
-    detector: Detector, task: Task, inputs: Inputs, recording: Path, frames: Sequence[Sample]
+    detector: Adapter, task: Task, inputs: Inputs, recording: Path, frames: Sequence[Sample]
 ) -> list[dict[str, Weight]]:
     """Each material's kilograms in each minute of these consecutive frames.
 

@@ -8,9 +8,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from orthokeep.vision.adapter import Objects
 from orthokeep.vision.backbones import STRIDES
 from orthokeep.vision.data import Sample
-from orthokeep.vision.detector import Detector, Objects
+from orthokeep.vision.detector import Detector
 from orthokeep.vision.features import features_of, pixels_of, view_features
 from orthokeep.vision.views import canvas_for, view_of
 
@@ -30,7 +31,7 @@ class Batches:
 
     def __init__(self, detector: Detector, samples: Sequence[Sample], size: int, seed: int) -> None:
         self.detector, self.samples, self.size, self.seed = detector, samples, size, seed
-        self.canvas = canvas_for([sample.size for sample in samples], detector.image_size)
+        self.canvas = canvas_for([sample.size for sample in samples], detector)
         levels = zip(detector.backbone.channels, STRIDES, strict=True)
         per_pixel = (
             sum(2 * n / stride**2 for n, stride in levels) if detector.backbone.frozen else 3

@@ -4,35 +4,32 @@ Steps toward the labels of objects that it already finds add noise and little el
 old locator is right, or the labels are silent, its own outputs are the target.
 """
 
-from collections.abc import Sequence
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torchvision.ops import box_iou
 
-from orthokeep.vision.detector import Detector
-from orthokeep.vision.losses import Loss, Term, locating_term, owners_of
+from orthokeep.vision.adapter import Term
+from orthokeep.vision.locator import Cells
+from orthokeep.vision.losses import locating_term, owners_of
 
 _FOUND_IOU = 0.6
 _ABOUT_IOU = 0.4  # with an object, for a cell's box to be a claim about that object
 
 
-def correcting_loss(
-    detector: Detector, old: Detector, features: Sequence[Tensor], boxes: Tensor, complete: bool
-) -> Loss:
+def correcting_term(
+    cells: Cells, before: Cells, threshold: float, boxes: Tensor, complete: bool
+) -> Term:
     """For one image. If its `boxes` are `complete`, any other detection is false."""
     with torch.no_grad():
-        before = old.locator(features)
         objectness, overlap = before.objectness[0].sigmoid(), box_iou(before.boxes()[0], boxes)
-        found = ((overlap >= _FOUND_IOU) & (objectness[:, None] >= old.threshold)).any(0)
+        found = ((overlap >= _FOUND_IOU) & (objectness[:, None] >= threshold)).any(0)
         owners = owners_of(before, boxes)
         settled = F.pad(found, (0, 1))[owners]  # the cells of the objects that it finds
         about = overlap > _ABOUT_IOU
         trusted = settled | (about[:, found].any(1) if complete else ~about[:, ~found].any(1))
-    cells = detector.locator(features)
     positive = (owners >= 0) & ~settled
     term = locating_term(cells, positive[None], boxes[owners[positive]], objectness * trusted)
-    held = settled if complete else settled | (trusted & ~positive & (objectness >= old.threshold))
+    held = settled if complete else settled | (trusted & ~positive & (objectness >= threshold))
     moved = (cells.outputs - before.outputs)[0, held, 1:].square().sum()
-    return Loss(Term(term.total + moved, term.targets, term.outputs))
+    return Term(term.total + moved, term.targets, term.outputs)

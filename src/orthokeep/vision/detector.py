@@ -6,85 +6,23 @@ already, and naming them is one linear layer, which can be solved from class sta
 
 from collections.abc import Sequence
 from copy import deepcopy
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.ops import nms
 
+from orthokeep.vision.adapter import Detections, Loss, Objects, Solvable, Term, signed_sum
 from orthokeep.vision.backbones import STRIDES, Backbone
+from orthokeep.vision.correcting import correcting_term
+from orthokeep.vision.locator import Locator, cell_centres
+from orthokeep.vision.losses import jittered, locating_loss, weighted_outputs
 
-_WIDTH = 64
 _FAINTEST = 0.02  # objectness below which a cell proposes nothing
 _MOST_PROPOSALS = 1000
 _MOST_DETECTIONS = 300
 _SAME_OBJECT_IOU = 0.5
-_NEW_CLASS_HANDICAP = 4.0
-
-
-class Objects(NamedTuple):
-    boxes: Tensor  # (objects, 4): x0, y0, x1, y1
-    classes: Tensor  # (objects,): indices into the detector's classes
-
-
-class Detections(NamedTuple):
-    boxes: Tensor
-    classes: Tensor
-    scores: Tensor
-
-    def above(self, threshold: float) -> "Detections":
-        return Detections(*(part[self.scores >= threshold] for part in self))
-
-
-class Cells(NamedTuple):
-    """What the locator says at each cell of the feature maps, all levels in a row."""
-
-    outputs: Tensor  # (images, cells, 5): objectness logit, log distance to the box's four sides
-    centres: Tensor  # (cells, 2): x, y
-    strides: Tensor  # (cells,)
-
-    @property
-    def objectness(self) -> Tensor:
-        return self.outputs[..., 0]
-
-    def boxes(self) -> Tensor:
-        reach = 2 * self.strides[:, None] * self.outputs[..., 1:].clamp(max=5).exp()
-        return torch.cat([self.centres - reach[..., :2], self.centres + reach[..., 2:]], -1)
-
-
-def _centres(count: int, stride: int, device: torch.device) -> Tensor:
-    return (torch.arange(count, device=device) + 0.5) * stride
-
-
-class Locator(nn.Module):
-    """A feature pyramid under one anchor-free tower, which every level shares."""
-
-    def __init__(self, channels: Sequence[int]) -> None:
-        super().__init__()
-        self.laterals = nn.ModuleList(nn.Conv2d(count, _WIDTH, 1) for count in channels)
-        self.tower = nn.Sequential(
-            nn.Conv2d(_WIDTH, _WIDTH, 3, padding=1),
-            nn.ReLU(),
-            nn.Conv2d(_WIDTH, _WIDTH, 3, padding=1),
-            nn.ReLU(),
-        )
-        self.output = nn.Conv2d(_WIDTH, 5, 1)
-        self.output.bias = nn.Parameter(torch.tensor([-4.0, 0, 0, 0, 0]))  # objects are rare
-
-    def forward(self, features: Sequence[Tensor]) -> Cells:
-        outputs, centres, strides, coarser = [], [], [], None
-        for level in reversed(range(len(STRIDES))):
-            x = self.laterals[level](features[level])
-            if coarser is not None:
-                x = x + F.interpolate(coarser, scale_factor=2)
-            coarser = x
-            x = F.layer_norm(x.movedim(1, -1), [_WIDTH]).movedim(-1, 1)
-            outputs.append(self.output(self.tower(x)).flatten(2).mT.float())
-            ys, xs = (_centres(count, STRIDES[level], x.device) for count in x.shape[2:])
-            centres.append(torch.cartesian_prod(ys, xs).flip(1))
-            strides.append(torch.full_like(centres[-1][:, 0], STRIDES[level]))
-        return Cells(torch.cat(outputs, 1), torch.cat(centres), torch.cat(strides))
+_LEAST_CELLS = 2
 
 
 def _pool(level: Tensor, stride: int, boxes: Tensor) -> Tensor:
@@ -93,7 +31,7 @@ def _pool(level: Tensor, stride: int, boxes: Tensor) -> Tensor:
     spreads = ((boxes[:, 2:] - boxes[:, :2]) / 4).clamp(min=stride / 3)
 
     def weights(axis: int, count: int) -> Tensor:
-        offsets = _centres(count, stride, boxes.device) - middles[:, axis, None]
+        offsets = cell_centres(count, stride, boxes.device) - middles[:, axis, None]
         bell = (-0.5 * (offsets / spreads[:, axis, None]) ** 2).softmax(1)
         return F.threshold(bell, 1e-8, 0)  # its tails are subnormal, and slow on some CPUs
 
@@ -110,7 +48,13 @@ def pooled(features: Sequence[Tensor], boxes: Sequence[Tensor]) -> Tensor:
     return torch.cat(levels, 1)
 
 
-class Detector(nn.Module):
+class Detector(nn.Module, Solvable):
+    """It is its own adapter."""
+
+    _stride = STRIDES[-1]
+    _mirrors = (0, 1)  # which suits a camera that looks down
+    _stepped_views = 1
+
     def __init__(self, backbone: Backbone, classes: Sequence[str], image_size: int) -> None:
         super().__init__()
         self.classes = list(classes)
@@ -123,8 +67,17 @@ class Detector(nn.Module):
         self.eval()  # only the training loop uses batch statistics
 
     @property
-    def device(self) -> torch.device:
-        return self.classifier.weight.device
+    def model(self) -> nn.Module:  # type: ignore[override]
+        return self
+
+    def class_layers(self) -> list[nn.Linear]:
+        return [self.classifier]
+
+    def learning(self) -> list[nn.Module]:
+        return [self.locator, self.classifier] if self.backbone.frozen else [self]
+
+    def prepare(self, images: Tensor) -> list[Tensor]:
+        return self.backbone(images)
 
     def copy(self) -> "Detector":
         """A detector that can learn by itself. A frozen backbone is shared."""
@@ -134,27 +87,61 @@ class Detector(nn.Module):
         """Class logits for the boxes of every image, in one (boxes, classes) tensor."""
         return self.classifier(pooled(features, boxes)).float()
 
-    @torch.no_grad()
-    def detect(self, features: Sequence[Tensor]) -> Detections:
-        """Everything in one image that might be an object, the surest first."""
+    def loss(
+        self, inputs: Sequence[Tensor], boxes: Tensor, classes: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        locating, naming = (t.mean() for t in self._terms(inputs, Objects(boxes, classes)) if t)
+        return locating, naming
+
+    def batch_loss(
+        self, features: Sequence[Tensor], truth: Sequence[Objects], smoothing: float = 0.0
+    ) -> Loss:
         cells = self.locator(features)
+        logits = self.classify(features, [jittered(objects.boxes) for objects in truth])
+        classes = torch.cat([objects.classes for objects in truth])
+        naming = F.cross_entropy(logits, classes, reduction="sum", label_smoothing=smoothing)
+        return Loss(locating_loss(cells, truth), Term(naming, len(classes), logits))
+
+    @torch.no_grad()
+    def detect(self, inputs: Sequence[Tensor]) -> Detections:
+        """Everything in one image that might be an object, the surest first."""
+        cells = self.locator(inputs)
         objectness, chosen = cells.objectness[0].sigmoid().sort(descending=True)
         count = min(int((objectness > _FAINTEST).sum()), _MOST_PROPOSALS)
         boxes, objectness = cells.boxes()[0, chosen[:count]], objectness[:count]
         kept = nms(boxes, objectness, _SAME_OBJECT_IOU)[:_MOST_DETECTIONS]
-        probability, classes = self.classify(features, [boxes[kept]]).softmax(1).max(1)
+        probability, classes = self.classify(inputs, [boxes[kept]]).softmax(1).max(1)
         # The root keeps a new class's share of the probability from pushing objects below the
         # threshold, which was chosen before that class existed.
         scores, order = (objectness[kept] * probability.sqrt()).sort(descending=True)
         return Detections(boxes[kept][order], classes[order], scores)
 
-    @torch.no_grad()
-    def add_classes(self, names: Sequence[str]) -> None:
-        """Give each an output that starts below the average class, and so wins nowhere."""
-        layer = self.classifier
-        weight = layer.weight.mean(0).expand(len(names), -1)
-        bias = (layer.bias.mean() - _NEW_CLASS_HANDICAP).expand(len(names))
-        layer.weight = nn.Parameter(torch.cat([layer.weight, weight]))
-        layer.bias = nn.Parameter(torch.cat([layer.bias, bias]))
-        self.classes += names
-        layer.out_features = len(self.classes)
+    @property
+    def _frozen_name(self) -> str | None:
+        return self.backbone.name if self.backbone.frozen else None
+
+    def _longer_side(self, size: tuple[int, int]) -> int:
+        return self.image_size
+
+    def _terms(self, inputs: Sequence[Tensor], objects: Objects) -> Loss:
+        return self.batch_loss(inputs, [objects])
+
+    def _probe(self, inputs: Sequence[Tensor], objects: Objects) -> Tensor:
+        located = weighted_outputs(self.locator(inputs), objects.boxes)
+        logits = self.classify(inputs, [jittered(objects.boxes)])
+        return signed_sum(torch.cat([located, logits.flatten()]))
+
+    def _described(self, inputs: Sequence[Tensor], boxes: Sequence[Tensor]) -> Tensor:
+        return pooled(inputs, [*map(jittered, boxes)])
+
+    def _useful_features(self, across: float) -> int:
+        """Small objects are named without the coarsest level, which shows their neighbours."""
+        channels = self.backbone.channels
+        return sum(channels if across >= _LEAST_CELLS * STRIDES[-1] else channels[:-1])
+
+    def _correction(
+        self, inputs: Sequence[Tensor], old: "Detector", boxes: Tensor, complete: bool
+    ) -> Loss:
+        with torch.no_grad():
+            before = old.locator(inputs)
+        return Loss(correcting_term(self.locator(inputs), before, old.threshold, boxes, complete))

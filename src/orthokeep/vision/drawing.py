@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib import font_manager
 from PIL import Image, ImageFont
 
-from orthokeep.vision.detector import Detections
+from orthokeep.vision.adapter import Detections
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "OpenCV")  # supervision draws just as well without it

@@ -7,13 +7,15 @@ from contextvars import ContextVar
 from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from orthokeep.files import replacing
-from orthokeep.vision.detector import Detector
+from orthokeep.vision.adapter import Adapter
+from orthokeep.vision.data import Sample
 from orthokeep.vision.views import View
 
 _shelf: ContextVar[Path | None] = ContextVar("shelf", default=None)
@@ -29,8 +31,8 @@ def shelved(folder: Path) -> Iterator[None]:
         _shelf.reset(token)
 
 
-def features_of(detector: Detector, pixels: Sequence[Tensor]) -> list[Tensor]:
-    return detector.backbone(torch.stack(list(pixels)).to(detector.device) / 255)
+def features_of(detector: Adapter, pixels: Sequence[Tensor]) -> Any:
+    return detector.prepare(torch.stack(list(pixels)).to(detector.device) / 255)
 
 
 def pixels_of(views: Sequence[View]) -> list[Tensor]:
@@ -40,10 +42,10 @@ def pixels_of(views: Sequence[View]) -> list[Tensor]:
         return list(pool.map(View.pixels, views))
 
 
-def view_features(detector: Detector, views: Sequence[View]) -> list[Tensor]:
-    """A batch of feature maps for each level. The views must share their canvas."""
+def view_features(detector: Adapter, views: Sequence[View]) -> Any:
+    """What the model's `prepare` makes of them. The views must share their canvas."""
     folder = _shelf.get()
-    if folder is None or not detector.backbone.frozen:
+    if folder is None or not detector._frozen_name:
         return features_of(detector, pixels_of(views))
     kept = [_from_shelf(detector, view, folder) for view in views]
     return [
@@ -52,9 +54,10 @@ def view_features(detector: Detector, views: Sequence[View]) -> list[Tensor]:
     ]
 
 
-def _from_shelf(detector: Detector, view: View, folder: Path) -> list[Tensor]:
-    unlabelled = replace(view, sample=replace(view.sample, names=(), boxes=(), skipped=0))
-    key = repr((detector.backbone.name, unlabelled, view.sample.image.stat().st_size))
+def _from_shelf(detector: Adapter, view: View, folder: Path) -> list[Tensor]:
+    image = view.sample.image.resolve()
+    unlabelled = replace(view, sample=Sample(image, view.sample.size, (), ()))
+    key = repr((detector._frozen_name, unlabelled, image.stat().st_size))
     path = folder / f"{sha256(key.encode()).hexdigest()[:32]}.safetensors"
     if not path.exists():
         levels = enumerate(features_of(detector, [view.pixels()]))

@@ -12,9 +12,10 @@ from orthokeep.memory.memory import statistics_in
 from orthokeep.memory.movement import likely_loss, movement
 from orthokeep.progress import track
 from orthokeep.vision import defaults
-from orthokeep.vision.data import DataSet, Sample, class_names
-from orthokeep.vision.detector import Detector
+from orthokeep.vision.adapter import Adapter, Solvable
+from orthokeep.vision.data import Sample, class_names
 from orthokeep.vision.inference import detect_sample
+from orthokeep.vision.kinds import data_for
 from orthokeep.vision.labels import without_objects
 from orthokeep.vision.model import Model
 from orthokeep.vision.scoring import Scorer
@@ -33,12 +34,15 @@ class Check(TypedDict):
     after: float
 
 
-def estimate(old: Model, new: Detector) -> Estimate:
+def estimate(old: Model, new: Adapter) -> Estimate:
     statistics, before = statistics_in(old.memory), learning_parameters(old.detector)
     forgetting = None
     if statistics and not old.rates:
-        del before["classifier.weight"]
-        forgetting = likely_loss(statistics, old.detector.classifier, new.classifier)
+        assert isinstance(old.detector, Solvable)
+        assert isinstance(new, Solvable)
+        solved = old.detector._naming_layer
+        before = {name: p for name, p in before.items() if p is not solved.weight}
+        forgetting = likely_loss(statistics, solved, new._naming_layer)
     moved = movement(old.memory, before, learning_parameters(new))
     return {"moved": moved, "forgetting": forgetting}
 
@@ -56,28 +60,24 @@ def allowed_forgetting(check: StrPath | None, most: float | None) -> float:
 class Checker:
     """Scores the old detector at once, so that a bad data set is refused before any learning."""
 
-    def __init__(self, data: StrPath, old: Detector, allowed: float) -> None:
+    def __init__(self, data: StrPath, old: Adapter, allowed: float) -> None:
         self.data, self.classes, self.allowed = data, old.classes, allowed
-        self.samples = DataSet(data).testing()
+        self.samples = data_for(old, data).testing()
         if set(old.classes).isdisjoint(class_names(self.samples)):
             raise InputError(f"{data}: shows none of the model's classes, {listing(old.classes)}")
         self.before = _old_class_f1(old, self.samples, self.classes)
 
-    def passed(self, new: Detector) -> Check:
+    def passed(self, new: Adapter) -> Check:
         after = _old_class_f1(new, self.samples, self.classes)
-        refuse_forgetting(self.data, self.before, after, self.allowed)
+        if self.before - after > self.allowed:
+            raise ForgettingError(
+                f"{self.data}: the old classes' F1 would fall from {self.before:.3f} to "
+                f"{after:.3f}, which is more than {self.allowed:g}; nothing was written"
+            )
         return {"before": self.before, "after": after}
 
 
-def refuse_forgetting(data: object, before: float, after: float, allowed: float) -> None:
-    if before - after > allowed:
-        raise ForgettingError(
-            f"{data}: the old classes' F1 would fall from {before:.3f} to {after:.3f}, which is "
-            f"more than {allowed:g}; nothing was written"
-        )
-
-
-def _old_class_f1(detector: Detector, samples: Sequence[Sample], old: Sequence[str]) -> float:
+def _old_class_f1(detector: Adapter, samples: Sequence[Sample], old: Sequence[str]) -> float:
     """Detections of other classes' objects are left out.
 
     A model stops mistaking those once it has learned them, and that gain would hide a loss.

@@ -1,46 +1,48 @@
 """Running a detector on image files."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from PIL import Image
-from torch import Tensor
 from torchvision.ops import box_area, clip_boxes_to_image
 
 from orthokeep.progress import track
+from orthokeep.vision.adapter import Adapter, Detections
 from orthokeep.vision.data import Sample
-from orthokeep.vision.detector import Detections, Detector
 from orthokeep.vision.features import features_of, view_features
 from orthokeep.vision.scoring import Scorer, Scores
 from orthokeep.vision.views import Size, box_scale, plain_pixels, view_of
 
 
 @torch.no_grad()
-def image_features(detector: Detector, image: Image.Image) -> list[Tensor]:
-    return features_of(detector, [plain_pixels(image, detector.image_size)])
+def image_features(detector: Adapter, image: Image.Image) -> Any:
+    return features_of(detector, [plain_pixels(image, detector)])
 
 
-def detect_in(detector: Detector, features: Sequence[Tensor], size: Size) -> Detections:
+@torch.no_grad()
+def detect_in(detector: Adapter, features: Any, size: Size) -> Detections:
     """Detections before the threshold, in the pixels of the original image of that `size`."""
     boxes, classes, scores = (part.cpu() for part in detector.detect(features))
-    boxes = clip_boxes_to_image(boxes / box_scale(size, detector.image_size), size[::-1])
-    shown = box_area(boxes) > 0
+    boxes = clip_boxes_to_image(boxes / box_scale(size, detector._longer_side(size)), size[::-1])
+    order = scores.argsort(descending=True, stable=True)
+    shown = order[box_area(boxes)[order] > 0]
     return Detections(boxes[shown], classes[shown], scores[shown])
 
 
-def detect(detector: Detector, image: Image.Image) -> Detections:
+def detect(detector: Adapter, image: Image.Image) -> Detections:
     return detect_in(detector, image_features(detector, image), image.size)
 
 
 @torch.no_grad()
-def detect_sample(detector: Detector, sample: Sample) -> Detections:
+def detect_sample(detector: Adapter, sample: Sample) -> Detections:
     return detect_in(detector, view_features(detector, [view_of(detector, sample)]), sample.size)
 
 
-def scorer_for(detector: Detector, samples: Sequence[Sample]) -> Scorer:
+def scorer_for(detector: Adapter, samples: Sequence[Sample]) -> Scorer:
     found = [detect_sample(detector, sample) for sample in track(samples, "Detecting")]
     return Scorer(detector.classes, samples, found)
 
 
-def score(detector: Detector, samples: Sequence[Sample]) -> Scores:
+def score(detector: Adapter, samples: Sequence[Sample]) -> Scores:
     return scorer_for(detector, samples).scores(detector.threshold)

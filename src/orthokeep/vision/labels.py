@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torchvision.ops import box_area
+from torchvision.ops import box_area, nms
 
 from orthokeep.errors import InputError
+from orthokeep.vision.adapter import Detections
 from orthokeep.vision.data import Sample
-from orthokeep.vision.detector import Detections
 
 _SAME_IOU = 0.4
+_TWICE_IOU = 0.7
 _PART_OF = 0.8  # of its own area inside a labelled box
 
 
@@ -36,8 +37,9 @@ def filled(
     sample: Sample, found: Detections, classes: Sequence[str], unlabelled: Collection[str]
 ) -> Sample:
     """With the detections of `unlabelled` classes added, except those of a labelled object."""
-    boxes, indices, _ = without_objects(found, torch.tensor(sample.boxes).view(-1, 4))
-    added = [row for row, index in enumerate(indices) if classes[index] in unlabelled]
+    boxes, indices, scores = without_objects(found, torch.tensor(sample.boxes).view(-1, 4))
+    best = nms(boxes, scores, _TWICE_IOU).tolist()  # some models give one object several names
+    added = [row for row in best if classes[int(indices[row])] in unlabelled]
     return replace(
         sample,
         names=sample.names + tuple(classes[index] for index in indices[added]),

@@ -1,18 +1,15 @@
-"""What the detector is trained on, and what its memory is asked to keep still."""
+"""What the locator is trained on, and what its memory is asked to keep still."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torchvision.ops import box_area, generalized_box_iou_loss
 
+from orthokeep.vision.adapter import Objects, Term
 from orthokeep.vision.backbones import STRIDES
-from orthokeep.vision.data import Sample
-from orthokeep.vision.detector import Cells, Detector, Objects
-from orthokeep.vision.features import view_features
-from orthokeep.vision.views import view_of
+from orthokeep.vision.locator import Cells
 
 # An object belongs to the levels on which it is this many cells across. The ranges of
 # neighbouring levels overlap, so that no object depends on a sharp guess of its size.
@@ -22,54 +19,13 @@ _BOX_WEIGHT = 2.0
 _JITTER = 0.1
 
 
-class Term(NamedTuple):
-    """One part of the loss."""
-
-    total: Tensor
-    targets: int  # how many it sums over
-    outputs: Tensor  # of the network, from which it was computed
-
-    def mean(self) -> Tensor:
-        return self.total / max(self.targets, 1)
-
-
-class Loss(NamedTuple):
-    locating: Term
-    naming: Term | None = None  # None where the classifier is solved
-
-    def mean(self) -> Tensor:
-        return self.locating.mean() + (self.naming.mean() if self.naming else 0)
-
-
-def detection_loss(
-    detector: Detector, features: Sequence[Tensor], truth: Sequence[Objects], smoothing: float = 0.0
-) -> Loss:
-    cells = detector.locator(features)
-    logits = detector.classify(features, [jittered(objects.boxes) for objects in truth])
-    classes = torch.cat([objects.classes for objects in truth])
-    naming = F.cross_entropy(logits, classes, reduction="sum", label_smoothing=smoothing)
-    return Loss(_locating_loss(cells, truth), Term(naming, len(classes), logits))
-
-
-def image_loss(detector: Detector, sample: Sample) -> Loss:
-    view = view_of(detector, sample)
-    return detection_loss(detector, view_features(detector, [view]), [view.objects(detector)])
-
-
-def output_probe(detector: Detector, features: Sequence[Tensor], objects: Objects) -> Tensor:
-    """For one image, a random signed sum of the outputs that matter.
-
-    Its gradient is a Gauss-Newton column. Unlike the loss's gradient, it does not vanish on the
-    images that the detector gets right, which are the ones to keep.
-    """
-    cells = detector.locator(features)
+def weighted_outputs(cells: Cells, boxes: Tensor) -> Tensor:
+    """One image's outputs, each times the root of the loss's curvature in it."""
     with torch.no_grad():
         p = cells.objectness[0].sigmoid()
-        positive = (owners_of(cells, objects.boxes) >= 0).float()
+        positive = (owners_of(cells, boxes) >= 0).float()
         curvature = torch.stack([p * (1 - p), *[positive / 4] * 4], 1)
-    logits = detector.classify(features, [jittered(objects.boxes)])
-    outputs = torch.cat([(cells.outputs[0] * curvature.sqrt()).flatten(), logits.flatten()])
-    return (outputs * torch.randn_like(outputs).sign()).sum()[None]
+    return (cells.outputs[0] * curvature.sqrt()).flatten()
 
 
 def jittered(boxes: Tensor) -> Tensor:
@@ -95,7 +51,7 @@ def owners_of(cells: Cells, boxes: Tensor) -> Tensor:
     return owners.where(nearest <= _RADIUS_IN_CELLS, -1)
 
 
-def _locating_loss(cells: Cells, truth: Sequence[Objects]) -> Term:
+def locating_loss(cells: Cells, truth: Sequence[Objects]) -> Term:
     owners = torch.stack([owners_of(cells, objects.boxes) for objects in truth])
     wanted = [objects.boxes[own[own >= 0]] for objects, own in zip(truth, owners, strict=True)]
     return locating_term(cells, owners >= 0, torch.cat(wanted))

@@ -12,37 +12,44 @@ from orthokeep.memory.settings import Settings, resolve
 from orthokeep.memory.statistics import Statistics
 from orthokeep.progress import track
 from orthokeep.remembering import remember_beside
+from orthokeep.vision.adapter import Adapter, Loss, Solvable
 from orthokeep.vision.data import Sample
-from orthokeep.vision.detector import Detector
 from orthokeep.vision.devices import fast_arithmetic
 from orthokeep.vision.features import view_features
-from orthokeep.vision.losses import image_loss, output_probe
 from orthokeep.vision.views import view_of
 
 # For one image, the value whose gradient is that image's column of A.
-Column = Callable[[Detector, Sample], Tensor]
+Column = Callable[[Adapter, Sample], Tensor]
 
 SAMPLES_IF_KEPT = 256  # for the methods whose size grows with the samples
-_SAMPLES = 2000
+MOST_SAMPLES = 2000
 _ALWAYS_ENOUGH = 100_000  # bytes, for the other methods, which can shrink to little but a header
 
 
-def output_column(detector: Detector, sample: Sample) -> Tensor:
+def output_column(detector: Adapter, sample: Sample) -> Tensor:
     view = view_of(detector, sample)
+    if not isinstance(detector, Solvable):
+        return detector._probe(view_features(detector, [view]), view.objects(detector))
     with fast_arithmetic(detector.device):
         features = view_features(detector, [view])
-    features = [maps.float() for maps in features]
-    return output_probe(detector, features, view.objects(detector))
+    return detector._probe([maps.float() for maps in features], view.objects(detector))
 
 
-def loss_column(detector: Detector, sample: Sample) -> Tensor:
+def image_loss(detector: Adapter, sample: Sample) -> Loss:
+    view = view_of(detector, sample)
+    return detector._terms(view_features(detector, [view]), view.objects(detector))
+
+
+def loss_column(detector: Adapter, sample: Sample) -> Tensor:
     """The paper's choice."""
     return image_loss(detector, sample).mean()[None]
 
 
 def memory_settings(method: str, budget: int | str | None) -> Settings:
     keeps_samples = method_named(resolve(method).method).keeps_samples
-    return resolve(method, budget=budget, samples=SAMPLES_IF_KEPT if keeps_samples else _SAMPLES)
+    return resolve(
+        method, budget=budget, samples=SAMPLES_IF_KEPT if keeps_samples else MOST_SAMPLES
+    )
 
 
 def spread(samples: Sequence[Sample], most: int | None) -> list[Sample]:
@@ -52,18 +59,29 @@ def spread(samples: Sequence[Sample], most: int | None) -> list[Sample]:
 
 
 def memorise(
-    detector: Detector,
+    detector: Adapter,
     samples: Sequence[Sample],
     settings: Settings,
     column: Column = output_column,
     previous: Memory | None = None,
     statistics: Statistics | None = None,
+    *,
+    named: bool = False,
 ) -> Memory:
+    """`named` is for a memory that has no model file around it to name the classes."""
     chosen = track(spread(samples, settings.samples), "Remembering")
-    return remember_beside(statistics, settings, detector, chosen, column, previous)
+    return remember_beside(
+        statistics,
+        settings,
+        detector.model,
+        chosen,
+        lambda _, sample: column(detector, sample),
+        previous,
+        detector.classes if named else (),
+    )
 
 
-def check_budget(detector: Detector, samples: Sequence[Sample], settings: Settings) -> None:
+def check_budget(detector: Adapter, samples: Sequence[Sample], settings: Settings) -> None:
     """Refuse, before training, a budget that the memory could not meet afterwards."""
     if not settings.budget:
         return

@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torchvision.ops import box_iou
 
+from orthokeep.vision.adapter import Detections
 from orthokeep.vision.data import Sample, class_names
-from orthokeep.vision.detector import Detections
 
 _IOU = 0.5
 _MAP_DETECTIONS = 100  # for each image and class, as COCO counts them

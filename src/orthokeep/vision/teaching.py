@@ -1,27 +1,32 @@
 """The commands that write a model file: `train`, `remember` and `learn`."""
 
-import random
-import warnings
 from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import TypedDict
+from typing import TypedDict, overload
+
+from torch import nn
 
 from orthokeep.errors import InputError, listing
 from orthokeep.files import StrPath, check_writable
-from orthokeep.memory.memory import header_of
+from orthokeep.memory.memory import Memory, header_of, load
+from orthokeep.memory.settings import resolve
 from orthokeep.vision import defaults
-from orthokeep.vision.data import DataSet, Sample, class_names
+from orthokeep.vision.adapter import Adapter
+from orthokeep.vision.adding import memory_of
+from orthokeep.vision.classifier import Classifier, Transform
+from orthokeep.vision.data import DataSet, class_names
 from orthokeep.vision.devices import choose_device, seeded
 from orthokeep.vision.guard import Check, Checker, Estimate, allowed_forgetting, estimate
 from orthokeep.vision.images import open_image
-from orthokeep.vision.labels import unlabelled_classes
 from orthokeep.vision.learning import taught
 from orthokeep.vision.memorising import check_budget, memorise, memory_settings, spread
-from orthokeep.vision.model import Model
-from orthokeep.vision.naming import statistics_of
+from orthokeep.vision.model import Model, load_detector
+from orthokeep.vision.naming import remembered
+from orthokeep.vision.old_scene import old_scene
 from orthokeep.vision.scoring import Scores
-from orthokeep.vision.training import choose_threshold, fit, new_detector
+from orthokeep.vision.streams import Stream
+from orthokeep.vision.training import choose_threshold, fit, new_model
 
 
 class Written(TypedDict):
@@ -34,6 +39,10 @@ class Written(TypedDict):
 class Trained(Written):
     threshold: float
     validation: Scores
+
+
+class Remembered(Written):
+    self_labelled: bool  # the images had no labels, and the model's predictions served
 
 
 class Learned(Written):
@@ -56,7 +65,9 @@ def train(
     seed: int = 0,
     device: str | None = None,
 ) -> Trained:
-    """Train a detector on the training split of `data`, and write it with its memory to `out`.
+    """Train on the training split of `data`, and write the model with its memory to `out`.
+
+    Boxes make a detector, and a folder for each class makes a classifier.
 
     Args:
         exclude: Leave out the images that show any of these classes.
@@ -66,11 +77,12 @@ def train(
     check_writable(Path(out))
     settings, place = memory_settings(method, budget), choose_device(device)
     exclude = [exclude] if isinstance(exclude, str) else exclude
-    training, validation = DataSet(data).training_and_validation(exclude)
+    dataset = DataSet(data)
+    training, validation = dataset.training_and_validation(exclude)
     for sample in validation:
         open_image(sample.image)  # a broken one should not wait until the training is over
     with seeded(seed):
-        detector = new_detector(training, backbone, image_size).to(place)
+        detector = new_model(training, backbone, image_size, place, boxes=dataset.has_boxes)
         check_budget(detector, training, settings)
         statistics = fit(detector, training, seed)
         scores = choose_threshold(detector, validation)
@@ -79,6 +91,7 @@ def train(
     return {**written, "threshold": detector.threshold, "validation": scores}
 
 
+@overload
 def remember(
     model: StrPath,
     data: StrPath,
@@ -88,35 +101,77 @@ def remember(
     budget: int | str | None = None,
     seed: int = 0,
     device: str | None = None,
-) -> Written:
-    """Make a model's memory again from the training split of `data`. The weights stay the same.
+) -> Remembered: ...
 
-    Without `method`, the model's own method and budget are the defaults.
+
+@overload
+def remember(
+    model: nn.Module | Adapter,
+    data: StrPath,
+    *,
+    classes: Sequence[str] | None = None,
+    transform: Transform | None = None,
+    previous: Memory | None = None,
+    method: str | None = None,
+    budget: int | str | None = None,
+    seed: int = 0,
+) -> Memory: ...
+
+
+def remember(
+    model: StrPath | nn.Module | Adapter,
+    data: StrPath,
+    out: StrPath | None = None,
+    *,
+    classes: Sequence[str] | None = None,
+    transform: Transform | None = None,
+    previous: Memory | None = None,
+    method: str | None = None,
+    budget: int | str | None = None,
+    seed: int = 0,
+    device: str | None = None,
+) -> Remembered | Memory:
+    """Make a model's memory from the training split of `data`. The weights stay the same.
+
+    If the images have no labels, the model's own predictions serve. A model file is written to
+    `out` with its new memory, whose method and budget are by default the old one's. For a model in
+    Python the memory is returned, for `add_classes`.
+
+    Args:
+        classes: A name for each of the model's outputs, in order.
+        transform: A classifier's own way from a PIL image to its input.
+        previous: The memory that `add_classes` was given, to bring it up to date with `data`.
     """
+    if isinstance(model, nn.Module | Adapter):
+        if out is not None or device is not None:
+            raise InputError("out and device are for a model file; call save on the memory")
+        settings = memory_settings(method or "auto", budget)
+        if previous:
+            settings = resolve(method or "auto", header_of(previous).settings, budget=budget)
+        with seeded(seed):
+            return memory_of(model, data, settings, classes, transform, previous)
+    if out is None or classes or transform or previous:
+        raise InputError("a model file needs out, and takes no classes, transform or previous")
     check_writable(Path(out))
-    old = Model.load(model, choose_device(device))
-    if method is None:
-        method, budget = old.memory.method, budget or header_of(old.memory).settings.budget
-    settings, known = memory_settings(method, budget), set(old.detector.classes)
-    everything = DataSet(data).training()
-    samples = [sample for sample in everything if known.issuperset(sample.names)]
-    if absent := known.difference(class_names(samples)):
+    detector = load_detector(model, choose_device(device))
+    if method is None and Path(model).is_file():
+        own = header_of(load(model)).settings
+        method, budget = own.method, budget or own.budget
+    settings = memory_settings(method or "auto", budget)
+    samples, self_labelled = old_scene(detector, data)
+    absent = set(detector.classes).difference(class_names(samples))
+    if absent and not self_labelled and not isinstance(detector, Classifier):
         raise InputError(
             f"{data}: no usable image shows {listing(sorted(absent))}, which the new memory would "
             "leave unprotected"
         )
-    if len(samples) < len(everything):
-        unknown = listing(name for name in class_names(everything) if name not in known)
-        warnings.warn(
-            f"{data}: skipped images with classes that the model lacks ({unknown}): "
-            f"{len(everything) - len(samples)}",
-            stacklevel=2,
-        )
     with seeded(seed):
-        solved = old.detector.backbone.frozen and settings.method == "input"
-        statistics = statistics_of(old.detector, samples) if solved else None
-        memory = memorise(old.detector, samples, settings, statistics=statistics)
-    return _write(Model(old.detector, memory), out, len(spread(samples, settings.samples)))
+        statistics = None
+        if detector._frozen_name and settings.method == "input":
+            statistics = remembered(detector, samples, self_labelled=self_labelled)
+        memory = memorise(detector, samples, settings, statistics=statistics)
+    written = _write(Model(detector, memory), out, len(spread(samples, settings.samples)))
+    return {**written, "self_labelled": self_labelled}
 
 
 def learn(
@@ -148,42 +203,26 @@ def learn(
     check_writable(Path(out))
     allowed = allowed_forgetting(check, max_forgetting)
     old = Model.load(model, choose_device(device))
-    dataset = DataSet(data)
-    samples = dataset.training()
-    if containing is not None:
-        dataset.require([containing], samples)
-    stream = choose_stream(samples, containing, limit, seed)
-    new = [name for name in class_names(stream) if name not in old.detector.classes]
-    spellings = {name.casefold(): name for name in old.detector.classes}
-    for name in new:
-        if known := spellings.get(name.casefold()):
-            raise InputError(f"{data}: has the class {name!r} and the model {known!r}; rename it")
-    unlabelled = unlabelled_classes(old.detector.classes, class_names(stream), labels)
+    stream = Stream.read(
+        old.detector, data, containing=containing, limit=limit, labels=labels, seed=seed
+    )
     checker = None if check is None else Checker(check, old.detector, allowed)
     with seeded(seed):
-        lesson = taught(old, stream, unlabelled)
+        lesson = taught(old, stream.samples, stream.unlabelled)
         detector = lesson.detector()
         checked = checker.passed(detector) if checker else None
-        written = _write(lesson.model(), out, len(stream))
-    objects, seen = (Counter(n for s in part for n in s.names) for part in (stream, lesson.seen))
+        written = _write(lesson.model(), out, len(stream.samples))
+    objects, seen = (
+        Counter(n for s in part for n in s.names) for part in (stream.samples, lesson.seen)
+    )
     return {
         **written,
-        "new_classes": new,
+        "new_classes": stream.new,
         "objects": dict(sorted(objects.items())),
-        "filled": {name: seen[name] - objects[name] for name in unlabelled},
+        "filled": {name: seen[name] - objects[name] for name in stream.unlabelled},
         "estimate": estimate(old, detector),
         "check": checked,
     }
-
-
-def choose_stream(
-    samples: Sequence[Sample], containing: str | None, limit: int | None, seed: int
-) -> list[Sample]:
-    if limit is not None and limit < 1:
-        raise InputError(f"the limit must be at least 1, not {limit}")
-    stream = [sample for sample in samples if containing is None or containing in sample.names]
-    random.Random(seed).shuffle(stream)
-    return stream[:limit]
 
 
 def _write(model: Model, out: StrPath, images: int) -> Written:

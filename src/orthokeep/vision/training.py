@@ -11,13 +11,14 @@ from orthokeep.errors import InputError
 from orthokeep.memory.statistics import Statistics
 from orthokeep.progress import track
 from orthokeep.vision import naming
+from orthokeep.vision.adapter import Adapter, Solvable
 from orthokeep.vision.backbones import STRIDES, make_backbone
 from orthokeep.vision.batches import Batches
+from orthokeep.vision.classifier import Classifier, timm_classifier
 from orthokeep.vision.data import Sample, class_names
 from orthokeep.vision.detector import Detector
 from orthokeep.vision.devices import fast_arithmetic
 from orthokeep.vision.inference import scorer_for
-from orthokeep.vision.losses import detection_loss
 from orthokeep.vision.muon import Muon
 from orthokeep.vision.scoring import Scores
 from orthokeep.vision.steps import learning_parameters
@@ -47,10 +48,28 @@ def fitting_image_size(samples: Sequence[Sample]) -> int:
 
 
 def new_detector(samples: Sequence[Sample], backbone: str, image_size: int | None) -> Detector:
-    if image_size is not None and image_size < STRIDES[-1]:
-        raise InputError(f"the image size must be at least {STRIDES[-1]}, not {image_size}")
     size = image_size or fitting_image_size(samples)
     return Detector(make_backbone(backbone, download=True), class_names(samples), size)
+
+
+def new_model(
+    samples: Sequence[Sample],
+    backbone: str,
+    image_size: int | None,
+    device: torch.device,
+    *,
+    boxes: bool,
+) -> Solvable:
+    """A detector, or for images without `boxes` a classifier."""
+    if image_size is not None and image_size < STRIDES[-1]:
+        raise InputError(f"the image size must be at least {STRIDES[-1]}, not {image_size}")
+    if boxes:
+        return new_detector(samples, backbone, image_size).to(device)
+    if len(classes := class_names(samples)) < 2:
+        raise InputError(f"{samples[0].image.parent}: a classifier needs two class folders or more")
+    classifier = timm_classifier(backbone, classes, download=True, image_size=image_size)
+    classifier.model.to(device)
+    return classifier
 
 
 def steps_for(images: int) -> int:
@@ -59,12 +78,16 @@ def steps_for(images: int) -> int:
 
 
 def fit(
-    detector: Detector, samples: Sequence[Sample], seed: int, steps: int | None = None
+    detector: Solvable, samples: Sequence[Sample], seed: int, steps: int | None = None
 ) -> Statistics | None:
     """Train. On a frozen backbone the classifier is then solved, which names objects better.
 
     Returns the statistics that it was solved from.
     """
+    if not isinstance(detector, Detector):  # then that layer is all that learns
+        tally = naming.tally_of(detector, samples)
+        tally.solve_into(detector._naming_layer, detector._damping)
+        return tally.statistics()
     batches = Batches(detector, samples, BATCH_SIZE, seed)
     for _ in training_steps(detector, batches, steps or steps_for(len(samples))):
         pass
@@ -74,7 +97,7 @@ def fit(
 def solve_classifier(detector: Detector, batches: Batches) -> Statistics:
     tally = naming.empty_tally(detector, batches.samples)
     for features, truth in batches.each_once():
-        naming.count(tally, features, truth, batches.views)
+        naming.count(detector, tally, features, truth, batches.views)
     tally.solve_into(detector.classifier)
     return tally.statistics()
 
@@ -87,7 +110,7 @@ def training_steps(detector: Detector, source: Batches, steps: int) -> Iterator[
     for step in track(range(1, steps + 1), "Training"):
         detector.train()
         with fast_arithmetic(detector.device):
-            loss = detection_loss(detector, *next(batches), smoothing).mean()
+            loss = detector.batch_loss(*next(batches), smoothing).mean()
         if not loss.isfinite():
             raise InputError(f"the loss is not finite at training step {step}")
         loss.backward()
@@ -111,8 +134,9 @@ def _optimizers(detector: Detector) -> tuple[list[Optimizer], float]:
     return [Muon(hidden, _WEIGHT_DECAY), adam], 5e-3
 
 
-def choose_threshold(detector: Detector, validation: Sequence[Sample]) -> Scores:
+def choose_threshold(detector: Adapter, validation: Sequence[Sample]) -> Scores:
     """Set the detector's threshold, and return the validation scores that it gives."""
     scorer = scorer_for(detector, validation)
-    detector.threshold = scorer.best_threshold()
+    if not isinstance(detector, Classifier):
+        detector.threshold = scorer.best_threshold()
     return scorer.scores(detector.threshold)

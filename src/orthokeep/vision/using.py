@@ -1,27 +1,31 @@
 """The commands that only read a model file: `evaluate`, `predict` and `inspect`."""
 
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import torch
+from typing_extensions import NotRequired, TypedDict
 
 from orthokeep.errors import InputError
 from orthokeep.files import StrPath, replacing
 from orthokeep.memory.memory import header_of, states_of, statistics_in
 from orthokeep.progress import track
-from orthokeep.vision.data import DataSet, class_names
+from orthokeep.vision.classifier import Classifier
+from orthokeep.vision.data import class_names
 from orthokeep.vision.devices import choose_device
 from orthokeep.vision.images import SUFFIXES, files_in, open_image
 from orthokeep.vision.inference import detect, score
+from orthokeep.vision.kinds import data_for
 from orthokeep.vision.model import Model, load_detector
 from orthokeep.vision.scoring import Scores
 
 Prediction = TypedDict(
-    "Prediction", {"image": str, "class": str, "score": float, "box": list[float]}
+    "Prediction", {"image": str, "class": str, "score": float, "box": NotRequired[list[float]]}
 )
 
 
 class Description(TypedDict):
+    kind: str  # detector or classifier
     classes: list[str]
     backbone: str
     image_size: int
@@ -38,7 +42,7 @@ def evaluate(
 ) -> Scores:
     """Score a model on a split: by default test, else validation, else the only one."""
     detector = load_detector(model, choose_device(device))
-    dataset = DataSet(data)
+    dataset = data_for(detector, data)
     samples = dataset.read(split) if split else dataset.testing()
     if not class_names(samples):
         raise InputError(f"{data}: has no labelled object to score against")
@@ -60,15 +64,11 @@ def predict(
     for path in track(paths, "Detecting"):
         image = open_image(path)
         found = detect(detector, image).above(detector.threshold)
-        predictions += [
-            {
-                "image": path.name,
-                "class": detector.classes[index],
-                "score": round(confidence, 4),
-                "box": [round(side, 1) for side in box],
-            }
-            for box, index, confidence in zip(*(part.tolist() for part in found), strict=True)
-        ]
+        for box, index, confidence in zip(*(part.tolist() for part in found), strict=True):
+            name = detector.classes[index]
+            predictions.append({"image": path.name, "class": name, "score": round(confidence, 4)})
+            if not isinstance(detector, Classifier):
+                predictions[-1]["box"] = [round(side, 1) for side in box]
         if out is not None:
             from orthokeep.vision.drawing import annotated  # supervision is slow to import
 
@@ -87,9 +87,10 @@ def inspect(model: StrPath) -> Description:
     if statistics := statistics_in(loaded.memory):
         layers["class statistics"] = statistics.nbytes
     return {
+        "kind": "classifier" if isinstance(detector, Classifier) else "detector",
         "classes": detector.classes,
-        "backbone": detector.backbone.name,
-        "image_size": detector.image_size,
+        "backbone": loaded.header().backbone,
+        "image_size": loaded.header().image_size,
         "threshold": detector.threshold,
         "method": header.settings.method,
         "budget": header.settings.budget,

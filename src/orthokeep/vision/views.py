@@ -11,9 +11,8 @@ from torch import Tensor
 from torchvision.ops import box_area, clip_boxes_to_image
 from torchvision.transforms.functional import pil_to_tensor
 
-from orthokeep.vision.backbones import STRIDES
+from orthokeep.vision.adapter import Adapter, Objects
 from orthokeep.vision.data import Sample
-from orthokeep.vision.detector import Detector, Objects
 from orthokeep.vision.images import open_image
 
 Size = tuple[int, int]  # width, height
@@ -46,7 +45,7 @@ class View:
         pixels = _placed(image, size, self.canvas, self.corner)
         return pixels.flip([-1 - axis for axis in self.mirrored])
 
-    def objects(self, detector: Detector) -> Objects:
+    def objects(self, detector: Adapter) -> Objects:
         whole = torch.tensor(self.sample.boxes).view(-1, 4)
         whole = whole * box_scale(self.sample.size, self.longer_side)
         boxes = clip_boxes_to_image(whole + torch.tensor(self.corner * 2), self.canvas[::-1])
@@ -58,21 +57,19 @@ class View:
         return Objects(boxes[shown].to(detector.device), classes[shown].to(detector.device))
 
 
-def view_of(
-    detector: Detector, sample: Sample, number: int = 0, canvas: Size | None = None
-) -> View:
+def view_of(detector: Adapter, sample: Sample, number: int = 0, canvas: Size | None = None) -> View:
     """View 0 is the image as it is. The others are zoomed, shifted, relit and mirrored.
 
     They depend on the file's name and `number` alone, so that runs can share their features.
     """
-    canvas = canvas or canvas_for([sample.size], detector.image_size)
+    canvas = canvas or canvas_for([sample.size], detector)
     if number == 0:
-        return View(sample, detector.image_size, canvas)
+        return View(sample, detector._longer_side(sample.size), canvas)
     rng = random.Random(f"{sample.image.name} {number}".encode(errors="replace"))
-    longer_side = detector.image_size * rng.uniform(*_ZOOM)
+    longer_side = detector._longer_side(sample.size) * rng.uniform(*_ZOOM)
     size = scaled(sample.size, longer_side)
     x, y = (round(rng.random() * (room - side)) for room, side in zip(canvas, size, strict=True))
-    mirrored = tuple(axis for axis in (0, 1) if rng.random() < 0.5)
+    mirrored = tuple(axis for axis in detector._mirrors if rng.random() < 0.5)
     return View(sample, longer_side, canvas, (x, y), rng.uniform(*_LIGHT), mirrored)
 
 
@@ -81,10 +78,10 @@ def scaled(size: Size, longer_side: float) -> Size:
     return width, height
 
 
-def canvas_for(sizes: Sequence[Size], image_size: int) -> Size:
+def canvas_for(sizes: Sequence[Size], detector: Adapter) -> Size:
     """The smallest input that holds any of these images and divides into whole cells."""
-    sides = zip(*(scaled(size, image_size) for size in sizes), strict=True)
-    width, height = (math.ceil(max(side) / STRIDES[-1]) * STRIDES[-1] for side in sides)
+    sides = zip(*(scaled(size, detector._longer_side(size)) for size in sizes), strict=True)
+    width, height = (math.ceil(max(side) / detector._stride) * detector._stride for side in sides)
     return width, height
 
 
@@ -93,8 +90,9 @@ def box_scale(size: Size, longer_side: float) -> Tensor:
     return (torch.tensor(scaled(size, longer_side)) / torch.tensor(size)).repeat(2)
 
 
-def plain_pixels(image: Image.Image, image_size: int) -> Tensor:
-    return _placed(image, scaled(image.size, image_size), canvas_for([image.size], image_size))
+def plain_pixels(image: Image.Image, detector: Adapter) -> Tensor:
+    size = scaled(image.size, detector._longer_side(image.size))
+    return _placed(image, size, canvas_for([image.size], detector))
 
 
 def _placed(image: Image.Image, size: Size, canvas: Size, corner: Size = (0, 0)) -> Tensor:

@@ -1,15 +1,15 @@
 """Labelled data sets: recognise the format, then choose the split and the images."""
 
 import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
 from orthokeep.errors import InputError, listing
 from orthokeep.files import StrPath
-from orthokeep.vision.data import coco, voc, yolo
+from orthokeep.vision.data import coco, folders, voc, yolo
 from orthokeep.vision.data.sample import WHOLE, Sample, Splits
 
-__all__ = ["DataSet", "Sample", "class_names", "hold_out"]
+__all__ = ["DataSet", "NoLabelsError", "Sample", "class_names", "hold_out"]
 
 _FORMATS = (voc, coco, yolo)
 _ALIASES = {"valid": "val", "validation": "val", "training": "train", "testing": "test"}
@@ -25,13 +25,17 @@ def _recognise(folder: Path) -> Splits:
     return next(filter(None, (reader.find(folder) for reader in _FORMATS)), {})
 
 
-def _in_folders(root: Path) -> Splits:
-    return {
-        folder.name: read
-        for folder in sorted(root.iterdir())
-        if _canonical(folder.name) in ("train", "val", "test")
-        for read in _recognise(folder).values()
-    }
+def _split_folders(root: Path) -> list[Path]:
+    names = "train", "val", "test"
+    return [one for one in sorted(root.iterdir()) if _canonical(one.name) in names and one.is_dir()]
+
+
+def _in_folders(root: Path, find: Callable[[Path], Splits]) -> Splits:
+    return {one.name: read for one in _split_folders(root) for read in find(one).values()}
+
+
+class NoLabelsError(InputError):
+    pass
 
 
 class DataSet:
@@ -42,9 +46,18 @@ class DataSet:
         if not self.root.is_dir():
             cause = "not a folder" if self.root.exists() else "no such folder"
             raise InputError(f"{self.root}: {cause}")
-        splits = _recognise(self.root) or _in_folders(self.root) or coco.find_above(self.root)
+        splits = _recognise(self.root) or _in_folders(self.root, _recognise)
+        splits = splits or coco.find_above(self.root)
+        self.has_boxes = bool(splits)  # or else a folder for each class
+        if not splits and _split_folders(self.root):
+            splits = _in_folders(self.root, folders.find)
+        elif not splits:
+            splits = folders.find(self.root)
         if not splits:
-            raise InputError(f"{self.root}: found no Pascal VOC, YOLO or COCO labels")
+            raise NoLabelsError(
+                f"{self.root}: found no Pascal VOC, YOLO or COCO labels, and no folder of images "
+                "for each class"
+            )
         self.splits = {_canonical(name): read for name, read in splits.items()}
 
     def read(self, *preferred: str) -> list[Sample]:

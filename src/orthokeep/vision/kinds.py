@@ -1,0 +1,16 @@
+"""Matching a model with its kind of data: boxes for a detector, class folders for a classifier."""
+
+from orthokeep.errors import InputError
+from orthokeep.files import StrPath
+from orthokeep.vision.adapter import Adapter
+from orthokeep.vision.classifier import Classifier
+from orthokeep.vision.data import DataSet
+
+
+def data_for(model: Adapter, data: StrPath) -> DataSet:
+    dataset = DataSet(data)
+    if dataset.has_boxes and isinstance(model, Classifier):
+        raise InputError(f"{data}: has boxes, but a classifier needs a folder for each class")
+    if not dataset.has_boxes and not isinstance(model, Classifier):
+        raise InputError(f"{data}: found no Pascal VOC, YOLO or COCO labels, as a detector needs")
+    return dataset

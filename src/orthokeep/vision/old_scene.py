@@ -1,0 +1,70 @@
+"""The images that a memory is made from, labelled by their files or by the model itself."""
+
+import warnings
+from pathlib import Path
+
+from orthokeep.errors import InputError, listing, warn
+from orthokeep.files import StrPath
+from orthokeep.progress import track
+from orthokeep.vision.adapter import Adapter
+from orthokeep.vision.classifier import Classifier
+from orthokeep.vision.data import DataSet, NoLabelsError, Sample, class_names, folders
+from orthokeep.vision.inference import detect_sample
+from orthokeep.vision.kinds import data_for
+from orthokeep.vision.labels import filled
+from orthokeep.vision.memorising import MOST_SAMPLES, spread
+
+
+def old_scene(model: Adapter, data: StrPath) -> tuple[list[Sample], bool]:
+    """The images, and whether the labels are the model's own predictions."""
+    if labelled := _labelled(model, data):
+        return _of_known_classes(model, labelled, data), False
+    images = spread(folders.unlabelled(Path(data)), MOST_SAMPLES)
+    if not images:
+        raise InputError(f"{data}: has no images")
+    samples = predicted(model, images, model.classes)
+    if not (shown := class_names(samples)):
+        raise InputError(f"{data}: the model finds no object in these images")
+    if absent := [name for name in model.classes[model._background :] if name not in shown]:
+        warn(f"{data}: the model finds no {listing(absent)} here, so those are less protected")
+    return samples, True
+
+
+def predicted(model: Adapter, samples: list[Sample], unlabelled: list[str]) -> list[Sample]:
+    """With the model's detections of the `unlabelled` classes added."""
+    if not unlabelled:
+        return samples
+    return [
+        filled(one, detect_sample(model, one).above(model.threshold), model.classes, unlabelled)
+        for one in track(samples, "Labelling")
+    ]
+
+
+def _labelled(model: Adapter, data: StrPath) -> list[Sample]:
+    """Empty if there are no labels. Folders are labels only if one is named for a known class."""
+    try:
+        dataset = DataSet(data)
+    except NoLabelsError:
+        return []
+    if dataset.has_boxes:
+        return data_for(model, data).training()
+    samples = dataset.training() if isinstance(model, Classifier) else []
+    return [] if set(model.classes).isdisjoint(class_names(samples)) else samples
+
+
+def _of_known_classes(model: Adapter, everything: list[Sample], data: StrPath) -> list[Sample]:
+    known = set(model.classes)
+    samples = [sample for sample in everything if known.issuperset(sample.names)]
+    unknown = listing(name for name in class_names(everything) if name not in known)
+    if not class_names(samples):
+        raise InputError(
+            f"{data}: no usable image shows any of the model's classes, {listing(model.classes)}"
+            + (f"; it has {unknown}" if unknown else "")
+        )
+    if len(samples) < len(everything):
+        warnings.warn(
+            f"{data}: skipped images with classes that the model lacks ({unknown}): "
+            f"{len(everything) - len(samples)}",
+            stacklevel=2,
+        )
+    return samples

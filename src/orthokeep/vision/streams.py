@@ -1,0 +1,61 @@
+"""Choosing the images to learn, and finding what their labels leave out."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from orthokeep.errors import InputError
+from orthokeep.files import StrPath
+from orthokeep.vision.adapter import Adapter
+from orthokeep.vision.data import Sample, class_names
+from orthokeep.vision.kinds import data_for
+from orthokeep.vision.labels import unlabelled_classes
+
+
+@dataclass(frozen=True)
+class Stream:
+    samples: list[Sample]
+    new: list[str]  # classes
+    unlabelled: list[str]  # known classes that the model's own detections fill in
+    has_boxes: bool
+
+    @classmethod
+    def read(
+        cls,
+        model: Adapter,
+        data: StrPath,
+        *,
+        containing: str | None = None,
+        limit: int | None = None,
+        labels: str = "auto",
+        seed: int = 0,
+    ) -> "Stream":
+        dataset = data_for(model, data)
+        samples = dataset.training()
+        if containing is not None:
+            dataset.require([containing], samples)
+        samples = choose_stream(samples, containing, limit, seed)
+        named = class_names(samples)
+        unlabelled = unlabelled_classes(model.classes, named, labels)
+        new = new_classes(model.classes, named, data)
+        return cls(samples, new, unlabelled if dataset.has_boxes else [], dataset.has_boxes)
+
+
+def new_classes(known: Sequence[str], named: Sequence[str], source: object) -> list[str]:
+    """A name that differs from another only in case is refused, as a likely slip."""
+    new = [name for name in named if name not in known]
+    spellings = {name.casefold(): name for name in known}
+    for name in new:
+        if other := spellings.get(name.casefold()):
+            raise InputError(f"{source}: has the class {name!r} and the model {other!r}; rename it")
+    return new
+
+
+def choose_stream(
+    samples: Sequence[Sample], containing: str | None, limit: int | None, seed: int
+) -> list[Sample]:
+    if limit is not None and limit < 1:
+        raise InputError(f"the limit must be at least 1, not {limit}")
+    stream = [sample for sample in samples if containing is None or containing in sample.names]
+    random.Random(seed).shuffle(stream)
+    return stream[:limit]
