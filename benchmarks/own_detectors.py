@@ -3,8 +3,8 @@
     python benchmarks/own_detectors.py [--out DIR] [--family fcos|faster]... [--seeds N]...
 
 Each is trained on the simulated belt without cans, and then learns 300 frames in which only the
-cans have labels. They are narrow, on a frozen trunk, so that two cores can train them. It resumes, and
-several copies may share one DIR. `--minutes` times one family instead.
+cans have labels. They are narrow, on a frozen trunk, so that two cores can train them. It resumes,
+and several copies may share one DIR. `--minutes` times one family instead.
 """
 
 import argparse

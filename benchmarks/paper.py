@@ -19,9 +19,9 @@ from common import print_table, spread
 from matplotlib.figure import Figure
 from safetensors.torch import load_file, save_file
 
+from orthokeep.layout import read_layout
 from orthokeep.memory.memory import Memory, header_of, retuned, states_of
 from orthokeep.memory.settings import resolve
-from orthokeep.plant.layout import read_layout
 from orthokeep.plant.recording import record
 from orthokeep.study import catalogue, runs
 from orthokeep.study.experiment import Training

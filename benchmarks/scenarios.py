@@ -8,7 +8,7 @@ from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
 
-from orthokeep.plant.layout import Camera, read_layout
+from orthokeep.layout import Camera, read_layout
 from orthokeep.plant.recording import record
 from orthokeep.vision.data import DataSet, Sample, class_names, hold_out
 from orthokeep.vision.streams import choose_stream

@@ -11,12 +11,12 @@ from tempfile import TemporaryDirectory
 
 from common import print_table
 
+from orthokeep.layout import read_layout
 from orthokeep.memory.columns import eigenpairs
 from orthokeep.memory.memory import Memory, header_of, states_of
 from orthokeep.memory.methods.lowrank import LowRank
 from orthokeep.memory.methods.neig import NEig
 from orthokeep.memory.settings import resolve
-from orthokeep.plant.layout import read_layout
 from orthokeep.plant.recording import record
 from orthokeep.study import costs
 from orthokeep.study.inputs import Inputs

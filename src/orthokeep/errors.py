@@ -41,3 +41,14 @@ def validating(source: object) -> Iterator[None]:
         key = ".".join(map(str, first["loc"]))
         cause = first["msg"].removeprefix("Value error, ")
         raise InputError(f"{source}: {key}: {cause}" if key else f"{source}: {cause}") from error
+
+
+@contextmanager
+def extra(name: str) -> Iterator[None]:
+    """Around the imports that an optional extra provides."""
+    try:
+        yield
+    except ImportError as error:
+        raise InputError(
+            f"{error.name} is not installed; in orthokeep's folder, run: pip install '.[{name}]'"
+        ) from error

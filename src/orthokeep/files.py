@@ -1,10 +1,13 @@
 """Reading text, and writing files so that a failure leaves the old file as it was."""
 
+import itertools
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from orthokeep.errors import InputError
 
@@ -49,3 +52,25 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as temporary:
         temporary.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Be the only writer of `path`. The system frees the lock if the process dies."""
+    check_writable(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path.with_name(f".{path.name}.lock"))
+    try:
+        lock.acquire(blocking=False)
+    except Timeout as error:
+        raise InputError(f"{path}: another orthokeep is writing it") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def beside(path: Path) -> Path:
+    """A free name for the next version of a file: belt-1, belt-2 and so on."""
+    names = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(1))
+    return next(name for name in names if not name.exists())

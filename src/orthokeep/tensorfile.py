@@ -32,10 +32,17 @@ def write(path: Path, sections: Mapping[str, Section]) -> None:
         for name, section in sections.items()
     }
     tensors = {
-        f"{name}/{key}": tensor.detach().cpu().contiguous()
+        f"{name}/{key}": tensor
         for name, section in sections.items()
         for key, tensor in section.tensors.items()
     }
+    write_plain(path, tensors, metadata)
+
+
+def write_plain(
+    path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None
+) -> None:
+    tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
     with replacing(path) as temporary:
         temporary.touch()
         mode = temporary.stat().st_mode  # safetensors would leave the file to its owner alone

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from orthokeep import InputError
+from orthokeep.layout import PAPER, Outlet, read_layout
 from orthokeep.plant import belt, curves
 from orthokeep.plant.items import Item
-from orthokeep.plant.layout import PAPER, Outlet, read_layout
 from orthokeep.plant.simulation import Plant
 
 

@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from orthokeep.cli import detectors, studies
+from orthokeep.cli import detectors, studies, twins
 from orthokeep.errors import ForgettingError, InputError
 from orthokeep.progress import console
 
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 app.add_typer(detectors.app)
 app.add_typer(studies.app)
+app.add_typer(twins.app, name="twin")
 
 
 def main() -> None:

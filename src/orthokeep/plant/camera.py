@@ -9,9 +9,9 @@ import numpy as np
 from PIL import Image, ImageFilter
 
 from orthokeep.errors import InputError
+from orthokeep.layout import Camera, Conveyor, Layout
 from orthokeep.plant import belt
 from orthokeep.plant.items import Placed
-from orthokeep.plant.layout import Camera, Conveyor, Layout
 from orthokeep.plant.looks import LOOKS, Surface
 from orthokeep.plant.paint import Plane, coat, mottle, smooth_noise
 from orthokeep.plant.simulation import Plant
@@ -41,19 +41,26 @@ def frames(layout: Layout, seed: int) -> Iterator[Frame]:
         raise InputError("no conveyor of the plant has a camera")
     name, camera = next(iter(cameras.items()))
     plant, renderer = Plant(layout, seed), Renderer(camera, seed)
-    stretches = [[], plant.step().landed[name]]
-    while True:  # objects slide and reach into the neighbouring stretches, so film one behind
-        stretches = [*stretches[-2:], plant.step().landed[name]]
-        yield renderer.frame([placed for one in stretches for placed in one], plant.time - 2)
+    while True:
+        second = plant.step()
+        if frame := renderer.film(second.landed[name], second.time):
+            yield frame
 
 
 class Renderer:
     def __init__(self, camera: Camera, seed: int) -> None:
         self.camera = camera
+        self.stretches: list[Sequence[Placed]] = []
         self.rng = rng = np.random.default_rng([seed % 2**64, 1])
         self.phases = rng.uniform(0, math.tau, 7)
         self.belt = _belt_texture(camera, rng)
         self.grain = rng.normal(0, 2.5, (HEIGHT + 64, WIDTH + 64, 3)).astype(np.float32)
+
+    def film(self, landed: Sequence[Placed], time: int) -> Frame | None:
+        """The frame of the second before, since objects slide into neighbouring stretches."""
+        self.stretches = [*self.stretches[-2:], landed]
+        nearby = [placed for stretch in self.stretches for placed in stretch]
+        return self.frame(nearby, time - 1) if time else None
 
     def frame(self, nearby: Sequence[Placed], time: int) -> Frame:
         left = time * WIDTH

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from orthokeep.errors import InputError
+from orthokeep.layout import Conveyor, Custom, Feed, Junction, Layout, MagneticSorter, Siever
 from orthokeep.plant import curves
 from orthokeep.plant.belt import SPEED, Belt
 from orthokeep.plant.items import Item, Placed
-from orthokeep.plant.layout import Conveyor, Feed, Layout, MagneticSorter, Outlet, SetPoint, Siever
 
 _WANDER_SECONDS = 30
 _LOAD_SECONDS = 5
+_SIDES = (0.01, 0.35)  # so that an object fits on a belt
 
 
 @dataclass(frozen=True)
@@ -26,17 +27,33 @@ class Second:
     landed: dict[str, list[Placed]]  # by conveyor
 
 
+def _check(layout: Layout) -> None:
+    """A twin can follow more plants than can be simulated."""
+    for name, node in layout.nodes.items():
+        if isinstance(node, Custom):
+            raise InputError(
+                f"{layout.path}: nodes.{name}.type: a custom machine cannot be simulated"
+            )
+    for name, material in layout.materials.items():
+        for key in ("length", "width"):
+            if not _SIDES[0] <= getattr(material, key) <= _SIDES[1]:
+                raise InputError(
+                    f"{layout.path}: materials.{name}.{key}: the simulator takes "
+                    f"{_SIDES[0]} to {_SIDES[1]} metres"
+                )
+
+
 class Plant:
     """Every object is followed from its feed to an outlet, so mass is conserved."""
 
     def __init__(self, layout: Layout, seed: int) -> None:
+        _check(layout)
         self.layout = layout
         self.time = 0
         self.set_points = {
             (name, key): point.value
             for name, node in layout.nodes.items()
-            for key, point in node
-            if isinstance(point, SetPoint)
+            for key, point in node.points().items()
         }
         # A generator for each node, so that turning one machine does not change the feed.
         generators = np.random.default_rng(seed % 2**64).spawn(len(layout.nodes))
@@ -73,8 +90,8 @@ class Plant:
                         self._due[arrival, node.to].append(placed.item)
                 case Siever() | MagneticSorter():
                     self._separate(name, node, items)
-                case Outlet():
-                    pass
+                case Junction():
+                    self._due[self.time, node.to] += items
         self.time += 1
         return second
 
@@ -100,7 +117,9 @@ class Plant:
             if isinstance(node, Siever):
                 chances = curves.sieve(item.size, node.cuts, self.set_points[name, "speed"], load)
             else:
-                field = self.set_points[name, "field"]
+                field, wear = self.set_points[name, "field"], node.wear
+                if wear and self.time >= wear.at and field > wear.above:
+                    field *= 1 - wear.loses
                 chances = curves.magnet(item.material.magnetic, item.mass, field, load)
             self._due[self.time, targets[self._rng[name].choice(len(targets), p=chances)]].append(
                 item

@@ -12,8 +12,8 @@ import torch
 
 from orthokeep import progress
 from orthokeep.files import StrPath
+from orthokeep.layout import read_layout
 from orthokeep.memory.settings import Settings
-from orthokeep.plant.layout import read_layout
 from orthokeep.plant.recording import record
 from orthokeep.study.experiment import Experiment, Training
 from orthokeep.study.journal import Journal

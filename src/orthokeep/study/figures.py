@@ -1,18 +1,13 @@
 """The report's figures, each as a data URL."""
 
-import base64
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from io import BytesIO
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
 import numpy as np
-from matplotlib import colormaps, rc_context
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from PIL import Image
+from matplotlib import colormaps
 
 from orthokeep.study import catalogue
+from orthokeep.study.pages import Drawing
 from orthokeep.study.results import MethodResult
 from orthokeep.study.runs import Point
 from orthokeep.vision.scoring import Confusion
@@ -26,46 +21,8 @@ _PALETTE = (
 _COLOURS = dict(zip(catalogue.ALL, [*_PALETTE.split(), *["#222222"] * 99], strict=False))
 
 
-class _Drawing:
-    def __init__(self, size: tuple[float, float]) -> None:
-        self.figure = Figure(figsize=size, layout="constrained")
-        self.axes: Axes = self.figure.subplots()
-
-    def url(self) -> str:
-        svg = BytesIO()
-        self.figure.savefig(svg, format="svg", metadata={"Date": None})
-        return _data_url("image/svg+xml", svg)
-
-
-@contextmanager
-def style() -> Iterator[None]:
-    """The figures below are drawn inside this."""
-    with rc_context(
-        {
-            "font.size": 9,
-            "axes.spines.top": False,
-            "axes.spines.right": False,
-            "legend.frameon": False,
-            "text.parse_math": False,  # a class may have $ in its name
-            "svg.fonttype": "none",  # the browser has fonts for every script
-            "svg.hashsalt": "",
-        }
-    ):
-        yield
-
-
-def _data_url(kind: str, content: BytesIO) -> str:
-    return f"data:{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
-
-
-def photo(image: Image.Image) -> str:
-    jpeg = BytesIO()
-    image.save(jpeg, "JPEG", quality=82)
-    return _data_url("image/jpeg", jpeg)
-
-
 def f1_curves(methods: Methods, value: Callable[[Point], float], label: str) -> str:
-    drawing = _Drawing((4.0, 3.7))
+    drawing = Drawing((4.0, 3.7))
     for name, one in methods.items():
         xs, ys = [point["images"] for point in one["curve"]], [*map(value, one["curve"])]
         if name == "retrain":
@@ -81,7 +38,7 @@ def f1_curves(methods: Methods, value: Callable[[Point], float], label: str) -> 
 
 
 def class_curves(curve: Sequence[Point], key: Literal["precision", "recall"], new: str) -> str:
-    drawing = _Drawing((3.6, 3.1))
+    drawing = Drawing((3.6, 3.1))
     names, xs = list(curve[-1]["classes"]), [point["images"] for point in curve]
     colours = colormaps["tab10" if len(names) <= 10 else "tab20"]
     lines = [
@@ -103,7 +60,7 @@ def class_curves(curve: Sequence[Point], key: Literal["precision", "recall"], ne
 def confusion_matrix(confusion: Confusion) -> str:
     labels, counts = confusion["labels"], np.array(confusion["counts"])
     side = max(3.6, 1.2 + 0.38 * len(labels))
-    drawing = _Drawing((side, side - 0.2))
+    drawing = Drawing((side, side - 0.2))
     shares = counts / counts.sum(1, keepdims=True).clip(1)
     drawing.axes.pcolormesh(shares, cmap="Greens", vmin=0, vmax=1)
     for (row, column), count in np.ndenumerate(counts):
@@ -119,7 +76,7 @@ def confusion_matrix(confusion: Confusion) -> str:
 
 
 def trade_off(methods: Methods) -> str:
-    drawing = _Drawing((4.8, 3.7))
+    drawing = Drawing((4.8, 3.7))
     for (name, one), marker in zip(methods.items(), "osD^vP<X>ph*d" * 9, strict=False):
         if one["plasticity"] is not None:
             point = one["stability"], one["plasticity"]
@@ -132,7 +89,7 @@ def trade_off(methods: Methods) -> str:
 
 
 def bars(values: Mapping[str, float], label: str, spell: Callable[[float], str]) -> str:
-    drawing = _Drawing((3.6, 0.9 + 0.27 * len(values)))
+    drawing = Drawing((3.6, 0.9 + 0.27 * len(values)))
     drawn = drawing.axes.barh([*values], [*values.values()], color=[_COLOURS[n] for n in values])
     drawing.axes.bar_label(drawn, [*map(spell, values.values())], padding=3)
     drawing.axes.set(xlabel=label, xticks=[], xlim=(0, 1.3 * max(values.values()) or 1))

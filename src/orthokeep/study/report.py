@@ -5,11 +5,10 @@ from pathlib import Path
 from statistics import fmean
 
 import torch
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from rich.filesize import decimal
 
 from orthokeep.files import write_text
-from orthokeep.study import catalogue, figures
+from orthokeep.study import catalogue, figures, pages
 from orthokeep.study.results import Results
 from orthokeep.study.runs import Run, shown_frames
 from orthokeep.study.task import Task
@@ -26,12 +25,10 @@ def write_report(results: Results, task: Task, before: Run, path: Path) -> None:
     streamed = {name: one for name, one in methods.items() if name != "retrain"}
     costs = {name: one["cost"] for name, one in methods.items() if one["cost"]}
     featured = results["recommendation"]["method"] or next(iter(methods))
-    pages = Environment(
-        loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined
-    )
-    pages.filters |= {"size": decimal, "describe": catalogue.describe}
-    with figures.style():
-        page = pages.get_template("report.html.jinja").render(
+    templates = pages.templates()
+    templates.filters |= {"size": decimal, "describe": catalogue.describe}
+    with pages.style():
+        page = templates.get_template("report.html.jinja").render(
             results,
             figures=figures,
             streamed=streamed,
@@ -65,4 +62,4 @@ def _frames(task: Task, run: Run) -> Iterator[str]:
         boxes, indices, scores = (torch.tensor([one[part] for one in found]) for part in range(3))
         boxes = boxes.view(-1, 4) * box_scale(sample.size, _FRAME_SIDE)
         image = open_image(sample.image).resize(scaled(sample.size, _FRAME_SIDE))
-        yield figures.photo(annotated(image, Detections(boxes, indices.long(), scores), classes))
+        yield pages.photo(annotated(image, Detections(boxes, indices.long(), scores), classes))

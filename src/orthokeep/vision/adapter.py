@@ -153,8 +153,8 @@ class Solvable(Adapter):
         return layer
 
     @abstractmethod
-    def _described(self, inputs: Any, boxes: Sequence[Tensor]) -> Tensor:
-        """That layer's input for the boxes of every image."""
+    def _described(self, inputs: Any, boxes: Sequence[Tensor], *, exactly: bool = False) -> Tensor:
+        """That layer's input for the boxes of every image, by default set a little off."""
 
     def _useful_features(self, across: float) -> int:
         """How many of those inputs tell of objects that are so many pixels across."""

@@ -105,7 +105,9 @@ class Classifier(Solvable):
     def _probe(self, inputs: list[Tensor], objects: Objects) -> Tensor:
         return signed_sum(self._naming_layer(inputs[0]))
 
-    def _described(self, inputs: list[Tensor], boxes: Sequence[Tensor]) -> Tensor:
+    def _described(
+        self, inputs: list[Tensor], boxes: Sequence[Tensor], *, exactly: bool = False
+    ) -> Tensor:
         return inputs[0]
 
 

@@ -131,8 +131,10 @@ class Detector(nn.Module, Solvable):
         logits = self.classify(inputs, [jittered(objects.boxes)])
         return signed_sum(torch.cat([located, logits.flatten()]))
 
-    def _described(self, inputs: Sequence[Tensor], boxes: Sequence[Tensor]) -> Tensor:
-        return pooled(inputs, [*map(jittered, boxes)])
+    def _described(
+        self, inputs: Sequence[Tensor], boxes: Sequence[Tensor], *, exactly: bool = False
+    ) -> Tensor:
+        return pooled(inputs, boxes if exactly else [*map(jittered, boxes)])
 
     def _useful_features(self, across: float) -> int:
         """Small objects are named without the coarsest level, which shows their neighbours."""

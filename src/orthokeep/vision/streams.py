@@ -3,13 +3,18 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from orthokeep.errors import InputError
 from orthokeep.files import StrPath
 from orthokeep.vision.adapter import Adapter
+from orthokeep.vision.assigning import assigned
+from orthokeep.vision.classifier import Classifier
 from orthokeep.vision.data import Sample, class_names
 from orthokeep.vision.kinds import data_for
 from orthokeep.vision.labels import unlabelled_classes
+from orthokeep.vision.model import Model
+from orthokeep.vision.totals import read_totals
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,17 @@ class Stream:
         unlabelled = unlabelled_classes(model.classes, named, labels)
         new = new_classes(model.classes, named, data)
         return cls(samples, new, unlabelled if dataset.has_boxes else [], dataset.has_boxes)
+
+    @classmethod
+    def of_totals(cls, model: Model, folder: StrPath, totals: StrPath) -> "Stream":
+        groups, known = read_totals(Path(totals), Path(folder)), model.detector.classes
+        new_classes(known, sorted({name for group in groups for name in group.totals}), totals)
+        try:
+            samples = assigned(model, groups)
+        except InputError as error:
+            raise InputError(f"{totals}: {error}") from error
+        new = [name for name in class_names(samples) if name not in known]
+        return cls(samples, new, known, has_boxes=not isinstance(model.detector, Classifier))
 
 
 def new_classes(known: Sequence[str], named: Sequence[str], source: object) -> list[str]:

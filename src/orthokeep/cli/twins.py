@@ -1,0 +1,108 @@
+"""The commands of the twin."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option, Typer
+
+from orthokeep import study, twin
+from orthokeep.cli import options
+from orthokeep.cli.printing import print_table
+from orthokeep.progress import console
+
+if TYPE_CHECKING:
+    from orthokeep.twin.messages import Status
+
+app = Typer(help="Fuse a plant's measurements and optimise its set-points.", no_args_is_help=True)
+
+_ADVICE_SECONDS = 60
+_BROKER = "mqtt://[USER@]HOST[:PORT], or mqtts://. A password goes in ORTHOKEEP_BROKER_PASSWORD."
+
+Advisory = Annotated[bool, Option("--advisory", help="Only print the set-points.")]
+CaFile = Annotated[
+    Path | None, Option(metavar="FILE", help="The certificate of the broker's authority.")
+]
+
+
+@app.command()
+def run(
+    plant: Annotated[
+        Path | None, Argument(metavar="[PLANT.toml]", help="By default, the paper's plant.")
+    ] = None,
+    out: Annotated[Path, Option(metavar="DIR", help="For the tables and the report.")] = Path(
+        "twin"
+    ),
+    seconds: Annotated[
+        int | None, Option(metavar="N", help="Of plant time. By default, the plant file's.")
+    ] = None,
+    readings: Annotated[
+        Path | None, Option(metavar="CSV", help="Recorded readings, in place of the simulator.")
+    ] = None,
+    quality: Annotated[Path | None, Option(metavar="CSV", help="Hand-sorted masses.")] = None,
+    advisory: Advisory = False,
+    broker: Annotated[
+        str | None, Option(metavar="URL", help=f"Play the plant for `twin node`s: {_BROKER}")
+    ] = None,
+    ca_file: CaFile = None,
+    seed: options.Seed = 0,
+) -> None:
+    """Run all nodes against the simulator or recorded readings, and write a report."""
+    _use_one_thread()
+    result = study.run_twin(
+        plant,
+        out,
+        seconds=seconds,
+        readings=readings,
+        quality=quality,
+        advisory=advisory,
+        broker=broker,
+        ca_file=ca_file,
+        seed=seed,
+        report=lambda time, status: _tell(
+            f"{time:>6} s", status, advise=advisory and time % _ADVICE_SECONDS == 0
+        ),
+    )
+    print(f"Ran {result['seconds']} seconds of plant time.")
+    if result["loss"]:
+        print("The forecast loss went from {:.3f} to {:.3f}.\n".format(*result["loss"]))
+        title = "advice" if advisory or readings else "value"
+        print_table(["set-point", title], result["set_points"].items())
+    print(f"\nFlagged: {', '.join(result['flagged']) or 'nothing'}\nReport:  {out / 'report.html'}")
+
+
+@app.command()
+def node(
+    plant: Annotated[Path, Argument(metavar="PLANT.toml", help="The same file for all nodes.")],
+    name: Annotated[str, Argument(metavar="NAME", help="The node to run.")],
+    broker: Annotated[str, Option(metavar="URL", help=_BROKER)],
+    state: Annotated[Path, Option(metavar="DIR", help="For what it resumes from.")] = Path(
+        "twin-state"
+    ),
+    advisory: Advisory = False,
+    ca_file: CaFile = None,
+) -> None:
+    """Run one node over MQTT, until it is stopped."""
+    _use_one_thread()
+    twin.serve(
+        plant,
+        name,
+        broker,
+        state=state,
+        advisory=advisory,
+        ca_file=ca_file,
+        report=lambda status: _tell(f"period {status.period}", status, advise=advisory),
+    )
+
+
+def _use_one_thread() -> None:
+    """A node's matrices are small, and several nodes may share a processor."""
+    import torch
+
+    torch.set_num_threads(1)
+
+
+def _tell(when: str, status: "Status", *, advise: bool) -> None:
+    for event in status.events:
+        console.out(f"{when}  {event.text}", highlight=False)
+    for key, value in status.set_points.items() if advise else ():
+        print(f"{when}  advice: {status.node}.{key} = {value:.3f}", flush=True)

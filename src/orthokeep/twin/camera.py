@@ -1,0 +1,114 @@
+"""A camera with its own detector: frames in, mass flows out."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from orthokeep.errors import InputError
+from orthokeep.files import replacing
+from orthokeep.layout import Camera
+from orthokeep.twin.messages import Event
+from orthokeep.twin.state import Sight
+from orthokeep.twin.tutor import Tutor
+from orthokeep.vision.data import Sample
+from orthokeep.vision.detector import Detector
+from orthokeep.vision.devices import choose_device
+from orthokeep.vision.flow import Detected, Material, mass_flow
+from orthokeep.vision.images import image_size
+from orthokeep.vision.inference import detect_sample
+from orthokeep.vision.model import Model
+from orthokeep.vision.streams import new_classes
+
+if TYPE_CHECKING:
+    from orthokeep.twin.node import Node
+
+_CATALOGUE_OBJECTS = 10  # as how many weighed objects a material's given mass counts
+
+
+class Eye:
+    def __init__(self, node: "Node", camera: Camera) -> None:
+        assert camera.model
+        self.node, self.camera, self.folder = node, camera, node.folder / "frames"
+        self.first = node.layout.path.parent / camera.model
+        if not node.state.sight:
+            shutil.rmtree(self.folder, ignore_errors=True)  # they are another run's
+            node.state.sight = Sight(model=self.first.name, base=self.first.name)
+        self.sight = node.state.sight
+        self.model = self.load(self.sight.model)
+        classes, known = self.model.detector.classes, node.state.materials
+        if strange := new_classes(known, classes, self._key):
+            node.hear_of(strange)
+        self.tutor = Tutor(self)
+
+    def load(self, name: str) -> Model:
+        try:
+            model = Model.load(self.first.with_name(name), choose_device(None))
+        except InputError as error:
+            raise InputError(f"{self._key}: {error}") from error
+        if not isinstance(model.detector, Detector):
+            raise InputError(f"{self._key}: is a classifier, and the camera needs a detector")
+        return model
+
+    def look(self, time: float, image: bytes) -> dict[float, dict[str, float]]:
+        """The flows of the second before, whose objects at the edge are now whole."""
+        second, seen = round(time), self.sight.seen
+        with replacing(self._path(second)) as temporary:
+            temporary.write_bytes(image)
+        try:
+            (frame,) = self.frames(second, second + 1)
+            seen[second] = list(self.detected(frame))
+        except InputError:
+            self._path(second).unlink()
+            text = f"{self.node.name}.camera: the frame at {second} s is not an image"
+            self.node.events.append(Event(kind="refused", text=text))
+            return {}
+        self.sight.seen = seen = {at: one for at, one in seen.items() if abs(at - second) <= 2}
+        self._forget_frames(second)
+        if second - 1 not in seen:
+            return {}
+        around = [seen.get(at, []) for at in range(second - 2, second + 1)]
+        counts = self.counts(around, frame.size[0])[1]
+        return {second - 1: {name: count * self.mass(name) for name, count in counts.items()}}
+
+    def frames(self, start: float, end: float) -> list[Sample]:
+        """Those in the buffer."""
+        paths = map(self._path, range(round(start), round(end)))
+        return [Sample(path, image_size(path), (), ()) for path in paths if path.exists()]
+
+    @torch.no_grad()
+    def detected(self, frame: Sample) -> Detected:
+        detector = self.model.detector
+        boxes, classes, _ = detect_sample(detector, frame).above(detector.threshold)
+        names = [detector.classes[index] for index in classes]
+        return list(zip(names, map(tuple, boxes.tolist()), strict=True))
+
+    def counts(self, frames: Sequence[Detected], width: int) -> list[dict[str, float]]:
+        ones = dict.fromkeys(self.model.detector.classes, Material(1))
+        flows = mass_flow(([one for one in own if one[0] in ones] for own in frames), width, ones)
+        return [{name: flow.rate for name, flow in second.items()} for second in flows]
+
+    def mass(self, name: str) -> float:
+        """The kilograms that one detection stands for."""
+        given = self.node.properties(name).mass
+        weight = _CATALOGUE_OBJECTS if name in self.node.catalogue else 1
+        kilograms, count = self.sight.weighed.get(name, (0, 0))
+        return max(kilograms + weight * given, 0) / (count + weight)
+
+    def _forget_frames(self, now: int) -> None:
+        if not self.camera.learn:
+            return self._path(now).unlink()
+        for path in self.folder.glob("*.jpg") if now % 10 == 0 else ():
+            second = int(path.stem) if path.stem.isdigit() else -1
+            needed = any(span.start - 1 <= second <= span.end for span in self.sight.spans)
+            if abs(now - second) >= self.camera.buffer and not needed:
+                path.unlink()
+
+    def _path(self, second: int) -> Path:
+        return self.folder / f"{second}.jpg"
+
+    @property
+    def _key(self) -> str:
+        return f"{self.node.layout.path}: nodes.{self.node.name}.camera.model"

@@ -1,0 +1,114 @@
+"""Gradients from quality control, which reach back beyond the window into a node's history.
+
+A sample's loss is ½(estimated − weighed)²/σ² in each material's mean flow over its span. With its
+curvature, such a gradient gives back the flow that it points to, and how sure that is.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from orthokeep.twin.aligning import widened
+from orthokeep.twin.gaussians import Gaussian, Likelihood, identity, tensor
+from orthokeep.twin.machines import Properties
+from orthokeep.twin.messages import Gradient, Sample
+from orthokeep.twin.routing import by_offsets, lumpiness
+from orthokeep.twin.state import Step
+
+HISTORY_SECONDS = 3600
+_FINEST_MASS = 0.002  # kg, that a balance tells
+_LEAST_COVERED = 0.75  # of a span, by the steps in the history
+_BELIEVABLE = 1.5  # times more or less than the estimate, beyond four deviations
+
+
+class Target(NamedTuple):
+    """Flows by material. A precision of zero says nothing."""
+
+    flows: Tensor
+    precision: Tensor
+
+    @classmethod
+    def of(cls, gradient: Gradient, estimate: Tensor) -> "Target":
+        slope, curvature = gradient.slope[0], gradient.curvature[0]
+        return cls(estimate - slope / curvature.clamp(min=1e-12), curvature)
+
+    def gradient(self, source: str, start: float, end: float, estimate: Tensor) -> Gradient:
+        slope, curvature = self.precision * (estimate - self.flows), self.precision
+        return Gradient(
+            source=source, start=start, end=end, slope=slope[None], curvature=curvature[None]
+        )
+
+    def blurred(self, variance: Tensor) -> "Target":
+        return Target(self.flows, self.precision / (1 + self.precision * variance))
+
+    def likelihood(self, rows: Tensor, estimate: Tensor) -> Likelihood:
+        """Of a change z, where the flows are the estimate plus rows · z."""
+        own = Likelihood(self.precision * (self.flows - estimate), self.precision.diag())
+        return own.through(rows)
+
+
+def over(
+    history: Mapping[int, Step], start: float, end: float, seconds: int, materials: int
+) -> Step | None:
+    """The mean of the steps over a span, if most of it is in the history."""
+    first, last = math.floor(start / seconds), math.ceil(end / seconds)
+    overlaps = {
+        step: min(end, (step + 1) * seconds) - max(start, step * seconds)
+        for step in history
+        if first <= step < last
+    }
+    if (covered := sum(overlaps.values())) < _LEAST_COVERED * (end - start):
+        return None
+    means = {
+        key: sum(
+            widened(getattr(history[step], key), materials) * (overlap / covered)
+            for step, overlap in overlaps.items()
+        )
+        for key in Step.model_fields
+    }
+    return Step.model_validate(means)
+
+
+def weighed(sample: Sample, materials: Sequence[str], noise: float) -> Target:
+    seconds = sample.end - sample.start
+    masses = tensor([sample.masses.get(name, 0) for name in materials])
+    listed = tensor([name in sample.masses for name in materials])
+    return Target(masses / seconds, listed * (seconds / (noise * masses + _FINEST_MASS)) ** 2)
+
+
+def objection(sample: Sample, estimate: Step, materials: Sequence[str]) -> str | None:
+    """Why a sample cannot be right. The scales know the total, whatever it is made of."""
+    seconds = sample.end - sample.start
+    mass, expected = sum(sample.masses.values()), float(estimate.inlet.sum()) * seconds
+    doubt = 4 * float(estimate.deviation.norm()) * math.sqrt(seconds * min(seconds, 15))
+    whole = sample.masses.keys() >= set(materials)
+    if mass > _BELIEVABLE * expected + doubt or (whole and _BELIEVABLE * mass + doubt < expected):
+        return f"it weighs {mass:.3g} kg, and about {max(expected, 0):.3g} kg passed"
+    return None
+
+
+def upstream(
+    target: Target,
+    estimate: Step,
+    exit: int,
+    offsets: Gaussian,
+    materials: Sequence[Properties],
+    seconds: float,
+) -> tuple[Target, Likelihood]:
+    """What a target for an exit says of the inlet, and of a change in the model's offsets."""
+    share, count = estimate.shares[exit], len(materials)
+    inlet = (target.flows / share.clamp(min=1e-3)).clamp(min=0)
+    target = target.blurred(share * (1 - share) * lumpiness(inlet, materials, seconds))
+
+    def rows(flows: Tensor) -> Tensor:
+        slopes = by_offsets(estimate.shares[None], flows[None])[0, exit]
+        return torch.einsum("fm,mn->mfn", slopes, identity(count)).flatten(1)
+
+    for_offsets = target.blurred((share * estimate.deviation).square()).likelihood(
+        rows(estimate.inlet.clamp(min=0)), share * estimate.inlet
+    )
+    unsure = target.blurred(offsets.through(rows(inlet)).covariance.diag())
+    return Target(inlet, unsure.precision * share.square()), for_offsets

@@ -1,0 +1,62 @@
+"""The plant's side of MQTT: a twin whose nodes run elsewhere."""
+
+import time
+import uuid
+from collections.abc import Iterable
+
+from orthokeep.errors import InputError, listing
+from orthokeep.files import StrPath
+from orthokeep.layout import Layout
+from orthokeep.twin.messages import Reading, Sample, Status
+from orthokeep.twin.wire import Connection, Online, SetPoints, Tick
+
+_STARTING_SECONDS = 120
+_GRACE = 1.5  # times a period's timeout
+
+
+class RemoteTwin:
+    def __init__(self, layout: Layout, broker: str, ca_file: StrPath | None = None) -> None:
+        self.layout, self.run = layout, uuid.uuid4().hex
+        self.online: set[str] = set()
+        self.set_points: dict[str, dict[str, float]] = {}  # as published in the last period
+        listens = [(kind, name) for kind in (Online, Status, SetPoints) for name in layout.nodes]
+        self.connection = Connection(broker, ca_file, layout.twin.topic, listens)
+
+    def wait_for_nodes(self) -> None:
+        until = time.monotonic() + _STARTING_SECONDS
+        while missing := [name for name in self.layout.nodes if name not in self.online]:
+            if not self._hear(until, 0, {}):
+                raise InputError(f"start `orthokeep twin node` for {listing(missing)}")
+
+    def step(self, period: int, inputs: Iterable[Reading | Sample] = ()) -> dict[str, Status]:
+        """As `Twin.step`, without the nodes that do not answer in time."""
+        for item in inputs:
+            self.connection.send(item.node, item, self.run, period)
+        self.connection.send("", Tick(), self.run, period)
+        statuses: dict[str, Status] = {}
+        self.set_points = {}
+        until = time.monotonic() + _GRACE * self.layout.twin.timeout
+        while (not statuses or self.online - statuses.keys()) and self._hear(
+            until, period, statuses
+        ):
+            pass
+        return {name: statuses[name] for name in self.layout.nodes if name in statuses}
+
+    def close(self) -> None:
+        self.connection.close()
+
+    def _hear(self, until: float, period: int, statuses: dict[str, Status]) -> bool:
+        if not (envelope := self.connection.receive(until)):
+            return False
+        body, sender = envelope.body, envelope.sender
+        if sender not in self.layout.nodes:
+            return True
+        if isinstance(body, Online):
+            (self.online.add if body.online else self.online.discard)(sender)
+        elif (envelope.run, envelope.period) == (self.run, period):
+            known = self.layout.nodes[sender].points().keys()
+            if isinstance(body, SetPoints) and body.values.keys() == known:
+                self.set_points[sender] = body.values
+            elif isinstance(body, Status) and body.set_points.keys() == known:
+                statuses[sender] = body
+        return True

@@ -1,0 +1,128 @@
+"""One node as a process of its own, over MQTT."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from threading import Event
+
+import torch
+
+from orthokeep.errors import InputError, listing, warn
+from orthokeep.files import StrPath, locked
+from orthokeep.layout import read_layout
+from orthokeep.twin.messages import Message, Reading, Sample, Status
+from orthokeep.twin.node import Node
+from orthokeep.twin.period import Key, Period
+from orthokeep.twin.state import State
+from orthokeep.twin.wire import Connection, Envelope, SetPoints, Tick
+from orthokeep.twin.wiring import Wiring
+
+_MOST_MAIL = 500  # messages that came before they were waited for
+_FORMER_RUNS = 100
+
+
+def serve(
+    plant: StrPath,
+    name: str,
+    broker: str,
+    *,
+    state: StrPath = "twin-state",
+    advisory: bool = False,
+    ca_file: StrPath | None = None,
+    report: Callable[[Status], object] | None = None,
+    stop: Event | None = None,
+) -> None:
+    """Run the node `name` until `stop` is set.
+
+    Args:
+        broker: mqtt://[USER[:PASSWORD]@]HOST[:PORT], or mqtts:// for TLS.
+        state: The folder in which nodes keep what they resume from.
+        advisory: Give the set-points in the status only.
+        ca_file: The certificate of the broker's authority, if the system does not know it.
+        report: Called after each period.
+    """
+    layout = read_layout(plant)
+    if name not in layout.nodes:
+        raise InputError(f"{plant}: no node is named {name!r}; there are {listing(layout.nodes)}")
+    path = Path(state) / name / "state.json"
+    with locked(path):
+        node = Node(layout, Wiring(layout), name, path.parent, advisory=advisory)
+        if path.exists():
+            node.resume(State.load(path, node.state.setup))
+        listens = [(kind, name) for kind in (Tick, Reading, Message)]
+        with closing(Connection(broker, ca_file, layout.twin.topic, listens, name)) as connection:
+            server = _Server(node, connection, path)
+            while not (stop and stop.is_set()):
+                if (status := server.turn()) and report:
+                    report(status)
+
+
+class _Server:
+    def __init__(self, node: Node, connection: Connection, path: Path) -> None:
+        self.node, self.connection, self.path = node, connection, path
+        self.mail: dict[tuple[str, int, Key], Message] = {}  # by run and period
+        self.from_plant: list[Envelope] = []  # kept out of a period that is under way
+
+    def turn(self) -> Status | None:
+        """Take in what has come. A node that has fallen behind skips to the last tick."""
+        until = time.monotonic() + (0 if self.from_plant else 0.2)
+        while envelope := self.connection.receive(until):
+            self._sort(envelope)
+            until = 0
+        ticks = [at for at, one in enumerate(self.from_plant, 1) if isinstance(one.body, Tick)]
+        end = max(ticks, default=len(self.from_plant))
+        now, self.from_plant, due = self.from_plant[:end], self.from_plant[end:], None
+        for envelope in now:
+            if envelope.run in self.node.state.former_runs:
+                continue
+            if envelope.run != self.node.state.run:
+                self._begin_run(envelope.run)
+                due = None
+            if isinstance(envelope.body, Reading | Sample):
+                self.node.take(envelope.body)
+            elif envelope.period > (self.node.state.period or 0):
+                due = max(envelope.period, due or 0)
+        return self._period(due) if due else None
+
+    def _begin_run(self, run: str) -> None:
+        before = self.node.state
+        former = [*before.former_runs, before.run][-_FORMER_RUNS:] if before.run else []
+        fresh = self.node.fresh_state()
+        self.node.resume(fresh.model_copy(update={"run": run, "former_runs": former}))
+
+    def _sort(self, envelope: Envelope) -> None:
+        if not isinstance(message := envelope.body, Message):
+            return self.from_plant.append(envelope)
+        try:
+            message.check(self.node.window.steps)
+        except ValueError as error:
+            return warn(f"ignored a message from {envelope.sender!r}: {error}")
+        self.mail.setdefault((envelope.run, envelope.period, message.key), message)
+        if len(self.mail) > _MOST_MAIL:
+            del self.mail[next(iter(self.mail))]
+
+    @torch.enable_grad()
+    def _period(self, number: int) -> Status:
+        node, run, start = self.node, self.node.state.run, time.monotonic()
+
+        def send(to: str, message: Message) -> None:
+            self.connection.send(to, message, run, number)
+
+        steps, message = Period(node, number, send).run(), None
+        try:
+            while True:
+                key, turn = steps.send(message)
+                message = self._awaited((run, number, key), start + turn * node.layout.twin.timeout)
+        except StopIteration as end:
+            status: Status = end.value
+        node.state.save(self.path)  # first, so that a restart never runs this period again
+        if status.set_points and not node.advisory:
+            self.connection.send(node.name, SetPoints(values=status.set_points), run, number)
+        self.connection.send(node.name, status, run, number)
+        return status
+
+    def _awaited(self, address: tuple[str, int, Key], until: float) -> Message | None:
+        while address not in self.mail and (envelope := self.connection.receive(until)):
+            self._sort(envelope)
+        return self.mail.pop(address, None)

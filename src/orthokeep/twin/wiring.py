@@ -1,0 +1,97 @@
+"""What follows from a plant's layout: its edges, its loops, and the window of time steps."""
+
+import math
+from dataclasses import dataclass
+from graphlib import TopologicalSorter
+from typing import NamedTuple
+
+from orthokeep.errors import InputError
+from orthokeep.layout import Feed, Layout
+
+MOST_UNKNOWNS = 400  # steps times materials, which bounds a message and a period's work
+_LEAST_LAG = 2
+
+
+class Edge(NamedTuple):
+    source: str
+    exit: str
+    target: str
+
+
+@dataclass(frozen=True)
+class Window:
+    """In period p, the past steps end at the time p × seconds, where the future ones begin."""
+
+    seconds: int  # of a step
+    lag: int  # steps until all that was downstream of a step has been measured
+    future: int
+
+    @property
+    def past(self) -> int:
+        """The step in their middle is final, and is the one that is reported."""
+        return 2 * self.lag + 1
+
+    @property
+    def steps(self) -> int:
+        return self.past + self.future
+
+
+class Wiring:
+    def __init__(self, layout: Layout) -> None:
+        self.exits = {
+            name: [Edge(name, key, target) for key, target in node.routes().items()]
+            for name, node in layout.nodes.items()
+        }
+        self.inlets: dict[str, list[Edge]] = {name: [] for name in layout.nodes}
+        for edge in (edge for own in self.exits.values() for edge in own):
+            self.inlets[edge.target].append(edge)
+        self.returns = self._returning_edges(layout)  # without them, no path comes back
+        self.depths, arrivals = dict[str, int](), dict[str, float]()
+        before = {
+            name: [edge.source for edge in own if edge not in self.returns]
+            for name, own in self.inlets.items()
+        }
+        for name in TopologicalSorter(before).static_order():
+            self.depths[name] = max((self.depths[one] + 1 for one in before[name]), default=0)
+            arrivals[name] = max((arrivals[one] for one in before[name]), default=0)
+            arrivals[name] += layout.nodes[name].lag()
+        self.depth = max(self.depths.values())
+        # On a tree from one feed, one round of messages is exact.
+        self.rounds = 3 if self.returns else min(max(map(len, self.inlets.values()), default=1), 2)
+        lag = max(math.ceil(max(arrivals.values()) / layout.twin.step), _LEAST_LAG)
+        self.window = Window(layout.twin.step, lag, lag * (2 if self.returns else 1) + 1)
+        if self.window.steps * len(layout.materials) > MOST_UNKNOWNS:
+            raise InputError(
+                f"{layout.path}: twin.step: {len(layout.materials)} materials over a window of "
+                f"{self.window.steps} steps are more than {MOST_UNKNOWNS} unknowns; raise the step"
+            )
+
+    def on_a_loop(self, edge: Edge) -> bool:
+        """Whether information can go round it: whether its ends are also joined another way."""
+        reached, open_ = {edge.source}, [edge.source]
+        while open_:
+            name = open_.pop()
+            for other in self.exits[name] + self.inlets[name]:
+                new = {other.source, other.target} - reached if other != edge else set()
+                reached |= new
+                open_ += new
+        return edge.target in reached
+
+    def _returning_edges(self, layout: Layout) -> set[Edge]:
+        returns, reached = set[Edge](), set[str]()
+        feeds = [name for name, node in layout.nodes.items() if isinstance(node, Feed)]
+        for feed in feeds:
+            path = {feed: iter(self.exits[feed])}
+            reached.add(feed)
+            while path:
+                edge = next(next(reversed(path.values())), None)
+                if edge is None:
+                    path.popitem()
+                elif edge.target in path:
+                    returns.add(edge)
+                elif edge.target not in reached:
+                    reached.add(edge.target)
+                    path[edge.target] = iter(self.exits[edge.target])
+        if idle := [name for name in layout.nodes if name not in reached]:
+            raise InputError(f"{layout.path}: nodes.{idle[0]}: no feed leads to it")
+        return returns

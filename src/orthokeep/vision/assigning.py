@@ -1,0 +1,188 @@
+"""Turning totals for groups of images into labels for the model's own detections.
+
+The gradient of a total pushes all of a group's detections alike, and so cannot tell them apart.
+Instead, each class is a Gaussian over the detections' features. A new class is the cluster whose
+size follows its totals from group to group, which expectation maximisation finds.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from orthokeep.errors import InputError
+from orthokeep.memory.memory import statistics_in
+from orthokeep.memory.statistics import Tally
+from orthokeep.progress import track
+from orthokeep.vision import naming
+from orthokeep.vision.adapter import Solvable
+from orthokeep.vision.data import Sample
+from orthokeep.vision.features import view_features
+from orthokeep.vision.inference import detect_in
+from orthokeep.vision.model import Model
+from orthokeep.vision.views import view_of
+
+_ROUNDS = 30
+_DAMPING = 0.1  # of the covariance, as in the classifier
+_TEMPERATURE = 2.0
+_MISCOUNTED = 0.2  # the variance that each object adds to a count
+_REMEMBERED = 200  # as how many objects an old class's mean counts
+_FIRST_SHARE = 0.1  # of the detections, with which a cluster starts
+_AXES = 3
+
+
+class Total(NamedTuple):
+    amount: float
+    deviation: float = 0.0
+
+
+@dataclass(frozen=True)
+class Group:
+    images: list[Sample]
+    totals: Mapping[str, Total]  # of a class that is not named, nothing is known
+    counted: bool  # or else weighed, and the mass of one object is found too
+
+
+def assigned(model: Model, groups: Sequence[Group]) -> list[Sample]:
+    """The images, with each detection as an object of the class that it most likely is."""
+    detector = model.detector
+    assert isinstance(detector, Solvable)
+    named = {name for group in groups for name, total in group.totals.items() if total.amount > 0}
+    classes = detector.classes + sorted(named.difference(detector.classes))
+    images = [(index, image) for index, group in enumerate(groups) for image in group.images]
+    samples, features = zip(
+        *(_detected(detector, image) for _, image in track(images, "Detecting")), strict=True
+    )
+    sizes = torch.tensor([len(sample.names) for sample in samples])
+    if sizes.sum() < 2:
+        raise InputError("the model finds no objects in these images; draw boxes instead")
+    said = torch.tensor([classes.index(name) for sample in samples for name in sample.names])
+    points, means = _whitened(model, samples, torch.cat(features).cpu().double(), said)
+    owners = torch.tensor([index for index, _ in images]).repeat_interleave(sizes)
+    mixture = _Mixture(points, means, said, _Totals.of(groups, classes, owners))
+    best = min(map(mixture.fitted, mixture.starts()), key=lambda fit: fit[0])[1].argmax(1)
+    if missing := [n for at, n in enumerate(classes) if at >= len(means) and at not in best]:
+        raise InputError(f"no detections fit the totals of {missing[0]}; draw boxes instead")
+    return [
+        replace(sample, names=tuple(classes[index] for index in own))
+        for sample, own in zip(samples, best.split(sizes.tolist()), strict=True)
+    ]
+
+
+@torch.no_grad()
+def _detected(detector: Solvable, image: Sample) -> tuple[Sample, Tensor]:
+    inputs = view_features(detector, [view_of(detector, image)])
+    boxes, classes, _ = detect_in(detector, inputs, image.size).above(detector.threshold)
+    names = tuple(detector.classes[index] for index in classes)
+    sample = replace(image, names=names, boxes=tuple(map(tuple, boxes.tolist())))
+    boxes = view_of(detector, sample).objects(detector).boxes
+    return sample, detector._described(inputs, [boxes], exactly=True)
+
+
+def _whitened(
+    model: Model, samples: Sequence[Sample], features: Tensor, said: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The features and the old classes' means, where the classes' covariance is the identity."""
+    if not (statistics := statistics_in(model.memory)):
+        assert isinstance(model.detector, Solvable)
+        tally: Tally = naming.empty_tally(model.detector, samples)
+        tally.add(features, said)
+        statistics = tally.statistics()
+    values, vectors = torch.linalg.eigh(statistics.covariance())
+    whitening = vectors / (values.clamp(min=0) + _DAMPING * values.mean() + 1e-12).sqrt()
+    return features[:, : statistics.size] @ whitening, statistics.means.double() @ whitening
+
+
+class _Totals(NamedTuple):
+    members: Tensor  # (groups, detections)
+    amounts: Tensor  # (groups, classes), as are the next two
+    deviations: Tensor
+    given: Tensor
+    counted: Tensor  # (groups, 1)
+
+    @classmethod
+    def of(cls, groups: Sequence[Group], classes: Sequence[str], owners: Tensor) -> "_Totals":
+        rows = [[(*g.totals.get(n, Total(0)), n in g.totals) for n in classes] for g in groups]
+        amounts, deviations, given = torch.tensor(rows).double().unbind(2)
+        counted = torch.tensor([[group.counted] for group in groups])
+        return cls(F.one_hot(owners, len(groups)).T.double(), amounts, deviations, given, counted)
+
+    def wanted(self, shares: Tensor) -> tuple[Tensor, Tensor]:
+        """As counts, with their precisions. One object weighs what makes the sums agree."""
+        found, weighed = self.members @ shares, self.given * ~self.counted
+        masses = self.amounts.sum(0) / (found * weighed).sum(0).clamp(min=1) + 1e-12
+        for _ in range(2):  # so that a vague total counts for little
+            weights = weighed * (found + 1) / (found + 1 + (self.deviations / masses) ** 2)
+            masses = (weights * self.amounts).sum(0) / ((weights * found).sum(0) + 1e-9) + 1e-12
+        each = masses.where(~self.counted, 1.0)
+        counts = self.amounts / each
+        return counts, self.given / (_MISCOUNTED * counts + 0.01 + (self.deviations / each) ** 2)
+
+    def misfit(self, shares: Tensor) -> float:
+        """As a share of each total, so that a small cluster has no advantage."""
+        counts, precisions = self.wanted(shares)
+        typical = (counts * self.given).sum(0) / self.given.sum(0).clamp(min=1) + 1
+        weights = 1 / (1 + 1 / (precisions * typical + 1e-12))
+        return float((weights * ((self.members @ shares - counts) / typical) ** 2).sum())
+
+    def matched(self, logits: Tensor, before: Tensor) -> Tensor:
+        """Each detection's chances, with each group's classes pushed toward their totals."""
+        counts, precisions = self.wanted(before)
+        pushes = torch.zeros_like(counts)
+        for _ in range(20):
+            shares = (logits + self.members.T @ pushes).softmax(1)
+            slope = precisions * (counts - self.members @ shares) - pushes
+            bend = 2 * precisions * (self.members @ (shares * (1 - shares))) + 1
+            pushes += (slope / bend).clamp(-4, 4)
+        return (logits + self.members.T @ pushes).softmax(1)
+
+
+class _Mixture(NamedTuple):
+    points: Tensor  # (detections, features)
+    old_means: Tensor
+    said: Tensor  # by the model as it is
+    totals: _Totals
+
+    def starts(self) -> Iterator[Tensor]:
+        """First chances. The new classes take the detections that lie furthest some way."""
+        totals, known = self.totals, len(self.old_means)
+        old = F.one_hot(self.said, totals.amounts.shape[1]).double()
+        if known == old.shape[1]:
+            yield old
+            return
+        odd = self.points - self.old_means[self.said]
+        density = totals.amounts[:, known:] / totals.members.sum(1, keepdim=True).clamp(min=1)
+        density = totals.members.T @ (density / density.amax(0).clamp(min=1e-12))
+        ridge = 1e-3 * len(odd) * torch.eye(density.shape[1])
+        ways = [torch.linalg.solve(density.T @ density + ridge, density.T @ odd)]
+        ways += [(density - density.mean(0)).T @ odd]
+        if density.shape[1] == 1:
+            axes = torch.linalg.eigh(odd.T @ odd).eigenvectors.T[-_AXES:]
+            ways += [*axes[:, None], *-axes[:, None]]
+            ways += [odd[self.said == k].mean(0, keepdim=True) for k in self.said.unique()]
+        for way in ways:
+            reach = (odd @ way.T).argsort(0).argsort(0) / len(odd) * (density > 0)
+            chosen = (reach >= reach.quantile(1 - _FIRST_SHARE, 0)) * (density > 0)
+            shares = torch.cat([old[:, :known] * ~chosen.any(1, keepdim=True), chosen], 1)
+            yield shares / shares.sum(1, keepdim=True)
+
+    def fitted(self, shares: Tensor) -> tuple[float, Tensor]:
+        """How badly the clusters alone give the totals, and each detection's chances."""
+        for _ in range(_ROUNDS):
+            logits = self._logits(shares)
+            shares = self.totals.matched(logits, shares)
+        return self.totals.misfit(logits.softmax(1)), shares
+
+    def _logits(self, shares: Tensor) -> Tensor:
+        """A point is left out of each mean, or in many dimensions it would hold on to any."""
+        points, more = self.points, shares.shape[1] - len(self.old_means)
+        weights = F.pad(torch.full([len(self.old_means)], _REMEMBERED), (0, more))
+        sums = shares.T @ points + F.pad(_REMEMBERED * self.old_means, (0, 0, 0, more))
+        sizes = (shares.sum(0) + weights).clamp(min=1e-6)
+        rest = (sizes - shares).clamp(min=0.5)
+        distances = torch.cdist(points, sums / sizes[:, None]) * sizes.clamp(min=0.5) / rest
+        squares = distances.square() / (1 + 1 / rest)  # a mean of few is further from all
+        return -squares / (2 * _TEMPERATURE) + (shares.sum(0) + 1e-6).log()
