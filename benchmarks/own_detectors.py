@@ -174,9 +174,9 @@ def print_minutes(family: str, scenario: Scenario, folder: Path) -> None:
 
 def learned(family: str, scenario: Scenario, seed: int, folder: Path) -> dict:
     """The learned models keep the first one's threshold, as a device with no old images must."""
-    base = kept(folder / "base.safetensors", family, OLD, scenario.old, seed)
+    base = kept(folder / "base.safetensors", family, OLD, scenario.old, 0)
     threshold = threshold_of(base, OLD, scenario.validation.old_task)
-    results = {"before": scored(base, OLD, threshold, scenario)}
+    results, folder = {}, folder / f"seed-{seed}"
     new, drawn = write_voc(folder / "new", scenario.streams[0]), random.Random(seed).sample
     scenes = {"labelled": write_voc(folder / "old", scenario.old)} | {
         f"{n} unlabelled": write_voc(folder / str(n), drawn(scenario.old, n), labels=False)
@@ -189,20 +189,27 @@ def learned(family: str, scenario: Scenario, seed: int, folder: Path) -> dict:
     return results
 
 
-def retrained(family: str, scenario: Scenario, seed: int, folder: Path) -> dict:
-    classes = [*OLD, "can"]
-    model = kept(folder / "retrained.safetensors", family, classes, scenario.retraining_set(), seed)
-    threshold = threshold_of(model, classes, scenario.validation.everything)
-    return {"retrained": scored(model, classes, threshold, scenario)}
+def bounds(family: str, scenario: Scenario, folder: Path) -> dict:
+    """All seeds share these two models, which saves an hour."""
+    classes, validation = [*OLD, "can"], scenario.validation
+    base = kept(folder / "base.safetensors", family, OLD, scenario.old, 0)
+    model = kept(folder / "retrained.safetensors", family, classes, scenario.retraining_set(), 0)
+    thresholds = (
+        threshold_of(base, OLD, validation.old_task),
+        threshold_of(model, classes, validation.everything),
+    )
+    return {
+        "before": scored(base, OLD, thresholds[0], scenario),
+        "retrained": scored(model, classes, thresholds[1], scenario),
+    }
 
 
 def print_results(folder: Path) -> None:
     rows = []
     for family, title in FAMILIES.items():
         runs = [
-            json.loads(path.read_text()) | json.loads(other.read_text())
-            for path in sorted(folder.glob(f"{family}-*-learned.json"))
-            if (other := path.with_name(path.name.replace("learned", "retrained"))).exists()
+            json.loads((folder / f"{family}-bounds.json").read_text()) | json.loads(own.read_text())
+            for own in sorted(folder.glob(f"{family}-[0-9]*.json"))
         ]
         for name in runs[0] if runs else ():
             f1 = [{key: one["f1"] for key, one in run.items()} for run in runs]
@@ -219,13 +226,12 @@ def main(out: Path, family: list[str] | None, seeds: list[int] | None, minutes: 
     Trunk.shelf = out / "features"
     if minutes:
         (name,) = family or ["fcos"]
-        return print_minutes(name, scenarios.only_cans_labelled(0), out / f"{name}-0")
+        return print_minutes(name, scenarios.only_cans_labelled(0), out / name)
     for seed in seeds or SEEDS:
-        scenario = scenarios.only_cans_labelled(seed)
         for name in family or FAMILIES:
-            key = f"{name}-{seed}"
-            journal.once(f"{key}-learned", partial(learned, name, scenario, seed, out / key))
-            journal.once(f"{key}-retrained", partial(retrained, name, scenario, seed, out / key))
+            first, own = (scenarios.only_cans_labelled(one) for one in (0, seed))
+            journal.once(f"{name}-bounds", partial(bounds, name, first, out / name))
+            journal.once(f"{name}-{seed}", partial(learned, name, own, seed, out / name))
     print_results(journal.folder)
 
 

@@ -1,13 +1,15 @@
 """A neural model of a magnetic sorter. Run this file to train it on a log of its operation."""
 
-import csv
-import sys
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 from torch import nn
 
+from orthokeep.layout import read_layout
+from orthokeep.study.sources import Simulated
+
+HERE = Path(__file__).parent
 MATERIALS = ["bottle", "cup", "paper_ball", "paper_roll", "can"]
 
 
@@ -26,18 +28,26 @@ class Magnet(nn.Module):
         return torch.stack([metal, 1 - metal], 1)
 
 
-def trained(log):
-    """Each row of the log has the `field`, and the kg/s of each material at each exit."""
-    with Path(log).open(encoding="utf-8-sig") as file:
-        rows = list(csv.DictReader(file))
-    set_points = {"field": torch.tensor([float(row["field"]) for row in rows])}
-    columns = [[f"{exit}.{name}" for name in MATERIALS] for exit in ("metal", "rest")]
-    exits = torch.tensor([[[float(row[key]) for key in own] for own in columns] for row in rows])
+def logged(seed, steps=2400):
+    """The field, and each material's kg/s at each exit, from the simulator before any wear."""
+    layout = read_layout(HERE / "wear.toml")
+    magnet = layout.nodes["magnet"]
+    field = magnet.field.model_copy(update={"by_hand": None})
+    layout.nodes["magnet"] = magnet.model_copy(update={"wear": None, "field": field})
+    plant, fields = Simulated(layout, seed), torch.empty(steps).uniform_(field.min, field.max)
+    for step, value in enumerate(fields.tolist()):
+        plant.adjust("magnet", {"field": value})
+        plant.until((step + 1) * layout.twin.step)
+    exits = [[[*plant.truth[at, step].values()] for at in magnet.targets()] for step in range(steps)]
+    return fields, torch.tensor(exits)
+
+
+def trained(fields, exits):
     model = Magnet()
     optimizer = torch.optim.AdamW(model.parameters(), 0.01, weight_decay=0.1)
     for _ in range(600):
         optimizer.zero_grad()
-        shares = model(exits.sum(1), set_points, MATERIALS)
+        shares = model(exits.sum(1), {"field": fields}, MATERIALS)
         (-(exits * (shares + 1e-9).log()).sum() / exits.sum()).backward()
         optimizer.step()
     return model
@@ -45,6 +55,4 @@ def trained(log):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    here = Path(__file__).parent
-    log = sys.argv[1] if len(sys.argv) > 1 else here / "magnet-log.csv"
-    save_file(trained(log).state_dict(), here / "magnet.safetensors")
+    save_file(trained(*logged(1000)).state_dict(), HERE / "magnet.safetensors")

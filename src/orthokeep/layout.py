@@ -76,6 +76,7 @@ class Fault(_Table):
     at: NonNegativeFloat
     gain: NonNegativeFloat = 1
     stuck: bool = False
+    reads: float | None = None  # while it is stuck; by default its last reading
 
 
 class Scale(_Table):

@@ -29,6 +29,8 @@ class Scales:
         value = flow * (fault.gain if fault else 1) + self.rng.normal(0, scale.noise)
         if not (fault and fault.stuck and name in self.last):
             self.last[name] = value
+        elif fault.reads is not None:
+            return fault.reads
         return self.last[name]
 
 

@@ -13,6 +13,7 @@ from orthokeep.layout import Camera
 from orthokeep.twin.messages import Event
 from orthokeep.twin.state import Sight
 from orthokeep.twin.tutor import Tutor
+from orthokeep.vision.assigning import required_statistics
 from orthokeep.vision.data import Sample
 from orthokeep.vision.detector import Detector
 from orthokeep.vision.devices import choose_device
@@ -46,6 +47,8 @@ class Eye:
     def load(self, name: str) -> Model:
         try:
             model = Model.load(self.first.with_name(name), choose_device(None))
+            if self.camera.learn:
+                required_statistics(model)
         except InputError as error:
             raise InputError(f"{self._key}: {error}") from error
         if not isinstance(model.detector, Detector):

@@ -46,9 +46,10 @@ class Fusion:
         """What the exits' evidence says of the inlet."""
         if self.routing is None:
             return Likelihood.flat(len(self.sensors.information))
+        noise = self._noise  # which is kept, with its gradient
         with torch.no_grad():  # it is all about the past, which no set-point can change
             evidence = Likelihood.side_by_side(self.exits)
-            return evidence.against(self._noise).through(self.routing.matrix)
+            return evidence.against(noise).through(self.routing.matrix)
 
     @property
     def evidence(self) -> Likelihood:

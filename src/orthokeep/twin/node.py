@@ -243,7 +243,7 @@ class Node:
             residuals=self.instruments.residuals,
             flagged=[name for name, watch in state.watches.items() if watch.flagged],
             set_points=state.set_points,
-            loss=loss,
+            loss=loss if state.age > self.window.past else None,  # before, it rests on guesses
             events=events,
         )
 

@@ -23,7 +23,7 @@ from orthokeep.vision.model import Model
 if TYPE_CHECKING:
     from orthokeep.twin.camera import Eye
 
-_LESSONS = (75, 150, 300, 600)  # frames. Each lesson starts afresh, with all of them so far.
+_LESSONS = (150, 300, 600)  # frames. Each lesson starts afresh, with all of them so far.
 _QUIET_SECONDS = 300  # after the last span, until what there is gets learned
 _SPAN_STEPS = 3  # of a residual. In single steps, the conveyor's delay blurs it.
 _VAGUE = 10  # objects a second, as the deviation of a flow of which nothing is known

@@ -15,9 +15,8 @@ from torch import Tensor
 
 from orthokeep.errors import InputError
 from orthokeep.memory.memory import statistics_in
-from orthokeep.memory.statistics import Tally
+from orthokeep.memory.statistics import Statistics
 from orthokeep.progress import track
-from orthokeep.vision import naming
 from orthokeep.vision.adapter import Solvable
 from orthokeep.vision.data import Sample
 from orthokeep.vision.features import view_features
@@ -26,12 +25,12 @@ from orthokeep.vision.model import Model
 from orthokeep.vision.views import view_of
 
 _ROUNDS = 30
-_DAMPING = 0.1  # of the covariance, as in the classifier
-_TEMPERATURE = 2.0
+_DAMPING = 0.01  # of the covariance
 _MISCOUNTED = 0.2  # the variance that each object adds to a count
 _REMEMBERED = 200  # as how many objects an old class's mean counts
 _FIRST_SHARE = 0.1  # of the detections, with which a cluster starts
 _AXES = 3
+_SUREST = 20.0  # log-odds, which a total can still overrule
 
 
 class Total(NamedTuple):
@@ -46,9 +45,19 @@ class Group:
     counted: bool  # or else weighed, and the mass of one object is found too
 
 
+def required_statistics(model: Model) -> Statistics:
+    """They are what tells a new object from the old ones."""
+    if statistics := statistics_in(model.memory):
+        return statistics
+    raise InputError(
+        "learning from totals needs a model with class statistics: a pretrained backbone, and the "
+        "method auto or input"
+    )
+
+
 def assigned(model: Model, groups: Sequence[Group]) -> list[Sample]:
     """The images, with each detection as an object of the class that it most likely is."""
-    detector = model.detector
+    detector, statistics = model.detector, required_statistics(model)
     assert isinstance(detector, Solvable)
     named = {name for group in groups for name, total in group.totals.items() if total.amount > 0}
     classes = detector.classes + sorted(named.difference(detector.classes))
@@ -60,9 +69,9 @@ def assigned(model: Model, groups: Sequence[Group]) -> list[Sample]:
     if sizes.sum() < 2:
         raise InputError("the model finds no objects in these images; draw boxes instead")
     said = torch.tensor([classes.index(name) for sample in samples for name in sample.names])
-    points, means = _whitened(model, samples, torch.cat(features).cpu().double(), said)
+    points, means = _whitened(statistics, torch.cat(features).cpu())
     owners = torch.tensor([index for index, _ in images]).repeat_interleave(sizes)
-    mixture = _Mixture(points, means, said, _Totals.of(groups, classes, owners))
+    mixture = _Mixture(points, points.square().sum(1), means, said, _Totals.of(groups, classes, owners))
     best = min(map(mixture.fitted, mixture.starts()), key=lambda fit: fit[0])[1].argmax(1)
     if missing := [n for at, n in enumerate(classes) if at >= len(means) and at not in best]:
         raise InputError(f"no detections fit the totals of {missing[0]}; draw boxes instead")
@@ -82,18 +91,11 @@ def _detected(detector: Solvable, image: Sample) -> tuple[Sample, Tensor]:
     return sample, detector._described(inputs, [boxes], exactly=True)
 
 
-def _whitened(
-    model: Model, samples: Sequence[Sample], features: Tensor, said: Tensor
-) -> tuple[Tensor, Tensor]:
+def _whitened(statistics: Statistics, features: Tensor) -> tuple[Tensor, Tensor]:
     """The features and the old classes' means, where the classes' covariance is the identity."""
-    if not (statistics := statistics_in(model.memory)):
-        assert isinstance(model.detector, Solvable)
-        tally: Tally = naming.empty_tally(model.detector, samples)
-        tally.add(features, said)
-        statistics = tally.statistics()
     values, vectors = torch.linalg.eigh(statistics.covariance())
     whitening = vectors / (values.clamp(min=0) + _DAMPING * values.mean() + 1e-12).sqrt()
-    return features[:, : statistics.size] @ whitening, statistics.means.double() @ whitening
+    return features[:, : statistics.size] @ whitening.float(), statistics.means @ whitening.float()
 
 
 class _Totals(NamedTuple):
@@ -106,9 +108,9 @@ class _Totals(NamedTuple):
     @classmethod
     def of(cls, groups: Sequence[Group], classes: Sequence[str], owners: Tensor) -> "_Totals":
         rows = [[(*g.totals.get(n, Total(0)), n in g.totals) for n in classes] for g in groups]
-        amounts, deviations, given = torch.tensor(rows).double().unbind(2)
+        amounts, deviations, given = torch.tensor(rows).float().unbind(2)
         counted = torch.tensor([[group.counted] for group in groups])
-        return cls(F.one_hot(owners, len(groups)).T.double(), amounts, deviations, given, counted)
+        return cls(F.one_hot(owners, len(groups)).T.float(), amounts, deviations, given, counted)
 
     def wanted(self, shares: Tensor) -> tuple[Tensor, Tensor]:
         """As counts, with their precisions. One object weighs what makes the sums agree."""
@@ -128,11 +130,13 @@ class _Totals(NamedTuple):
         weights = 1 / (1 + 1 / (precisions * typical + 1e-12))
         return float((weights * ((self.members @ shares - counts) / typical) ** 2).sum())
 
-    def matched(self, logits: Tensor, before: Tensor) -> Tensor:
-        """Each detection's chances, with each group's classes pushed toward their totals."""
+    def matched(self, logits: Tensor, before: Tensor, pushes: Tensor) -> Tensor:
+        """Each detection's chances, with each group's classes pushed toward their totals.
+
+        The `pushes` go on from the last round's, in place.
+        """
         counts, precisions = self.wanted(before)
-        pushes = torch.zeros_like(counts)
-        for _ in range(20):
+        for _ in range(3):
             shares = (logits + self.members.T @ pushes).softmax(1)
             slope = precisions * (counts - self.members @ shares) - pushes
             bend = 2 * precisions * (self.members @ (shares * (1 - shares))) + 1
@@ -142,6 +146,7 @@ class _Totals(NamedTuple):
 
 class _Mixture(NamedTuple):
     points: Tensor  # (detections, features)
+    lengths: Tensor  # squared
     old_means: Tensor
     said: Tensor  # by the model as it is
     totals: _Totals
@@ -149,7 +154,7 @@ class _Mixture(NamedTuple):
     def starts(self) -> Iterator[Tensor]:
         """First chances. The new classes take the detections that lie furthest some way."""
         totals, known = self.totals, len(self.old_means)
-        old = F.one_hot(self.said, totals.amounts.shape[1]).double()
+        old = F.one_hot(self.said, totals.amounts.shape[1]).float()
         if known == old.shape[1]:
             yield old
             return
@@ -171,9 +176,10 @@ class _Mixture(NamedTuple):
 
     def fitted(self, shares: Tensor) -> tuple[float, Tensor]:
         """How badly the clusters alone give the totals, and each detection's chances."""
+        pushes = torch.zeros_like(self.totals.amounts)
         for _ in range(_ROUNDS):
             logits = self._logits(shares)
-            shares = self.totals.matched(logits, shares)
+            shares = self.totals.matched(logits, shares, pushes)
         return self.totals.misfit(logits.softmax(1)), shares
 
     def _logits(self, shares: Tensor) -> Tensor:
@@ -183,6 +189,8 @@ class _Mixture(NamedTuple):
         sums = shares.T @ points + F.pad(_REMEMBERED * self.old_means, (0, 0, 0, more))
         sizes = (shares.sum(0) + weights).clamp(min=1e-6)
         rest = (sizes - shares).clamp(min=0.5)
-        distances = torch.cdist(points, sums / sizes[:, None]) * sizes.clamp(min=0.5) / rest
-        squares = distances.square() / (1 + 1 / rest)  # a mean of few is further from all
-        return -squares / (2 * _TEMPERATURE) + (shares.sum(0) + 1e-6).log()
+        means = sums / sizes[:, None]
+        squares = self.lengths[:, None] - 2 * points @ means.T + means.square().sum(1)
+        squares *= (sizes.clamp(min=0.5) / rest).square() / (1 + 1 / rest)  # a mean of few is further from all
+        logits = -squares / 2 + (shares.sum(0) + 1e-6).log()
+        return (logits - logits.amax(1, keepdim=True)).clamp(min=-_SUREST)

@@ -1,0 +1,51 @@
+import csv
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orthokeep import InputError
+from orthokeep.tables import read_table, write_table
+
+
+@given(
+    st.lists(st.floats(-1e5, 1e5).map(lambda x: round(x, 4)), min_size=1, max_size=5),
+    st.sampled_from([(",", "."), (";", ","), (";", "."), ("\t", ","), (",", ",")]),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.sampled_from(["utf-8", "utf-8-sig"]),
+    st.booleans(),
+)
+def test_numbers_survive_any_way_of_saving(tmp_path_factory, values, marks, end, encoding, title):
+    path = tmp_path_factory.mktemp("table") / "a.csv"
+    rows = [["Week 3, é"], []] * title + [["Name", "Mass (kg)"]]
+    rows += [["a; b", f"{value:.4f}".replace(".", marks[1])] for value in values]
+    with path.open("w", newline="", encoding=encoding) as file:
+        csv.writer(file, delimiter=marks[0], lineterminator=end).writerows(rows)
+    table = read_table(path, ["name", "mass"])
+    assert [table.number(row, "mass") for row in table.rows] == values
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("time,mass\n1,1,5\n", "line 2: has more cells"),
+        ('time,mass\n1,"1,250"\n', "line 2: .*may mark thousands"),
+        ("time;mass\n1;n/a\n", "line 2: mass is 'n/a'"),
+        ("time,mass\n03/04/2026 10:00,1\n", "the day or the month may come first"),
+        ("time,mass\nsoon,1\n", "line 2: time is 'soon'"),
+        ("when,mass\n1,1\n", "no header row"),
+    ],
+)
+def test_what_is_ambiguous_or_broken_is_named(text, message, tmp_path):
+    def read():
+        table = read_table(tmp_path / "a.csv", ["time", "mass"])
+        return table.seconds(["time"]), table.number(table.rows[0], "mass")
+
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(InputError, match=rf"a\.csv: .*{message}"):
+        read()
+
+
+def test_a_name_never_becomes_a_formula(tmp_path):
+    write_table(tmp_path / "a.csv", ["name", "value"], [["=1+1", -2]])
+    assert (tmp_path / "a.csv").read_text("utf-8-sig").splitlines()[1] == "'=1+1,-2"

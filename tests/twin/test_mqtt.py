@@ -1,0 +1,186 @@
+"""Against a real Mosquitto on loopback."""
+
+import getpass
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
+from threading import Event
+
+import pytest
+from paho.mqtt import publish
+from plants import LINE, events, ran, written
+
+from orthokeep import InputError
+from orthokeep.layout import read_layout
+from orthokeep.study.sources import Simulated
+from orthokeep.twin import serve, wire
+from orthokeep.twin.messages import Message
+from orthokeep.twin.remote import RemoteTwin
+
+MOSQUITTO = shutil.which("mosquitto", path=f"{os.environ['PATH']}:/usr/sbin")
+pytestmark = pytest.mark.skipif(not MOSQUITTO, reason="Mosquitto is not installed")
+
+
+class Broker:
+    def __init__(self, folder, settings="allow_anonymous true"):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            self.port = probe.getsockname()[1]
+        self.url, self.config = f"mqtt://127.0.0.1:{self.port}", folder / "mosquitto.conf"
+        lines = f"user {getpass.getuser()}", "set_tcp_nodelay true", "log_dest none"
+        self.config.write_text("\n".join([*lines, f"listener {self.port} 127.0.0.1", settings, ""]))
+        self.start()
+
+    def start(self):
+        self.process = subprocess.Popen([MOSQUITTO, "-c", self.config])
+        while self.process.poll() is None:
+            with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
+                return
+            time.sleep(0.02)
+        raise RuntimeError("Mosquitto did not start")
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+
+
+class Site:
+    """A broker, a plant, and its nodes, each with a connection of its own."""
+
+    def __init__(self, folder, stack, timeout):
+        self.folder, self.stack = folder, stack
+        self.path = written(folder, LINE, ("timeout = 5", f"timeout = {timeout}"))
+        self.broker = stack.enter_context(closing(Broker(folder)))
+        layout = read_layout(self.path)
+        self.source, self.period = Simulated(layout, 0), 0
+        self.twin = stack.enter_context(closing(RemoteTwin(layout, self.broker.url)))
+
+    def threads(self, *names):
+        stop, pool = Event(), self.stack.enter_context(ThreadPoolExecutor(len(names)))
+        for name in names:
+            job = pool.submit(serve, self.path, name, self.broker.url, state=self.folder, stop=stop)
+            self.stack.callback(job.result)
+        self.stack.callback(stop.set)
+
+    def process(self, name):
+        command = "twin", "node", self.path, name, "--broker", self.broker.url
+        node = subprocess.Popen([sys.executable, "-m", "orthokeep", *command], cwd=self.folder)
+        self.stack.enter_context(node)
+        self.stack.callback(node.kill)
+        return node
+
+    def run(self, periods):
+        found = []
+        for _ in range(periods):
+            self.period += 1
+            found.append(self.twin.step(self.period, self.source.until(5 * self.period)))
+            for name, values in self.twin.set_points.items():
+                self.source.adjust(name, values)
+        return found
+
+
+@contextmanager
+def site(folder, timeout=20):
+    with ExitStack() as stack:
+        yield Site(folder, stack, timeout)
+
+
+def test_processes_give_the_single_process_result_across_a_kill(tmp_path):
+    with site(tmp_path) as plant:
+        magnet = plant.process("magnet")
+        plant.threads("feed", "metal", "rest")
+        plant.twin.wait_for_nodes()
+        periods = plant.run(6)
+        magnet.kill()
+        magnet.wait()
+        plant.twin.online.remove("magnet")
+        while plant.twin.connection.receive(time.monotonic() + 0.2):
+            pass
+        plant.process("magnet")
+        plant.twin.wait_for_nodes()
+        periods += plant.run(6)
+    assert periods == ran(plant.path, 60)[0]
+
+
+@pytest.mark.filterwarnings("ignore:ignored a message")
+def test_repeated_late_malformed_and_oversized_messages_change_nothing(tmp_path, monkeypatch):
+    send, sent = wire.Connection.send, []
+
+    def thrice(connection, node, body, run, period):
+        """And once more in a later period."""
+        sent.append((node, body, run, period))
+        for _ in range(3):
+            send(connection, *sent[-1])
+
+    def sealed(**body):
+        address = {"kind": "gradients", "source": "magnet", "exit": "metal", "round": 0}
+        head = {"version": 1, "run": plant.twin.run, "sender": "x", "period": 4}
+        body = address | {"materials": ["cup", "can"]} | body
+        return json.dumps(head | {"sequence": time.time_ns(), "body": body})
+
+    monkeypatch.setattr(wire.Connection, "send", thrice)
+    monkeypatch.setattr(wire, "LARGEST_MESSAGE", 50_000)
+    with site(tmp_path) as plant:
+        plant.threads("feed", "magnet", "metal", "rest")
+        plant.twin.wait_for_nodes()
+        periods = plant.run(3)
+        for node, body, *when in list(sent):
+            if isinstance(body, Message | wire.Tick):
+                send(plant.twin.connection, node, body, *when)
+        wrong = {"source": "goal", "start": 0, "end": 1, "slope": [[9]], "curvature": [[0]]}
+        junk = ["", "{", b"\xff", "[" * 9999, sealed(gradients=[wrong]), sealed() + " " * 50_000]
+        junk += [sealed(kind="evidence", vector=[float("nan")]), sealed(kind="evidence")]
+        junk += [sealed().replace('"version": 1', '"version": 2')]
+        topics = "clock", "magnet/messages", "magnet/readings", "magnet/status"
+        messages = [(f"orthokeep/{topic}", one, 1, False) for topic in topics for one in junk]
+        publish.multiple(messages, "127.0.0.1", plant.broker.port)
+        periods += plant.run(3)
+    assert periods == ran(plant.path, 30)[0]
+
+
+def test_a_node_cut_off_holds_and_goes_on_after_a_broker_restart(tmp_path, monkeypatch):
+    send = wire.Connection.send
+
+    def lossy(connection, node, body, run, period):
+        if not (period == 3 and connection.node == "metal" and isinstance(body, Message)):
+            send(connection, node, body, run, period)
+
+    monkeypatch.setattr(wire.Connection, "send", lossy)
+    with site(tmp_path, timeout=2) as plant:
+        plant.threads("feed", "magnet", "metal", "rest")
+        plant.twin.wait_for_nodes()
+        periods = plant.run(3)
+        assert "nothing came from metal" in events(periods[2:], "held")[0]
+        held = periods[1]["magnet"].set_points
+        assert periods[2]["magnet"].set_points == held
+        plant.broker.close()
+        assert plant.run(1) == [{}]
+        plant.broker.start()
+        plant.twin.online.clear()
+        plant.twin.wait_for_nodes()
+        assert held["field"] < plant.run(3)[-1]["magnet"].set_points["field"] <= 1
+
+
+def test_password_and_tls(tmp_path, monkeypatch):
+    key, certificate, users = (tmp_path / name for name in ("key.pem", "ca.pem", "users"))
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext".split()
+    request += ["subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run(request, check=True, capture_output=True)
+    subprocess.run(["mosquitto_passwd", "-b", "-c", users, "line", "se:cret"], check=True)
+    settings = f"password_file {users}\ncertfile {certificate}\nkeyfile {key}"
+    layout = read_layout()
+    with closing(Broker(tmp_path, settings)) as broker:
+        url = f"mqtts://line@127.0.0.1:{broker.port}"
+        monkeypatch.setenv(wire.PASSWORD_VARIABLE, "se:cret")
+        RemoteTwin(layout, url, certificate).close()
+        with pytest.raises(InputError, match="certificate verify failed"):
+            RemoteTwin(layout, url)
+        with pytest.raises(InputError, match="Not authorized") as refusal:
+            RemoteTwin(layout, url.replace("line", "line:wrong"), certificate)
+        assert "wrong" not in str(refusal.value)
