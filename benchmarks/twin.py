@@ -1,6 +1,6 @@
 """The twin on the paper's plant, without the camera.
 
-    python benchmarks/twin.py [fusion] [control] [speed]
+python benchmarks/twin.py [fusion] [control] [speed]
 """
 
 import sys

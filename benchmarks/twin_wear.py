@@ -66,7 +66,9 @@ def errors(model, flows: torch.Tensor) -> np.ndarray:
     for low, high in RANGES.values():
         fields = torch.tensor(rng.uniform(low, high, len(flows)))
         loads = flows.sum(1) / magnet.capacity
-        true = [[share(own, *at) for own in items] for at in torch.stack([fields, loads], 1).tolist()]
+        true = [
+            [share(own, *at) for own in items] for at in torch.stack([fields, loads], 1).tolist()
+        ]
         said = model(flows, {"field": fields}, None)[:, 0]
         found.append(float(((said - torch.tensor(true)) * flows).square().mean().sqrt()))
     return np.array(found)

@@ -37,7 +37,9 @@ BELT = LINE.replace('to = "magnet"', 'to = "belt"') + (
 )
 
 # What is large goes back to the siever.
-LOOP = LINE.replace('to = "magnet"', 'to = "join"') + """
+LOOP = (
+    LINE.replace('to = "magnet"', 'to = "join"')
+    + """
 [nodes.join]
 type = "junction"
 to = "siever"
@@ -54,6 +56,7 @@ delay = 6
 scale = { noise = 0.01 }
 to = "join"
 """
+)
 
 
 def written(folder, text, *changes):

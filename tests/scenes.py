@@ -31,16 +31,18 @@ def draw_scene(names, rng):
             draw.line((x0, y0, x1, y1), colour, 4)
             draw.line((x0, y1, x1, y0), colour, 4)
         else:
-            (draw.ellipse if name == "disc" else draw.rectangle)((x0, y0, x1, y1), colour)
+            (draw.rectangle if name == "bar" else draw.ellipse)((x0, y0, x1, y1), colour)
+        if name == "eye":  # a model that does not know it takes it for a disc, and misses a cross
+            draw.ellipse((x0 + 8, y0 + 8, x1 - 8, y1 - 8), "black")
         objects.append((name, (x0, y0, x1, y1)))
     return image, objects
 
 
-def write_scenes(folder, count, seed):
+def write_scenes(folder, count, seed, new="cross"):
     folder.mkdir(parents=True)
     rng = random.Random(seed)
     for index in range(count):
-        names = ["cross"] * 2 if index % 2 else rng.choices(["disc", "bar"], k=2)
+        names = [new] * 2 if index % 2 else rng.choices(["disc", "bar"], k=2)
         image, objects = draw_scene(names, rng)
         image.save(folder / f"scene{index}.png")
         (folder / f"scene{index}.xml").write_text(voc_xml(objects, image.size))

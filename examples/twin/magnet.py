@@ -38,7 +38,9 @@ def logged(seed, steps=2400):
     for step, value in enumerate(fields.tolist()):
         plant.adjust("magnet", {"field": value})
         plant.until((step + 1) * layout.twin.step)
-    exits = [[[*plant.truth[at, step].values()] for at in magnet.targets()] for step in range(steps)]
+    exits = [
+        [[*plant.truth[at, step].values()] for at in magnet.targets()] for step in range(steps)
+    ]
     return fields, torch.tensor(exits)
 
 

@@ -2,7 +2,9 @@
 
 import itertools
 import os
+import shutil
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,12 +15,22 @@ from orthokeep.errors import InputError
 
 StrPath = str | os.PathLike[str]
 
+LARGEST_FILE = 10**9  # bytes, of labels or a table
+LARGEST_SETTINGS = 10**7  # of YAML or TOML, whose parsers are slow
 
-def read_text(path: Path) -> str:
+
+def sized(path: Path, most: int = LARGEST_FILE) -> Path:
+    """Refuse a file before it is read."""
+    if not path.exists():
+        raise InputError(f"{path}: no such file")
+    if (size := path.stat().st_size) > most:
+        raise InputError(f"{path}: has {size:,} bytes, and the limit is {most:,}")
+    return path
+
+
+def read_text(path: Path, most: int = LARGEST_FILE) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except FileNotFoundError as error:
-        raise InputError(f"{path}: no such file") from error
+        return sized(path, most).read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: not UTF-8 text; save it as UTF-8") from error
 
@@ -37,8 +49,10 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path that takes the place of `path` if the block succeeds."""
     check_writable(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
+    folder = path.with_name(f"{_scratch_name(path)}{uuid.uuid4().hex}")
+    temporary = folder / path.name
     try:
+        folder.mkdir()
         yield temporary
         with temporary.open("rb+") as file:
             os.fsync(file.fileno())
@@ -46,7 +60,11 @@ def replacing(path: Path) -> Iterator[Path]:
     except OSError as error:
         raise InputError(f"{path}: cannot write: {error.strerror or error}") from error
     finally:
-        temporary.unlink(missing_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _scratch_name(path: Path) -> str:
+    return f".partial-{zlib.crc32(os.fsencode(path.name)):08x}-"
 
 
 def write_text(path: Path, text: str) -> None:
@@ -65,6 +83,8 @@ def locked(path: Path) -> Iterator[None]:
     except Timeout as error:
         raise InputError(f"{path}: another orthokeep is writing it") from error
     try:
+        for left in path.parent.glob(f"{_scratch_name(path)}*"):  # by a writer that was killed
+            shutil.rmtree(left, ignore_errors=True)
         yield
     finally:
         lock.release()

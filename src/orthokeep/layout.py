@@ -23,7 +23,7 @@ from pydantic import (
 from typing_extensions import Self
 
 from orthokeep.errors import InputError, listing, validating
-from orthokeep.files import StrPath, read_text
+from orthokeep.files import LARGEST_SETTINGS, StrPath, read_text
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -346,7 +346,7 @@ def read_layout(path: StrPath | None = None) -> Layout:
     """A plant file, or by default the paper's plant."""
     path = PAPER if path is None else Path(path)
     try:
-        content = tomllib.loads(read_text(path))
+        content = tomllib.loads(read_text(path, LARGEST_SETTINGS))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path}: broken TOML: {error}") from error
     if (version := content.pop("version", "missing")) != _VERSION:

@@ -19,7 +19,7 @@ from orthokeep.modes import repeatable, unwrapped
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_SECTION_HEADER_BYTES = 800
+SECTION_HEADER_BYTES = 800
 
 
 def remember(
@@ -102,8 +102,8 @@ def remember_beside(
     statistics = statistics if settings.method == "input" else None
     if statistics and settings.budget:
         statistics = statistics.within(settings.budget / 2)
-    beside = statistics.nbytes + _SECTION_HEADER_BYTES if statistics else 0
-    beside += len(json.dumps(json.dumps(classes))) + _SECTION_HEADER_BYTES if classes else 0
+    beside = statistics.nbytes + SECTION_HEADER_BYTES if statistics else 0
+    beside += len(json.dumps(json.dumps(classes))) + SECTION_HEADER_BYTES if classes else 0
     reduced = settings.model_copy(update={"budget": settings.budget and settings.budget - beside})
     memory = remember_with(reduced, model, batches, loss, previous)
     header = header_of(memory).model_copy(update={"settings": settings})

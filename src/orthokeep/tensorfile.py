@@ -1,12 +1,14 @@
 """The container of every stored format: safetensors, with versioned JSON in its metadata."""
 
 import json
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -28,7 +30,9 @@ class Section:
 
 def write(path: Path, sections: Mapping[str, Section]) -> None:
     metadata = {
-        _PREFIX + name: json.dumps({"version": section.version, **section.header})
+        _PREFIX + name: json.dumps(
+            {"version": section.version, "crc32": _checksum(section), **section.header}
+        )
         for name, section in sections.items()
     }
     tensors = {
@@ -88,8 +92,10 @@ def read_if_present(path: Path, name: str, newest_version: int) -> Section | Non
             if key.startswith(f"{name}/")
         }
     if not isinstance(header, dict):
+        if tensors:
+            raise InputError(f"{path}: damaged: its {name} has no header")
         return None
-    version = header.pop("version", None)
+    version, checksum = header.pop("version", None), header.pop("crc32", None)
     if version not in range(1, newest_version + 1):
         raise InputError(
             f"{path}: has {name} format version {version}, and this orthokeep reads up to "
@@ -98,4 +104,17 @@ def read_if_present(path: Path, name: str, newest_version: int) -> Section | Non
     for key, tensor in tensors.items():
         if not tensor.isfinite().all():
             raise InputError(f"{path}: damaged: {key} is not finite")
-    return Section(version, header, tensors)
+    section = Section(version, header, tensors)
+    if checksum not in (None, _checksum(section)):  # it is optional
+        raise InputError(f"{path}: damaged: the checksum of its {name} is wrong")
+    return section
+
+
+def _checksum(section: Section) -> int:
+    names = sorted(section.tensors)
+    forms = [(name, str((one := section.tensors[name]).dtype), [*one.shape]) for name in names]
+    checksum = zlib.crc32(json.dumps([section.header, forms], sort_keys=True).encode())
+    for name in names:
+        flat = section.tensors[name].detach().cpu().contiguous().view(-1)
+        checksum = zlib.crc32(flat.view(torch.uint8).numpy().data if len(flat) else b"", checksum)
+    return checksum

@@ -1,4 +1,5 @@
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,7 @@ def path(tmp_path):
 def rewrite(path, header=None, tensors=None):
     with safe_open(path, "pt") as file:
         content = json.loads(file.metadata()["orthokeep.memory"]) | (header or {})
+    del content["crc32"]
     kept = {key: tensor.clone() for key, tensor in load_file(path).items()} | (tensors or {})
     save_file(kept, path, {"orthokeep.memory": json.dumps(content)})
 
@@ -57,6 +59,16 @@ def test_a_bad_file_is_named(path, damage, message):
     damage(path)
     with pytest.raises(InputError, match=f"memory.safetensors: .*{message}"):
         load(path)
+
+
+def test_no_changed_byte_goes_unnoticed(path):
+    whole, expected = path.read_bytes(), tensorfile.read(path, "memory", 1)
+    for index in range(len(whole)):
+        path.write_bytes(whole[:index] + bytes([whole[index] ^ 1]) + whole[index + 1 :])
+        with suppress(InputError):
+            found = tensorfile.read(path, "memory", 1)  # the checksum's own name may have changed
+            assert found.header.items() >= expected.header.items()
+            torch.testing.assert_close(found.tensors, expected.tensors, rtol=0, atol=0)
 
 
 def test_a_failed_write_leaves_the_old_file(path, monkeypatch):

@@ -3,6 +3,7 @@
 import getpass
 import json
 import os
+import shlex
 import shutil
 import socket
 import subprocess
@@ -169,7 +170,7 @@ def test_a_node_cut_off_holds_and_goes_on_after_a_broker_restart(tmp_path, monke
 
 def test_password_and_tls(tmp_path, monkeypatch):
     key, certificate, users = (tmp_path / name for name in ("key.pem", "ca.pem", "users"))
-    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext".split()
+    request = shlex.split("openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext")
     request += ["subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
     subprocess.run(request, check=True, capture_output=True)
     subprocess.run(["mosquitto_passwd", "-b", "-c", users, "line", "se:cret"], check=True)

@@ -50,7 +50,9 @@ def test_a_set_point_moves_to_its_best_within_its_rate_and_bounds(tmp_path):
 
 def test_slow_and_missing_readings_still_inform(tmp_path):
     def deviation(scale):
-        path = written(tmp_path, LINE, ("scale = { noise = 0.01 }", scale), ("0.012 }\nw", "1 }\nw"))
+        path = written(
+            tmp_path, LINE, ("scale = { noise = 0.01 }", scale), ("0.012 }\nw", "1 }\nw")
+        )
         return fmean(one["feed"].total[1] for one in ran(path, 100)[0][8:])
 
     every = deviation("scale = { noise = 0.01 }")

@@ -1,12 +1,20 @@
 import json
+import shutil
+import struct
+from contextlib import suppress
+from pathlib import Path
+from xml.sax.saxutils import quoteattr
 
 import numpy as np
 import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from PIL import Image
 from scenes import voc_xml
 
 from orthokeep import InputError
-from orthokeep.vision.data import DataSet, Sample, class_names, hold_out
+from orthokeep.vision.data import DataSet, Sample, archive, class_names, hold_out
 from orthokeep.vision.images import open_image
 
 SIZE = (200, 100)
@@ -31,6 +39,15 @@ def coco(file_name="a.jpg", **annotation):
             ],
         }
     )
+
+
+BOX = '<box label="no" xtl="20" ytl="10" xbr="60" ybr="50" frame="0" outside="0"/>'
+POLYGON = '<polygon label="crème &amp; co" points="100,20;200,50;150,100" frame="0"/>'
+
+
+def cvat(shapes=BOX + POLYGON, subset=""):
+    image = f'<image id="0" name="a.jpg" width="200" height="100" {subset}>\n{shapes}</image>'
+    return f'<?xml version="1.0"?>\n<annotations><version>1.1</version>{image}</annotations>'
 
 
 def write(root, files):
@@ -89,6 +106,32 @@ LAYOUTS = {
     "coco roboflow": {"train/a.jpg": None, "train/_annotations.coco.json": coco()},
     "coco official": {"train2017/a.jpg": None, "annotations/instances_train2017.json": coco()},
     "coco windows": {"images/a.jpg": None, "result.json": "\ufeff" + coco("x\\images\\a.jpg")},
+    "coco sibling": {"photos/é.jpg": None, "annotations/all.json": coco("e\u0301.JPG")},
+    "cvat task": {"images/a.jpg": None, "annotations.xml": cvat()},
+    "cvat project": {
+        "images/Train/a.jpg": None,
+        "images/Test/a.jpg": "?",
+        "annotations.xml": cvat(subset='subset="Train"'),
+    },
+    "cvat video": {
+        "images/frame_000000.PNG": None,
+        "annotations.xml": f'<annotations><track label="no">{BOX}'
+        + BOX.replace('"0" outside="0"', '"1" outside="1"')
+        + f'</track><track label="crème &amp; co">{POLYGON}</track></annotations>',
+    },
+    "cvat yolo": {
+        "obj_Train_data/a.jpg": None,
+        "obj_Train_data/a.txt": YOLO,
+        "obj.names": "no\ncrème & co",
+        "Train.txt": "data/obj_Train_data/a.jpg",
+    },
+    "cvat ultralytics": {
+        "data.yaml": "path: .\nTrain: Train.txt\n" + NAMES,
+        "Train.txt": "data/images/Train/a.jpg",
+        "images/Train/a.jpg": None,
+        "labels/Train/a.TXT": YOLO,
+    },
+    "cvat coco": {"images/default/a.jpg": None, "annotations/instances_default.json": coco()},
 }
 
 
@@ -138,13 +181,19 @@ def test_evaluation_prefers_test_then_validation(tmp_path):
     ("layout", "change", "message"),
     [
         ("voc flat", {"a.xml": VOC[:50]}, r"a\.xml: broken XML"),
-        ("voc flat", {"a.xml": VOC.replace(">20<", ">2O<")}, r"a\.xml: bndbox/xmin is '2O'"),
+        ("voc flat", {"a.xml": VOC.replace(">20<", ">2O<")}, r"a\.xml: line 1: bndbox/xmin is '2O'"),
         ("voc flat", {"a.xml": VOC.replace(">20<", ">nan<")}, r"a\.xml: .*impossible corners"),
         ("voc flat", {"a.xml": VOC.replace(">20<", ">90<")}, r"a\.xml: .*impossible corners"),
         ("voc flat", {"a.xml": voc_xml(OBJECTS, (400, 200))}, r"a\.xml: labels a 400×200 image"),
         ("voc flat", {"a.xml": '<!DOCTYPE a [<!ENTITY e "x">]>' + VOC}, r"a\.xml: broken XML"),
         ("voc flat", {"b.xml": VOC}, r"b\.xml: its image is missing"),
         ("voc flat", {"a.JPG": "text"}, r"a\.JPG: not an image"),
+        ("voc flat", {"a.xml": "<a>" * 10**6}, r"a\.xml: .*nested more than 200"),
+        ("cvat task", {"annotations.xml": cvat(BOX.replace("20", "x"))}, "line 3: xtl is 'x'"),
+        ("cvat task", {"annotations.xml": cvat(POLYGON.replace(",50", ""))}, "line 3: a broken"),
+        ("yolo list", {"data.yaml": "a: " + "[" * 2000}, r"data\.yaml: broken YAML"),
+        ("yolo flat", {"a.txt": "0 .1 .1 nan .2 .3 .3"}, r"a\.txt: line 1: .*not a number"),
+        ("coco windows", {"result.json": '{"bbox": ' + "[" * 10**6}, "recursion limit"),
         ("voc lists", {"ImageSets/Main/train.txt": "z"}, r"train\.txt: lists z"),
         ("yolo flat", {"a.txt": "\n0 40 30 40 40"}, r"a\.txt: line 2: .*not pixels"),
         ("yolo flat", {"a.txt": "2 .5 .5 .1 .1"}, r"a\.txt: line 1: class 2 is not among"),
@@ -199,3 +248,110 @@ def test_validation_is_split_off_in_blocks_and_leaves_every_class():
     ]
     assert sorted(training + validation, key=lambda s: s.image) == samples
     assert class_names(training) == ["a", "rare"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_zip_gives_what_its_folder_gives(tmp_path, layout, wrapped):
+    root = write(tmp_path / "my set", LAYOUTS[layout])
+    inside = (tmp_path, "my set") if wrapped else (root,)
+    (packed,) = DataSet(shutil.make_archive(tmp_path / "set", "zip", *inside)).training()
+    (loose,) = DataSet(root).training()
+    assert (packed.names, packed.boxes) == (loose.names, loose.boxes)
+
+
+def test_a_zip_that_is_cut_off_or_too_large_is_refused(tmp_path, monkeypatch):
+    path = Path(shutil.make_archive(tmp_path / "set", "zip", write(tmp_path / "a", {"a.jpg": None})))
+    (tmp_path / "cut.zip").write_bytes(path.read_bytes()[:-30])
+    with pytest.raises(InputError, match=r"cut\.zip: cannot be unpacked"):
+        DataSet(tmp_path / "cut.zip")
+    monkeypatch.setattr(archive, "_MOST_BYTES", 100)
+    with pytest.raises(InputError, match=r"set\.zip: .*there is room for"):
+        DataSet(path)
+
+
+def test_cvats_other_shapes_count_as_their_boxes_or_are_counted(tmp_path):
+    shapes = (
+        '<box label="a" xtl="40" ytl="40" xbr="80" ybr="60" rotation="90"/><tag label="day"/>'
+        '<ellipse label="a" cx="50" cy="50" rx="20" ry="10"/><points label="a" points="1,2"/>'
+        '<mask label="a" rle="1, 2" left="5" top="6" width="10" height="20"/>'
+    )
+    write(tmp_path, {"annotations.xml": cvat(shapes), "images/a.jpg": None})
+    with pytest.warns(UserWarning, match=r"skipped shapes with no area \(points, tag\): 2"):
+        (sample,) = DataSet(tmp_path).training()
+    np.testing.assert_allclose(sample.boxes, [(50, 30, 70, 70), (30, 40, 70, 60), (5, 6, 15, 26)])
+
+
+def test_polygons_that_a_yolo_export_lost_are_not_learned_as_nothing(tmp_path):
+    dataset = DataSet(write(tmp_path, LAYOUTS["cvat yolo"] | {"obj_Train_data/a.txt": ""}))
+    with pytest.warns(UserWarning, match="1 of 1 images have no box"):
+        samples = dataset.training()
+    with pytest.raises(InputError, match=r"obj\.names: names crème & co, of which there is no box"):
+        dataset.require_boxes(samples, ["no"])
+
+
+def test_two_spellings_of_a_class_are_reported(tmp_path):
+    objects = [("Can", (1, 1, 9, 9)), ("can", (1, 1, 9, 9))]
+    with pytest.warns(UserWarning, match="'Can' and 'can' count as two classes"):
+        DataSet(write(tmp_path, {"a.jpg": None, "a.xml": voc_xml(objects, SIZE)})).training()
+
+
+def test_too_many_pixels_and_bytes_are_refused_unread(tmp_path):
+    Image.new("1", (8, 8)).save(tmp_path / "a.bmp")
+    with (tmp_path / "a.bmp").open("r+b") as file:
+        file.seek(18)
+        file.write(struct.pack("<ii", 14_000, 14_000))
+    with pytest.raises(InputError, match=r"a\.bmp: .*exceeds limit"):
+        open_image(tmp_path / "a.bmp")
+    with (tmp_path / "labels.json").open("wb") as file:
+        file.truncate(10**9 + 1)
+    with pytest.raises(InputError, match=r"labels\.json: has 1,000,000,001 bytes"):
+        DataSet(tmp_path)
+
+
+def written_as(form, objects):
+    names = sorted({name for name, _ in objects})
+    if form == "voc":
+        return {"a.xml": voc_xml(objects, SIZE)}
+    if form == "cvat":
+        box = '<box label={} xtl="{}" ytl="{}" xbr="{}" ybr="{}"/>'
+        return {"annotations.xml": cvat("".join(box.format(quoteattr(n), *b) for n, b in objects))}
+    sized = [(names.index(n), x0, y0, x1 - x0, y1 - y0) for n, (x0, y0, x1, y1) in objects]
+    if form == "yolo":
+        lines = (
+            f"{k} {(x + w / 2) / 200} {(y + h / 2) / 100} {w / 200} {h / 100}\r\n"
+            for k, x, y, w, h in sized
+        )
+        return {"a.txt": "".join(lines), "data.yaml": yaml.safe_dump({"names": names})}
+    content = json.loads(coco())
+    content["categories"] = [{"id": 5 - k, "name": name} for k, name in enumerate(names)]
+    content["annotations"] = [{"image_id": 7, "category_id": 5 - k, "bbox": b} for k, *b in sized]
+    return {"labels.json": json.dumps(content)}
+
+
+BOXES = st.tuples(st.integers(0, 99), st.integers(0, 49), st.integers(100, 200), st.integers(50, 100))
+CLASSES = st.text("an0 é&<'\":#罐", min_size=1).filter(lambda name: name == name.strip())
+
+
+@pytest.mark.parametrize("form", ["voc", "cvat", "yolo", "coco"])
+@given(objects=st.lists(st.tuples(CLASSES, BOXES), min_size=1, max_size=4))
+def test_any_objects_are_read_as_they_were_written(form, objects, tmp_path_factory):
+    root = write(tmp_path_factory.mktemp(form), {"a.jpg": None} | written_as(form, objects))
+    (sample,) = DataSet(root).training()
+    assert list(sample.names) == [name for name, _ in objects]
+    np.testing.assert_allclose(sample.boxes, [box for _, box in objects], atol=1e-9)
+
+
+@pytest.mark.filterwarnings("ignore")
+@settings(max_examples=300)
+@given(data=st.data())
+def test_a_damaged_label_file_gives_sound_boxes_or_a_message(data, tmp_path_factory):
+    files = dict(LAYOUTS[data.draw(st.sampled_from(sorted(LAYOUTS.keys() - {"voc utf-16"})))])
+    name = data.draw(st.sampled_from([n for n, text in files.items() if isinstance(text, str)]))
+    start, length = data.draw(st.integers(0, len(files[name]))), data.draw(st.integers(0, 8))
+    patch = data.draw(st.sampled_from(["", "-", "nan", "1e999", "\0", "\n", "[", '"', "<a>", "/"]))
+    files[name] = files[name][:start] + patch + files[name][start + length :]
+    with suppress(InputError):
+        for sample in DataSet(write(tmp_path_factory.mktemp("set"), files)).training():
+            assert all(0 <= a < c <= 200 and 0 <= b < d <= 100 for a, b, c, d in sample.boxes)

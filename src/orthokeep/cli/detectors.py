@@ -1,17 +1,21 @@
 """The commands that `orthokeep.vision` serves."""
 
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option, Typer
 
 from orthokeep import vision
 from orthokeep.cli import options
 from orthokeep.cli.printing import print_json, print_table, size
+from orthokeep.errors import InputError
+from orthokeep.progress import console
 from orthokeep.vision import defaults
 
 if TYPE_CHECKING:
     from orthokeep.vision.teaching import Learned
+    from orthokeep.vision.watching import Saved
 
 app = Typer()
 
@@ -67,6 +71,13 @@ def learn(
             help="Whether all objects are labelled, or only the new classes. By default, a guess.",
         ),
     ] = "auto",
+    totals: Annotated[
+        Path | None,
+        Option(metavar="CSV", help="Counts or masses for groups of images, in place of boxes."),
+    ] = None,
+    watch: Annotated[
+        bool, Option("--watch", help="Stay on, and learn each labelled image as it arrives.")
+    ] = False,
     check: Annotated[
         Path | None,
         Option(metavar="DATA", help="Score the old classes here, and write nothing if they fall."),
@@ -82,19 +93,15 @@ def learn(
     device: options.Device = None,
 ) -> None:
     """Teach a model new images and their new classes, with no old data."""
-    result = vision.learn(
-        model,
-        data,
-        out,
-        containing=containing,
-        limit=limit,
-        labels=labels,
-        check=check,
-        max_forgetting=max_forgetting,
-        seed=seed,
-        device=device,
-    )
-    _print_lesson(result, guessed=labels == "auto")
+    shared: dict[str, Any] = {"containing": containing, "limit": limit, "labels": labels}
+    shared |= {"check": check, "max_forgetting": max_forgetting, "seed": seed, "device": device}
+    if watch and totals:
+        raise InputError("--watch learns from labelled images, and takes no --totals")
+    if watch:
+        console.out(f"Watching {data}. Stop with Ctrl-C.", highlight=False)
+        return vision.watch(model, data, out, report=partial(_print_saved, out), **shared)
+    result = vision.learn(model, data, out, totals=totals, **shared)
+    _print_lesson(result, guessed=labels == "auto", assigned=totals is not None)
     _wrote(out, result["method"], result["memory_bytes"])
 
 
@@ -151,21 +158,55 @@ def evaluate(
 @app.command()
 def predict(
     model: options.ModelFile,
-    source: Annotated[Path, Argument(metavar="IMAGE|FOLDER", help="What to look at.")],
-    out: Annotated[Path | None, Option(metavar="DIR", help="Write annotated images here.")] = None,
+    source: Annotated[Path, Argument(metavar="IMAGE|FOLDER|VIDEO", help="What to look at.")],
+    out: Annotated[Path | None, Option(metavar="DIR", help="Write annotated copies here.")] = None,
+    mass: Annotated[
+        list[str] | None,
+        Option(metavar="CLASS=KG", help="One object's mass. Print mass flow instead. Repeatable."),
+    ] = None,
+    crossing: Annotated[
+        float, Option(metavar="SECONDS", help="With --mass: an object's time across the frame.")
+    ] = 1.0,
     json: options.Json = False,
     device: options.Device = None,
 ) -> None:
-    """Detect objects in images, or classify them."""
+    """Detect objects in images or a video, or classify them."""
+    if mass:
+        flows = vision.weigh(
+            model, source, _masses(mass), crossing=crossing, out=out, device=device
+        )
+        rows = ([name, f"{flow:.4f}", f"{3600 * flow:.1f}"] for name, flow in flows.items())
+        return print_json(flows) if json else print_table(["class", "kg/s", "kg/h"], rows)
     found = vision.predict(model, source, out=out, device=device)
     if json:
         print_json(found)
     elif found:
-        rows = ([p["image"], p["class"], p["score"], *map(round, p.get("box", []))] for p in found)
+        place = "frame" if "frame" in found[0] else "image"
+        rows = (
+            [p.get("frame", p["image"]), p["class"], p["score"], *map(round, p.get("box", []))]
+            for p in found
+        )
         corners = ["x0", "y0", "x1", "y1"] if "box" in found[0] else []
-        print_table(["image", "class", "score", *corners], rows, names=2)
+        print_table([place, "class", "score", *corners], rows, names=2)
     else:
         print("Found no objects.")
+
+
+@app.command()
+def export(
+    model: options.ModelFile,
+    out: Annotated[Path, Option(metavar="FILE.onnx", help="The file to write.")],
+    fixed: Annotated[
+        str | None,
+        Option(metavar="WxH", help="Fixed shapes for frames of this size, and no decoding."),
+    ] = None,
+) -> None:
+    """Write a model as ONNX."""
+    result = vision.export(model, out, fixed=fixed)
+    for kind, ports in (("Input", result["inputs"]), ("Output", result["outputs"])):
+        for name, shape in ports.items():
+            print(f"{kind:6}  {name} [{', '.join(map(str, shape))}]")
+    print(f"Wrote {out}, with the classes {', '.join(result['classes'])}.")
 
 
 @app.command()
@@ -186,10 +227,11 @@ def inspect(model: options.ModelFile, json: options.Json = False) -> None:
     print_table(["layer", "bytes"], ([name, f"{n:,}"] for name, n in about["layers"].items()))
 
 
-def _print_lesson(result: "Learned", *, guessed: bool) -> None:
+def _print_lesson(result: "Learned", *, guessed: bool, assigned: bool) -> None:
     new = ", ".join(result["new_classes"]) or "none"
     print(f"Learned from {result['images']} images. New classes: {new}.")
-    print(f"Labelled objects: {_counts(result['objects']) or 'none'}.")
+    objects = "Objects, as the totals name them" if assigned else "Labelled objects"
+    print(f"{objects}: {_counts(result['objects']) or 'none'}.")
     if filled := result["filled"]:
         print(f"Taken as unlabelled, and filled in by the model: {_counts(filled)}.")
         if guessed:
@@ -203,6 +245,22 @@ def _print_lesson(result: "Learned", *, guessed: bool) -> None:
         print(
             f"Checked: the old classes' F1 was {check['before']:.3f} and is {check['after']:.3f}."
         )
+
+
+def _print_saved(out: Path, saved: "Saved") -> None:
+    classes = ", ".join(saved["classes"])
+    print(
+        f"Learned {saved['images']} more, {saved['total']} in all. {out} has {classes}.", flush=True
+    )
+
+
+def _masses(pairs: list[str]) -> dict[str, float]:
+    try:
+        return {name: float(kg) for name, kg in (pair.rsplit("=", 1) for pair in pairs)}
+    except ValueError:
+        raise InputError(
+            f"--mass takes CLASS=KG, such as can=0.03, not {' '.join(pairs)}"
+        ) from None
 
 
 def _counts(counts: dict[str, int]) -> str:

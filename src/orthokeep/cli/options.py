@@ -14,7 +14,7 @@ Data = Annotated[
     Path,
     Argument(
         metavar="DATA",
-        help="A data set with boxes (Pascal VOC, YOLO, COCO) or class folders, or one split of it.",
+        help="A data set (VOC, YOLO, COCO, CVAT or class folders), one split of it, or its ZIP.",
     ),
 ]
 OutModel = Annotated[Path, Option(metavar="MODEL", help="The model file to write.")]

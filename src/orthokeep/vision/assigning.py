@@ -30,6 +30,7 @@ _MISCOUNTED = 0.2  # the variance that each object adds to a count
 _REMEMBERED = 200  # as how many objects an old class's mean counts
 _FIRST_SHARE = 0.1  # of the detections, with which a cluster starts
 _AXES = 3
+_LEAST_GROUPS, _LEAST_CORRELATION = 4, 0.4
 _SUREST = 20.0  # log-odds, which a total can still overrule
 
 
@@ -71,10 +72,18 @@ def assigned(model: Model, groups: Sequence[Group]) -> list[Sample]:
     said = torch.tensor([classes.index(name) for sample in samples for name in sample.names])
     points, means = _whitened(statistics, torch.cat(features).cpu())
     owners = torch.tensor([index for index, _ in images]).repeat_interleave(sizes)
-    mixture = _Mixture(points, points.square().sum(1), means, said, _Totals.of(groups, classes, owners))
-    best = min(map(mixture.fitted, mixture.starts()), key=lambda fit: fit[0])[1].argmax(1)
-    if missing := [n for at, n in enumerate(classes) if at >= len(means) and at not in best]:
-        raise InputError(f"no detections fit the totals of {missing[0]}; draw boxes instead")
+    mixture = _Mixture(
+        points, points.square().sum(1), means, said, _Totals.of(groups, classes, owners)
+    )
+    fits = map(mixture.fitted, mixture.starts())
+    alone, shares = min(fits, key=lambda fit: mixture.totals.misfit(fit[0]))
+    best, lengths = shares.argmax(1), torch.tensor([len(group.images) for group in groups])
+    for index in range(len(means), len(classes)):
+        if index not in best or not mixture.totals.followed(alone, index, lengths):
+            raise InputError(
+                f"no kind of detection follows the totals of {classes[index]}; give more groups, "
+                "or draw boxes if the model does not find those objects at all"
+            )
     return [
         replace(sample, names=tuple(classes[index] for index in own))
         for sample, own in zip(samples, best.split(sizes.tolist()), strict=True)
@@ -130,6 +139,17 @@ class _Totals(NamedTuple):
         weights = 1 / (1 + 1 / (precisions * typical + 1e-12))
         return float((weights * ((self.members @ shares - counts) / typical) ** 2).sum())
 
+    def followed(self, shares: Tensor, index: int, images: Tensor) -> bool:
+        """Whether a cluster is large enough, and rises and falls with its totals where they do."""
+        given = self.given[:, index] > 0
+        found, counts = (self.members @ shares)[given, index], self.wanted(shares)[0][given, index]
+        rates = torch.stack([found, counts]) / images[given]
+        if found.sum() < counts.sum() / 2:
+            return False
+        if len(found) < _LEAST_GROUPS or rates[1].std() < 0.1 * rates[1].mean():
+            return True
+        return bool(rates.corrcoef()[0, 1] >= _LEAST_CORRELATION)
+
     def matched(self, logits: Tensor, before: Tensor, pushes: Tensor) -> Tensor:
         """Each detection's chances, with each group's classes pushed toward their totals.
 
@@ -174,13 +194,13 @@ class _Mixture(NamedTuple):
             shares = torch.cat([old[:, :known] * ~chosen.any(1, keepdim=True), chosen], 1)
             yield shares / shares.sum(1, keepdim=True)
 
-    def fitted(self, shares: Tensor) -> tuple[float, Tensor]:
-        """How badly the clusters alone give the totals, and each detection's chances."""
+    def fitted(self, shares: Tensor) -> tuple[Tensor, Tensor]:
+        """Each detection's chances by the clusters alone, and with the totals."""
         pushes = torch.zeros_like(self.totals.amounts)
         for _ in range(_ROUNDS):
             logits = self._logits(shares)
             shares = self.totals.matched(logits, shares, pushes)
-        return self.totals.misfit(logits.softmax(1)), shares
+        return logits.softmax(1), shares
 
     def _logits(self, shares: Tensor) -> Tensor:
         """A point is left out of each mean, or in many dimensions it would hold on to any."""
@@ -191,6 +211,8 @@ class _Mixture(NamedTuple):
         rest = (sizes - shares).clamp(min=0.5)
         means = sums / sizes[:, None]
         squares = self.lengths[:, None] - 2 * points @ means.T + means.square().sum(1)
-        squares *= (sizes.clamp(min=0.5) / rest).square() / (1 + 1 / rest)  # a mean of few is further from all
+        squares *= (sizes.clamp(min=0.5) / rest).square() / (
+            1 + 1 / rest
+        )  # a mean of few is further from all
         logits = -squares / 2 + (shares.sum(0) + 1e-6).log()
         return (logits - logits.amax(1, keepdim=True)).clamp(min=-_SUREST)

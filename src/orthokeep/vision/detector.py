@@ -19,9 +19,9 @@ from orthokeep.vision.locator import Locator, cell_centres
 from orthokeep.vision.losses import jittered, locating_loss, weighted_outputs
 
 _FAINTEST = 0.02  # objectness below which a cell proposes nothing
-_MOST_PROPOSALS = 1000
-_MOST_DETECTIONS = 300
-_SAME_OBJECT_IOU = 0.5
+MOST_PROPOSALS = 1000
+MOST_DETECTIONS = 300
+SAME_OBJECT_IOU = 0.5
 _LEAST_CELLS = 2
 
 
@@ -33,10 +33,10 @@ def _pool(level: Tensor, stride: int, boxes: Tensor) -> Tensor:
     def weights(axis: int, count: int) -> Tensor:
         offsets = cell_centres(count, stride, boxes.device) - middles[:, axis, None]
         bell = (-0.5 * (offsets / spreads[:, axis, None]) ** 2).softmax(1)
-        return F.threshold(bell, 1e-8, 0)  # its tails are subnormal, and slow on some CPUs
+        return bell * (bell > 1e-8)  # its tails are subnormal, and slow on some CPUs
 
     window = weights(1, level.shape[1])[:, :, None] * weights(0, level.shape[2])[:, None]
-    return F.layer_norm(window.flatten(1) @ level.flatten(1).T, level.shape[:1])
+    return F.layer_norm(window.flatten(1) @ level.flatten(1).T, [int(level.shape[0])])
 
 
 def pooled(features: Sequence[Tensor], boxes: Sequence[Tensor]) -> Tensor:
@@ -107,9 +107,9 @@ class Detector(nn.Module, Solvable):
         """Everything in one image that might be an object, the surest first."""
         cells = self.locator(inputs)
         objectness, chosen = cells.objectness[0].sigmoid().sort(descending=True)
-        count = min(int((objectness > _FAINTEST).sum()), _MOST_PROPOSALS)
+        count = min(int((objectness > _FAINTEST).sum()), MOST_PROPOSALS)
         boxes, objectness = cells.boxes()[0, chosen[:count]], objectness[:count]
-        kept = nms(boxes, objectness, _SAME_OBJECT_IOU)[:_MOST_DETECTIONS]
+        kept = nms(boxes, objectness, SAME_OBJECT_IOU)[:MOST_DETECTIONS]
         probability, classes = self.classify(inputs, [boxes[kept]]).softmax(1).max(1)
         # The root keeps a new class's share of the probability from pushing objects below the
         # threshold, which was chosen before that class existed.

@@ -12,5 +12,5 @@ def data_for(model: Adapter, data: StrPath) -> DataSet:
     if dataset.has_boxes and isinstance(model, Classifier):
         raise InputError(f"{data}: has boxes, but a classifier needs a folder for each class")
     if not dataset.has_boxes and not isinstance(model, Classifier):
-        raise InputError(f"{data}: found no Pascal VOC, YOLO or COCO labels, as a detector needs")
+        raise InputError(f"{data}: found no Pascal VOC, YOLO, COCO or CVAT boxes for a detector")
     return dataset

@@ -5,9 +5,17 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from orthokeep.errors import InputError
-from orthokeep.memory.memory import fitted, header_of, statistics_in
+from orthokeep.memory.memory import (
+    Memory,
+    fitted,
+    header_bytes,
+    header_of,
+    states_of,
+    statistics_in,
+)
 from orthokeep.memory.statistics import Statistics, Tally
 from orthokeep.progress import track
+from orthokeep.remembering import SECTION_HEADER_BYTES
 from orthokeep.vision import naming
 from orthokeep.vision.adapter import Adapter, Solvable
 from orthokeep.vision.data import Sample, class_names
@@ -72,11 +80,23 @@ class Lesson:
             naming.solve(self._detector, self._tally, self.old.detector, self._earlier)
         return self._detector
 
-    def model(self) -> Model:
-        """The detector, with a memory that protects what it has seen too."""
+    def model(self, earlier: Sequence[Sample] = ()) -> Model:
+        """The detector, with a memory that protects what it has seen too, and `earlier` images."""
+        model = replace(self.old, detector=self.detector())
+        return folded(model, [*earlier, *self.seen], self._statistics())
+
+    def unfolded(self) -> Model:
+        """The same, with only the class statistics brought up to date, which is quick."""
+        memory, statistics = self.old.memory, self._statistics()
+        if statistics and self._earlier and (budget := header_of(memory).settings.budget):
+            spare = budget - memory.nbytes - header_bytes(memory) - SECTION_HEADER_BYTES
+            statistics = statistics.within(self._earlier.nbytes + max(spare, 0)) or statistics
+        memory = Memory(header_of(memory), states_of(memory), statistics)
+        return replace(self.old, detector=self.detector(), memory=memory)
+
+    def _statistics(self) -> Statistics | None:
         keeps_rows = bool(self._earlier and self._earlier.keeps_rows)
-        statistics = self._tally.statistics(keeps_rows=keeps_rows) if self._tally else None
-        return folded(replace(self.old, detector=self.detector()), self.seen, statistics)
+        return self._tally.statistics(keeps_rows=keeps_rows) if self._tally else None
 
     def _step(self, view: View) -> bool:
         return self._pupil.step(

@@ -57,6 +57,8 @@ class Locator(nn.Module):
             x = F.layer_norm(x.movedim(1, -1), [_WIDTH]).movedim(-1, 1)
             outputs.append(self.output(self.tower(x)).flatten(2).mT.float())
             ys, xs = (cell_centres(count, STRIDES[level], x.device) for count in x.shape[2:])
-            centres.append(torch.cartesian_prod(ys, xs).flip(1))
+            centres.append(
+                torch.stack(torch.meshgrid(ys, xs, indexing="ij")[::-1], 2).flatten(0, 1)
+            )
             strides.append(torch.full_like(centres[-1][:, 0], STRIDES[level]))
         return Cells(torch.cat(outputs, 1), torch.cat(centres), torch.cat(strides))

@@ -19,6 +19,8 @@ from orthokeep.vision.backbones import make_backbone
 from orthokeep.vision.classifier import Classifier, Preparation, timm_classifier
 from orthokeep.vision.detector import Detector
 from orthokeep.vision.steps import Rates
+from orthokeep.vision.watched import SECTION as WATCHED
+from orthokeep.vision.watched import Watched
 
 _DETECTOR, _CLASSIFIER = "detector", "classifier"  # sections, of which a file has one
 _VERSION = 1
@@ -57,6 +59,7 @@ class Model:
     detector: Adapter
     memory: memories.Memory
     rates: Rates | None = None  # set by a comparison, to learn exactly as the paper does
+    watched: Watched | None = None
 
     def header(self) -> _DetectorHeader | _ClassifierHeader:
         own, shared = self.detector, {"classes": self.detector.classes, "rates": self.rates}
@@ -72,7 +75,8 @@ class Model:
         name = _CLASSIFIER if isinstance(self.detector, Classifier) else _DETECTOR
         weights = self.detector.model.state_dict()
         own = tensorfile.Section(_VERSION, self.header().model_dump(), weights)
-        tensorfile.write(Path(path), {name: own, **memories.sections_of(self.memory)})
+        record = {WATCHED: self.watched.section()} if self.watched else {}
+        tensorfile.write(Path(path), {name: own, **memories.sections_of(self.memory), **record})
 
     @classmethod
     def load(cls, path: StrPath, device: torch.device) -> "Model":
@@ -85,7 +89,7 @@ class Model:
         if statistics and (len(statistics.counts) != classes or statistics.size > size):
             raise InputError(f"{path}: damaged: its class statistics do not fit its classifier")
         detector.model.to(device)
-        return cls(detector, memory, rates)
+        return cls(detector, memory, rates, Watched.read(Path(path)))
 
 
 def load_detector(path: StrPath, device: torch.device) -> Solvable:

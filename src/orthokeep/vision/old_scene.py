@@ -1,14 +1,13 @@
 """The images that a memory is made from, labelled by their files or by the model itself."""
 
 import warnings
-from pathlib import Path
 
 from orthokeep.errors import InputError, listing, warn
 from orthokeep.files import StrPath
 from orthokeep.progress import track
 from orthokeep.vision.adapter import Adapter
 from orthokeep.vision.classifier import Classifier
-from orthokeep.vision.data import DataSet, NoLabelsError, Sample, class_names, folders
+from orthokeep.vision.data import DataSet, NoLabelsError, Sample, class_names, folders, root_of
 from orthokeep.vision.inference import detect_sample
 from orthokeep.vision.kinds import data_for
 from orthokeep.vision.labels import filled
@@ -19,7 +18,7 @@ def old_scene(model: Adapter, data: StrPath) -> tuple[list[Sample], bool]:
     """The images, and whether the labels are the model's own predictions."""
     if labelled := _labelled(model, data):
         return _of_known_classes(model, labelled, data), False
-    images = spread(folders.unlabelled(Path(data)), MOST_SAMPLES)
+    images = spread(folders.unlabelled(root_of(data)), MOST_SAMPLES)
     if not images:
         raise InputError(f"{data}: has no images")
     samples = predicted(model, images, model.classes)

@@ -11,6 +11,7 @@ from orthokeep.vision.adapter import Adapter
 from orthokeep.vision.assigning import assigned
 from orthokeep.vision.classifier import Classifier
 from orthokeep.vision.data import Sample, class_names
+from orthokeep.vision.data.sample import spelling
 from orthokeep.vision.kinds import data_for
 from orthokeep.vision.labels import unlabelled_classes
 from orthokeep.vision.model import Model
@@ -39,6 +40,8 @@ class Stream:
         samples = dataset.training()
         if containing is not None:
             dataset.require([containing], samples)
+        elif labels == "auto":
+            dataset.require_boxes(samples, model.classes)
         samples = choose_stream(samples, containing, limit, seed)
         named = class_names(samples)
         unlabelled = unlabelled_classes(model.classes, named, labels)
@@ -60,9 +63,9 @@ class Stream:
 def new_classes(known: Sequence[str], named: Sequence[str], source: object) -> list[str]:
     """A name that differs from another only in case is refused, as a likely slip."""
     new = [name for name in named if name not in known]
-    spellings = {name.casefold(): name for name in known}
+    spellings = {spelling(name): name for name in known}
     for name in new:
-        if other := spellings.get(name.casefold()):
+        if other := spellings.get(spelling(name)):
             raise InputError(f"{source}: has the class {name!r} and the model {other!r}; rename it")
     return new
 

@@ -8,7 +8,7 @@ from typing import TypedDict, overload
 from torch import nn
 
 from orthokeep.errors import InputError, listing
-from orthokeep.files import StrPath, check_writable
+from orthokeep.files import StrPath, locked
 from orthokeep.memory.memory import Memory, header_of, load
 from orthokeep.memory.settings import resolve
 from orthokeep.vision import defaults
@@ -27,6 +27,7 @@ from orthokeep.vision.old_scene import old_scene
 from orthokeep.vision.scoring import Scores
 from orthokeep.vision.streams import Stream
 from orthokeep.vision.training import choose_threshold, fit, new_model
+from orthokeep.vision.watched import Watched
 
 
 class Written(TypedDict):
@@ -74,20 +75,19 @@ def train(
         backbone: A timm model, pretrained and frozen; or from scratch: tiny, vgg11, vgg11-quarter.
         image_size: The longer side of the input. By default it follows the size of the objects.
     """
-    check_writable(Path(out))
     settings, place = memory_settings(method, budget), choose_device(device)
     exclude = [exclude] if isinstance(exclude, str) else exclude
     dataset = DataSet(data)
     training, validation = dataset.training_and_validation(exclude)
     for sample in validation:
         open_image(sample.image)  # a broken one should not wait until the training is over
-    with seeded(seed):
+    with locked(Path(out)), seeded(seed):
         detector = new_model(training, backbone, image_size, place, boxes=dataset.has_boxes)
         check_budget(detector, training, settings)
         statistics = fit(detector, training, seed)
         scores = choose_threshold(detector, validation)
         model = Model(detector, memorise(detector, training, settings, statistics=statistics))
-    written = _write(model, out, len(training))
+        written = _write(model, out, len(training))
     return {**written, "threshold": detector.threshold, "validation": scores}
 
 
@@ -152,9 +152,20 @@ def remember(
             return memory_of(model, data, settings, classes, transform, previous)
     if out is None or classes or transform or previous:
         raise InputError("a model file needs out, and takes no classes, transform or previous")
-    check_writable(Path(out))
+    with locked(Path(out)), seeded(seed):
+        return _remember_in_file(Path(model), data, out, method, budget, device)
+
+
+def _remember_in_file(
+    model: Path,
+    data: StrPath,
+    out: StrPath,
+    method: str | None,
+    budget: int | str | None,
+    device: str | None,
+) -> Remembered:
     detector = load_detector(model, choose_device(device))
-    if method is None and Path(model).is_file():
+    if method is None and model.is_file():
         own = header_of(load(model)).settings
         method, budget = own.method, budget or own.budget
     settings = memory_settings(method or "auto", budget)
@@ -165,12 +176,14 @@ def remember(
             f"{data}: no usable image shows {listing(sorted(absent))}, which the new memory would "
             "leave unprotected"
         )
-    with seeded(seed):
-        statistics = None
-        if detector._frozen_name and settings.method == "input":
-            statistics = remembered(detector, samples, self_labelled=self_labelled)
-        memory = memorise(detector, samples, settings, statistics=statistics)
-    written = _write(Model(detector, memory), out, len(spread(samples, settings.samples)))
+    statistics = None
+    if detector._frozen_name and settings.method == "input":
+        statistics = remembered(detector, samples, self_labelled=self_labelled)
+    memory = memorise(detector, samples, settings, statistics=statistics)
+    watched = Watched.read(model) if model.is_file() else None
+    written = _write(
+        Model(detector, memory, watched=watched), out, len(spread(samples, settings.samples))
+    )
     return {**written, "self_labelled": self_labelled}
 
 
@@ -182,6 +195,7 @@ def learn(
     containing: str | None = None,
     limit: int | None = None,
     labels: str = "auto",
+    totals: StrPath | None = None,
     check: StrPath | None = None,
     max_forgetting: float | None = None,
     seed: int = 0,
@@ -194,20 +208,25 @@ def learn(
         limit: Take at most so many, chosen at random by `seed`.
         labels: "all" if every object is labelled, or "new" if known classes may not be; the model's
             own detections then fill them in. "auto" guesses from the classes that `data` names.
+        totals: A CSV file of counts or masses for groups of the images, in place of their boxes.
         check: A data set on which to measure the old classes' F1, before and after.
         max_forgetting: The most that this F1 may fall, by default 0.05.
 
     Raises:
         ForgettingError: If it falls further. Nothing is written.
     """
-    check_writable(Path(out))
     allowed = allowed_forgetting(check, max_forgetting)
-    old = Model.load(model, choose_device(device))
-    stream = Stream.read(
-        old.detector, data, containing=containing, limit=limit, labels=labels, seed=seed
-    )
-    checker = None if check is None else Checker(check, old.detector, allowed)
-    with seeded(seed):
+    if totals is not None and (containing, limit, labels) != (None, None, "auto"):
+        raise InputError("totals hold for whole groups, and take no containing, limit or labels")
+    with locked(Path(out)), seeded(seed):  # from before the model is read, which may be `out`
+        old = Model.load(model, choose_device(device))
+        checker = None if check is None else Checker(check, old.detector, allowed)
+        if totals is not None:
+            stream = Stream.of_totals(old, data, totals)
+        else:
+            stream = Stream.read(
+                old.detector, data, containing=containing, limit=limit, labels=labels, seed=seed
+            )
         lesson = taught(old, stream.samples, stream.unlabelled)
         detector = lesson.detector()
         checked = checker.passed(detector) if checker else None
@@ -219,7 +238,7 @@ def learn(
         **written,
         "new_classes": stream.new,
         "objects": dict(sorted(objects.items())),
-        "filled": {name: seen[name] - objects[name] for name in stream.unlabelled},
+        "filled": {name: seen[name] - objects[name] for name in stream.unlabelled if not totals},
         "estimate": estimate(old, detector),
         "check": checked,
     }

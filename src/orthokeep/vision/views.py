@@ -17,7 +17,7 @@ from orthokeep.vision.images import open_image
 
 Size = tuple[int, int]  # width, height
 
-_PADDING = (114, 114, 114)
+PADDING = 114
 _ZOOM = (0.8, 1.2)
 _LIGHT = (0.8, 1.2)
 _LEAST_VISIBLE = 0.3  # of its area, for an object that a view cuts to count as shown
@@ -96,6 +96,6 @@ def plain_pixels(image: Image.Image, detector: Adapter) -> Tensor:
 
 
 def _placed(image: Image.Image, size: Size, canvas: Size, corner: Size = (0, 0)) -> Tensor:
-    result = Image.new("RGB", canvas, _PADDING)
+    result = Image.new("RGB", canvas, (PADDING,) * 3)
     result.paste(image.resize(size, Image.Resampling.BILINEAR), corner)
     return pil_to_tensor(result)

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from orthokeep.errors import InputError, listing
 from orthokeep.files import StrPath
-from orthokeep.vision.data import coco, folders, voc, yolo
-from orthokeep.vision.data.sample import WHOLE, Sample, Splits
+from orthokeep.vision.data import archive, coco, cvat, folders, voc, yolo
+from orthokeep.vision.data.sample import WHOLE, Sample, Splits, spelling
 
-__all__ = ["DataSet", "NoLabelsError", "Sample", "class_names", "hold_out"]
+__all__ = ["DataSet", "NoLabelsError", "Sample", "class_names", "hold_out", "root_of"]
 
-_FORMATS = (voc, coco, yolo)
+_FORMATS = (cvat, voc, coco, yolo)
 _ALIASES = {"valid": "val", "validation": "val", "training": "train", "testing": "test"}
 _HELD_OUT_ONE_IN = 8
 _LONGEST_BLOCK = 20
@@ -34,6 +34,11 @@ def _in_folders(root: Path, find: Callable[[Path], Splits]) -> Splits:
     return {one.name: read for one in _split_folders(root) for read in find(one).values()}
 
 
+def root_of(data: StrPath) -> Path:
+    path = Path(data)
+    return archive.unpacked(path) if path.is_file() and path.suffix.lower() == ".zip" else path
+
+
 class NoLabelsError(InputError):
     pass
 
@@ -42,9 +47,9 @@ class DataSet:
     """The root of a data set, or the folder of one split. A split is read when asked for."""
 
     def __init__(self, root: StrPath) -> None:
-        self.root = Path(root)
+        self.root = root_of(root)
         if not self.root.is_dir():
-            cause = "not a folder" if self.root.exists() else "no such folder"
+            cause = "not a folder or a ZIP file" if self.root.exists() else "no such folder"
             raise InputError(f"{self.root}: {cause}")
         splits = _recognise(self.root) or _in_folders(self.root, _recognise)
         splits = splits or coco.find_above(self.root)
@@ -55,8 +60,8 @@ class DataSet:
             splits = folders.find(self.root)
         if not splits:
             raise NoLabelsError(
-                f"{self.root}: found no Pascal VOC, YOLO or COCO labels, and no folder of images "
-                "for each class"
+                f"{self.root}: found no Pascal VOC, YOLO, COCO or CVAT labels, and no folder of "
+                "images for each class"
             )
         self.splits = {_canonical(name): read for name, read in splits.items()}
 
@@ -73,7 +78,29 @@ class DataSet:
             raise InputError(f"{where}: has no images")
         if skipped := sum(sample.skipped for sample in samples):
             warnings.warn(f"{where}: skipped boxes with no area: {skipped}", stacklevel=2)
+        spellings: dict[str, str] = {}
+        for own in class_names(samples):
+            if (first := spellings.setdefault(spelling(own), own)) != own:
+                warnings.warn(f"{where}: {first!r} and {own!r} count as two classes", stacklevel=2)
         return samples
+
+    def require_boxes(self, samples: list[Sample], known: Collection[str]) -> None:
+        """For learning: YOLO's list may name a new class whose labels were lost in the export."""
+        if not self.has_boxes or not any(yolo.label_of(one.image) for one in samples[:100]):
+            return
+        try:
+            path, names = yolo.names_near(self.root)
+        except InputError:
+            return
+        declared, shown = [name.strip() for name in names.values()], class_names(samples)
+        if lost := [name for name in declared if name and name not in (*known, *shown)]:
+            message = f"{path}: names {listing(lost)}, of which there is no box"
+            nothing_new = set(shown) <= set(known)
+            if nothing_new and (path.name == "obj.names" or yolo.mostly_empty(samples)):
+                raise InputError(
+                    f"{message}; {yolo.POLYGONS_ARE_LOST}. If that is as meant, give --labels"
+                )
+            warnings.warn(message, stacklevel=2)
 
     def training(self) -> list[Sample]:
         return self.read("train", "trainval", WHOLE, *self._only())

@@ -3,15 +3,16 @@
 import re
 import warnings
 from functools import partial
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 from pydantic import BaseModel
 
 from orthokeep.errors import InputError, validating
-from orthokeep.files import read_text
-from orthokeep.vision.data.sample import WHOLE, Box, Sample, Splits, labelled
+from orthokeep.files import read_text, sized
+from orthokeep.vision.data.sample import WHOLE, Box, Finder, Label, Sample, Splits, labelled
 from orthokeep.vision.images import files_in, in_natural_order
 
+_LABEL_FOLDERS = (".", "annotations", "Annotations", "labels")
 _SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|validation|valid|val|test)(?![a-z])")
 
 
@@ -42,12 +43,14 @@ class _File(BaseModel):
 
 def find(root: Path) -> Splits:
     files: dict[str, Path] = {}
-    for path in files_in(root, {".json"}) + files_in(root / "annotations", {".json"}):
+    for path in (one for name in _LABEL_FOLDERS for one in files_in(root / name, {".json"})):
         if _is_coco(path):
             named = _SPLIT_IN_NAME.search(path.stem.lower())
             split = named[0] if named else WHOLE
-            if files.setdefault(split, path) != path:
+            if not files.setdefault(split, path).samefile(path):
                 raise InputError(f"{path}: {files[split].name} labels the same split; keep one")
+    if root.resolve().name in _LABEL_FOLDERS and not files_in(root):
+        root = root.resolve().parent  # the images are in a sibling folder
     return {split: partial(_read, root, path, split) for split, path in files.items()}
 
 
@@ -65,7 +68,7 @@ def _is_coco(path: Path) -> bool:
     """Tell labels, broken ones too, from the other JSON files that lie in data sets."""
     if path.stem.startswith(("captions_", "person_keypoints_")):
         return False
-    content = path.read_bytes()
+    content = sized(path).read_bytes()
     if content.lstrip().startswith(b"["):  # a detector's results
         return False
     return "coco" in path.stem or b'"file_name"' in content or b'"bbox"' in content
@@ -75,7 +78,7 @@ def _read(root: Path, path: Path, split: str) -> list[Sample]:
     with validating(path):
         file = _File.model_validate_json(read_text(path))
     names = {category.id: category.name for category in file.categories}
-    objects: dict[int | str, list[tuple[str, Box]]] = {image.id: [] for image in file.images}
+    objects: dict[int | str, list[Label]] = {image.id: [] for image in file.images}
     if len(objects) < len(file.images) or len(names) < len(file.categories):
         raise InputError(f"{path}: two images or two categories share an id")
     for index, item in enumerate(file.annotations):
@@ -87,25 +90,17 @@ def _read(root: Path, path: Path, split: str) -> list[Sample]:
             )
         if not item.iscrowd:
             x, y, width, height = item.bbox
-            objects[item.image_id].append((names[item.category_id], (x, y, x + width, y + height)))
+            box, place = (x, y, x + width, y + height), f"{path}: annotations.{index}"
+            objects[item.image_id].append(Label(names[item.category_id], box, place))
     if crowds := sum(item.iscrowd for item in file.annotations):
         warnings.warn(f"{path}: skipped crowd regions: {crowds}", stacklevel=2)
 
     subset = path.stem.removeprefix("instances_")
     folders = [base / name for name in (subset, split, ".") for base in (root, root / "images")]
-    samples = {}
+    samples, finder = {}, Finder(root, folders)
     for image in file.images:
-        found = _locate(image.file_name, folders, path)
+        found = finder.image(image.file_name, path)
         if found in samples:
             raise InputError(f"{path}: lists {image.file_name} twice")
         samples[found] = labelled(found, objects[image.id], path, (image.width, image.height))
     return [samples[image] for image in in_natural_order(samples)]
-
-
-def _locate(file_name: str, folders: list[Path], source: Path) -> Path:
-    written = PureWindowsPath(file_name)  # splits at either kind of slash
-    for name in (written.as_posix(), written.name):
-        for folder in folders:
-            if (folder / name).is_file():
-                return folder / name
-    raise InputError(f"{source}: its image {file_name} is missing")

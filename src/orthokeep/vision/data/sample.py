@@ -1,12 +1,17 @@
 """A labelled image, and the checks that every label format shares."""
 
 import math
+import os
+import unicodedata
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
+from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
 
 from orthokeep.errors import InputError
-from orthokeep.vision.images import image_size
+from orthokeep.vision.images import files_in, image_size
 
 Box = tuple[float, float, float, float]
 
@@ -27,10 +32,46 @@ Splits = dict[str, Callable[[], list[Sample]]]
 WHOLE = "all"  # the name of the only split of a data set that has none
 
 
+class Label(NamedTuple):
+    name: str
+    box: Sequence[float]
+    place: str  # its file and line, for messages
+
+
+def spelling(name: str) -> str:
+    """What stays of a name whatever its letter case, and however its accents are encoded."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+class Finder:
+    """Finds the images that a label file names: in the likely `folders`, or anywhere in `root`."""
+
+    def __init__(self, root: Path, folders: Sequence[Path]) -> None:
+        self.root, self.folders = root, folders
+
+    def image(self, file_name: str, source: object) -> Path:
+        written = PureWindowsPath(file_name)  # splits at either kind of slash
+        for name in (written.as_posix(), written.name):
+            for folder in self.folders:
+                if os.path.isfile(folder / name):  # noqa: PTH113  (false for any impossible name)
+                    return folder / name
+        if len(found := self._by_name.get(spelling(written.name), [])) != 1:
+            cause = "is in several folders" if found else "is missing"
+            raise InputError(f"{source}: its image {file_name} {cause}")
+        return found[0]
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[Path]]:
+        images = defaultdict(list)
+        for image in files_in(self.root, deep=True):
+            images[spelling(image.name)].append(image)
+        return images
+
+
 def labelled(
     image: Path,
-    objects: Iterable[tuple[str, Sequence[float]]],
-    source: Path,
+    objects: Iterable[Label],
+    source: object,
     declared: tuple[float, float] | None = None,
 ) -> Sample:
     """Check the `objects` that the file `source` gives for `image`, and clip them to it."""
@@ -41,12 +82,12 @@ def labelled(
             f"{width}×{height}; was it resized or rotated after labelling?"
         )
     names, boxes, skipped = [], [], 0
-    for name, (x0, y0, x1, y1) in objects:
+    for name, (x0, y0, x1, y1), place in objects:
         if not name.strip():
-            raise InputError(f"{source}: an object in {image.name} has no class name")
+            raise InputError(f"{place}: an object in {image.name} has no class name")
         if not all(map(math.isfinite, (x0, y0, x1, y1))) or x1 < x0 or y1 < y0:
             raise InputError(
-                f"{source}: {name} in {image.name} has the impossible corners "
+                f"{place}: {name} in {image.name} has the impossible corners "
                 f"({x0:g}, {y0:g}) and ({x1:g}, {y1:g})"
             )
         x0, y0, x1, y1 = max(x0, 0), max(y0, 0), min(x1, width), min(y1, height)

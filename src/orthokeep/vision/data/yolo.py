@@ -1,5 +1,6 @@
 """YOLO: a text file for each image, with the class names in a YAML file or a list."""
 
+import math
 import warnings
 from functools import partial
 from pathlib import Path, PureWindowsPath
@@ -8,13 +9,14 @@ import yaml
 from pydantic import BaseModel
 
 from orthokeep.errors import InputError, validating
-from orthokeep.files import read_text
-from orthokeep.vision.data.sample import WHOLE, Box, Sample, Splits, labelled
+from orthokeep.files import LARGEST_SETTINGS, read_text
+from orthokeep.vision.data.sample import WHOLE, Box, Label, Sample, Splits, labelled
 from orthokeep.vision.images import files_in, image_size
 
-_NAME_LISTS = ("classes.txt", "obj.names")
-_SPLITS = ("train", "val", "valid", "test")
+_NAME_LISTS = ("classes.txt", "obj.names", "_darknet.labels")
+_SPLITS = ("train", "val", "valid", "validation", "test")
 _NULLS = ("", "~", "null", "Null", "NULL")
+POLYGONS_ARE_LOST = "CVAT's YOLO export drops polygons, and its COCO export keeps them"
 _LARGEST_FRACTION = 1.5  # a box may hang over the edge; beyond this, the numbers are pixels
 
 
@@ -24,6 +26,7 @@ class _Config(BaseModel):
     train: str | list[str] = ""
     val: str | list[str] = ""
     valid: str | list[str] = ""
+    validation: str | list[str] = ""
     test: str | list[str] = ""
 
 
@@ -33,16 +36,18 @@ def find(root: Path) -> Splits:
     images = root / "images" if (root / "images").is_dir() else root
     folders = {split: images / split for split in _SPLITS if images != root}
     folders = {split: folder for split, folder in folders.items() if folder.is_dir()}
+    folders |= {one.name[4:-5]: one for one in sorted(root.glob("obj_*_data"))}  # CVAT's
     return {
         split: partial(_read_folder, folder)
         for split, folder in (folders or {WHOLE: images}).items()
-        if any(_label_of(image) for image in _images_in(folder))
+        if any(label_of(image) for image in _images_in(folder))
     }
 
 
 def _images_in(folder: Path) -> list[Path]:
     """Subfolders count in an `images` tree. Elsewhere they may hold anything."""
-    return files_in(folder, deep="images" in folder.absolute().parts[-2:])
+    in_a_tree = "images" in folder.absolute().parts[-2:] or folder.match("obj_*_data")
+    return files_in(folder, deep=in_a_tree)
 
 
 def _named_splits(path: Path, config: _Config) -> Splits:
@@ -63,14 +68,14 @@ def _named_splits(path: Path, config: _Config) -> Splits:
 def _config(folder: Path) -> tuple[Path, _Config] | None:
     for path in sorted(files_in(folder, {".yaml", ".yml"}), key=lambda p: p.stem != "data"):
         try:  # BaseLoader keeps every scalar as text, so the classes `no` and `010` survive
-            content = yaml.load(read_text(path), yaml.BaseLoader)
-        except yaml.YAMLError as error:
+            content = yaml.load(read_text(path, LARGEST_SETTINGS), yaml.BaseLoader)
+        except (yaml.YAMLError, RecursionError) as error:
             raise InputError(f"{path}: broken YAML: {' '.join(str(error).split())}") from error
         if isinstance(content, dict) and "names" in content:
             if "kpt_shape" in content:
                 raise InputError(f"{path}: has keypoint labels; export boxes or polygons")
             with validating(path):
-                return path, _Config.model_validate(content)
+                return path, _Config.model_validate({k.lower(): v for k, v in content.items()})
     return None
 
 
@@ -83,7 +88,9 @@ def _resolve(folder: Path, written: str, base: str = "") -> Path | None:
     path = PureWindowsPath(written)
     parts = [part for part in path.parts if part not in ("..", path.anchor)]
     # Never shorten a path past the name of its split, or `test/images` would find all `images`.
-    last = max((i for i, part in enumerate(parts) if part in _SPLITS), default=len(parts) - 1)
+    last = max(
+        (i for i, part in enumerate(parts) if part.lower() in _SPLITS), default=len(parts) - 1
+    )
     tails = [folder.joinpath(*parts[start:]) for start in range(last + 1)]
     exact = folder / base / path.as_posix()
     candidates = [*tails[:1], exact, *tails[1:]]
@@ -112,20 +119,23 @@ def _read_entries(path: Path, config: _Config, entry: str | list[str]) -> list[S
 
 
 def _read_folder(folder: Path) -> list[Sample]:
+    return _read(_images_in(folder), names_near(folder)[1], folder)
+
+
+def names_near(folder: Path) -> tuple[Path, dict[int, str]]:
+    """The file that names the classes, and the names."""
     for place in (folder, *folder.absolute().parents[:2]):
         if found := _config(place):
-            return _read(_images_in(folder), _names(found[1]), folder)
+            return found[0], _names(found[1])
         for path in (base / name for base in (place, place / "labels") for name in _NAME_LISTS):
             if path.is_file():
-                return _read(
-                    _images_in(folder), dict(enumerate(read_text(path).splitlines())), folder
-                )
+                return path, dict(enumerate(read_text(path).splitlines()))
     raise InputError(
         f"{folder}: YOLO labels need a data.yaml or classes.txt that names the classes"
     )
 
 
-def _label_of(image: Path) -> Path | None:
+def label_of(image: Path) -> Path | None:
     """The text file under the nearest `labels` in place of `images`, or beside the image."""
     beside = image.absolute().with_suffix(".txt")
     mirrored = [
@@ -133,23 +143,35 @@ def _label_of(image: Path) -> Path | None:
         for parent in beside.parents
         if parent.name == "images"
     ]
-    return next((path for path in (*mirrored[:1], beside) if path.is_file()), None)
+    paths = (one for path in (*mirrored[:1], beside) for one in (path, path.with_suffix(".TXT")))
+    return next((path for path in paths if path.is_file()), None)
 
 
 def _read(images: list[Path], names: dict[int, str], source: Path) -> list[Sample]:
-    labels = [_label_of(image) for image in images]
+    labels = [label_of(image) for image in images]
     if images and not any(labels):
         raise InputError(f"{source}: found no label file for the images in {images[0].parent}")
     if bare := labels.count(None):
         message = f"{source}: images with no label file, taken to show no objects: {bare}"
         warnings.warn(message, stacklevel=2)
-    return [
-        labelled(image, _objects(label, names, image_size(image)) if label else [], label or source)
-        for image, label in zip(images, labels, strict=True)
-    ]
+    pairs = zip(images, labels, strict=True)
+    samples = [sample_of(image, label, names) for image, label in pairs]
+    if mostly_empty(samples):
+        empty = sum(not sample.names for sample in samples)
+        message = f"{source}: {empty} of {len(samples)} images have no box; {POLYGONS_ARE_LOST}"
+        warnings.warn(message, stacklevel=2)
+    return samples
 
 
-def _objects(label: Path, names: dict[int, str], size: tuple[int, int]) -> list[tuple[str, Box]]:
+def mostly_empty(samples: list[Sample]) -> bool:
+    return 2 * sum(not sample.names for sample in samples) > len(samples)
+
+
+def sample_of(image: Path, label: Path | None, names: dict[int, str]) -> Sample:
+    return labelled(image, _objects(label, names, image_size(image)) if label else [], label)
+
+
+def _objects(label: Path, names: dict[int, str], size: tuple[int, int]) -> list[Label]:
     objects = []
     for number, line in enumerate(read_text(label).splitlines(), 1):
         if line.strip():
@@ -157,7 +179,8 @@ def _objects(label: Path, names: dict[int, str], size: tuple[int, int]) -> list[
                 name, (x0, y0, x1, y1) = _parse(line, names)
             except ValueError as error:
                 raise InputError(f"{label}: line {number}: {error}") from error
-            objects.append((name, (x0 * size[0], y0 * size[1], x1 * size[0], y1 * size[1])))
+            box = x0 * size[0], y0 * size[1], x1 * size[0], y1 * size[1]
+            objects.append(Label(name, box, f"{label}: line {number}"))
     return objects
 
 
@@ -165,6 +188,8 @@ def _parse(line: str, names: dict[int, str]) -> tuple[str, Box]:
     index, *values = map(float, line.split())
     if index not in names:
         raise ValueError(f"class {index:g} is not among the {len(names)} class names")
+    if not all(map(math.isfinite, values)):
+        raise ValueError("a coordinate is not a number")
     if any(abs(value) > _LARGEST_FRACTION for value in values):
         raise ValueError("coordinates must be fractions of the image, not pixels")
     if len(values) == 4:

@@ -1,0 +1,79 @@
+"""The labelled images in a folder that is being filled."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from orthokeep.errors import InputError, warn
+from orthokeep.vision.data import Sample, coco, cvat, voc, yolo
+from orthokeep.vision.images import files_in, image_size, open_image
+from orthokeep.vision.watched import digest
+
+SETTLING_SECONDS = 2.0
+
+_Stamp = tuple[tuple[int, int], ...]  # the sizes and times of an image and its label
+
+
+class Arrivals:
+    """An image is in once it has a label, neither has changed for a while, and both open."""
+
+    def __init__(self, folder: Path, *, boxes: bool) -> None:
+        if not folder.is_dir():
+            raise InputError(f"{folder}: not a folder")
+        if coco.find(folder) or cvat.find(folder):
+            raise InputError(f"{folder}: to be watched, each image needs its own VOC or YOLO file")
+        self.folder, self.boxes = folder, boxes
+        self._changed: dict[Path, tuple[_Stamp, float]] = {}
+        self._read: dict[Path, tuple[_Stamp, int | None, Sample | None]] = {}
+
+    def look(self) -> dict[int, Sample]:
+        """By their digests."""
+        found, images = dict[int, Sample](), files_in(self.folder, deep=True)
+        for image in images:
+            with suppress(FileNotFoundError):  # it was moved meanwhile
+                if not self._held_out(image) and (label := self._label_of(image)):
+                    stamp = tuple(
+                        (s.st_size, s.st_mtime_ns) for s in map(Path.stat, (image, label))
+                    )
+                    if self._settled(image, stamp) and (one := self._opened(image, label, stamp)):
+                        found.setdefault(*one)
+        for gone in self._changed.keys() - set(images):
+            del self._changed[gone]
+            self._read.pop(gone, None)
+        return found
+
+    def _held_out(self, image: Path) -> bool:
+        parts = image.relative_to(self.folder).parent.parts[: 2 if self.boxes else 1]
+        return any(part.lower() in ("val", "valid", "validation", "test") for part in parts)
+
+    def _label_of(self, image: Path) -> Path | None:
+        if self.boxes:
+            return voc.label_of(image.absolute()) or yolo.label_of(image)
+        return image if image.parent != self.folder else None
+
+    def _settled(self, image: Path, stamp: _Stamp) -> bool:
+        """By our own clock, since a copied file may keep an old time."""
+        if image not in self._changed or self._changed[image][0] != stamp:
+            self._changed[image] = stamp, time.monotonic()
+            return False
+        return time.monotonic() - self._changed[image][1] >= SETTLING_SECONDS
+
+    def _opened(self, image: Path, label: Path, stamp: _Stamp) -> tuple[int, Sample] | None:
+        if image not in self._read or self._read[image][0] != stamp:
+            try:
+                open_image(image, 0.125)
+                self._read[image] = stamp, digest(image), self._sample(image, label)
+            except InputError as error:
+                warn(f"skipped until it changes: {error}")
+                self._read[image] = stamp, None, None
+        _, key, sample = self._read[image]
+        return (key, sample) if key is not None and sample else None
+
+    def _sample(self, image: Path, label: Path) -> Sample:
+        if not self.boxes:
+            parts, size = image.relative_to(self.folder).parts, image_size(image)
+            name = parts[1] if parts[0].lower() == "train" and len(parts) > 2 else parts[0]
+            return Sample(image, size, (name,), ((0, 0, *size),))
+        if label.suffix.lower() == ".xml":
+            return voc.sample_of(label, {label.stem: [image]})
+        return yolo.sample_of(image, label, yolo.names_near(image.parent)[1])

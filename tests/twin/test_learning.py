@@ -1,0 +1,163 @@
+import random
+import runpy
+import shutil
+from io import BytesIO
+from pathlib import Path
+
+import pytest
+import torch
+from plants import events, ran, written
+from safetensors.torch import load_file, save_file
+from scenes import draw_scene, write_scenes
+
+from orthokeep import InputError, vision
+from orthokeep.twin import Reading, Sample, Twin, apprentice, tutor
+
+EXAMPLES = Path(__file__).parents[2] / "examples" / "twin"
+MASSES = {"bar": 0.01, "disc": 0.01, "eye": 0.05}
+PLANT = """
+version = 1
+[materials]
+bar = { length = 0.1, width = 0.1, mass = 0.01 }
+disc = { length = 0.1, width = 0.1, mass = 0.01 }
+eye = { length = 0.1, width = 0.1, mass = 0.05, magnetic = 1 }
+[twin]
+unknown = ["eye"]
+[nodes.feed]
+type = "feed"
+to = "belt"
+[nodes.belt]
+type = "conveyor"
+delay = 10
+camera = { model = "frozen.safetensors", learn = true, buffer = 60 }
+scale = { noise = 0.005 }
+to = "magnet"
+[nodes.magnet]
+type = "magnetic_sorter"
+field = { value = 0.6, min = 0.6, max = 0.6 }
+metal = "metal"
+non_metal = "rest"
+[nodes.metal]
+type = "outlet"
+scale = { noise = 0.006 }
+[nodes.rest]
+type = "outlet"
+"""
+
+
+@pytest.fixture(scope="module")
+def eyes(tmp_path_factory):
+    write_scenes(folder := tmp_path_factory.mktemp("eyes") / "test", 20, 1, "eye")
+    return folder
+
+
+def belt(seconds, new="eye"):
+    """Each second's image and the names in it. The share of eyes changes every 15 seconds."""
+    rng = random.Random(0)
+    for second in range(seconds):
+        names = rng.choices(["bar", "disc", new], [1, 1, (0.3, 2, 1, 4)[second // 15 % 4]], k=2)
+        yield draw_scene(names, rng)[0], names
+
+
+def operated(path, seconds, sampled):
+    twin, periods, inputs, passed = Twin(path), [], [], []
+    noise = random.Random(1).gauss
+    for second, (image, names) in enumerate(belt(seconds)):
+        image.save(file := BytesIO(), "PNG")
+        passed.append({name: mass * names.count(name) for name, mass in MASSES.items()})
+        weight = sum(passed[-1].values()) + noise(0, 0.005)
+        inputs.append(Reading(node="belt", time=second, frame=file.getvalue(), scale=weight))
+        if second >= 10:
+            metal = passed[second - 10]["eye"] + noise(0, 0.006)
+            inputs.append(Reading(node="metal", time=second, scale=metal))
+        if sampled and second > 30 and second % 15 == 9:  # after the belt
+            masses = {n: sum(one[n] for one in passed[second - 24 : second - 9]) for n in MASSES}
+            inputs.append(Sample(node="magnet", start=second - 14, end=second + 1, masses=masses))
+        if second % 5 == 4:
+            periods.append(twin.step((second + 1) // 5, inputs))
+            inputs = []
+    return twin, periods
+
+
+@pytest.mark.parametrize("sampled", [True, False], ids=["samples", "residuals"])
+def test_the_camera_learns_a_class_with_no_boxes(sampled, frozen, eyes, tmp_path, monkeypatch):
+    monkeypatch.setattr(tutor, "_LESSONS", (90,))
+    shutil.copy(frozen, tmp_path)
+    declared = [('unknown = ["eye"]', ""), ("scale = { noise = 0.005 }", "")]
+    path = written(tmp_path, PLANT, *([] if sampled else declared))
+    twin, periods = operated(path, 165 if sampled else 250, sampled)
+    assert "belt.camera disagrees with the plant" in " ".join(events(periods, "flagged"))
+    (lesson,) = events(periods, "learned")
+    assert lesson.startswith("belt.camera learned eye")
+    assert (tmp_path / "frozen.safetensors").read_bytes() == frozen.read_bytes()
+    scores = vision.evaluate(tmp_path / "frozen-1.safetensors", eyes)["classes"]
+    assert min(one["f1"] for one in scores.values()) > 0.7
+    eye = twin._nodes["belt"].instruments.eye
+    assert eye.mass("eye") == pytest.approx(0.05, rel=0.3)
+    assert len([*eye.folder.iterdir()]) <= 70 + 90  # the buffer, and what the lesson held
+
+
+@pytest.fixture(scope="module")
+def groups(tmp_path_factory):
+    folder, counts = tmp_path_factory.mktemp("frames"), [0] * 4
+    for second, (image, names) in enumerate(belt(60)):
+        image.save(folder / f"span {second // 15}-{second}.png")
+        counts[second // 15] += names.count("eye")
+    return folder, counts
+
+
+@pytest.mark.parametrize(("column", "each"), [("count", 1), ("Mass (kg)", 0.05)])
+def test_learn_takes_totals(column, each, run, frozen, groups, eyes, tmp_path):
+    rows = [f"span {n}-*;eye;{count * each:.2f}" for n, count in enumerate(groups[1])]
+    (totals := tmp_path / "totals.csv").write_text(
+        "\r\n".join([f"Images;Class;{column}", *rows]).replace(".", ",")
+    )
+    out = tmp_path / "new.safetensors"
+    assert "New classes: eye" in run("learn", frozen, groups[0], "--totals", totals, "--out", out)[1]
+    assert min(one["f1"] for one in vision.evaluate(out, eyes)["classes"].values()) > 0.7
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ("none*,eye,1,", r"line 2: none\* matches no image"),
+        ("../*,eye,1,", "line 2: .*must lie within"),
+        ("span 0*,eye,1,\n*,eye,1,", "line 3: .*must not overlap"),
+        ("span 0*,eye,1,1", "line 2: give either"),
+        ("span 0*,Disc,1,", "has the class 'Disc' and the model 'disc'"),
+    ],
+)
+def test_bad_totals_are_named(rows, message, frozen, groups, tmp_path):
+    (tmp_path / "totals.csv").write_text(f"images,class,count,mass\n{rows}")
+    with pytest.raises(InputError, match=rf"totals\.csv: {message}"):
+        vision.learn(frozen, groups[0], tmp_path / "new", totals=tmp_path / "totals.csv")
+
+
+def test_totals_of_objects_that_the_model_does_not_find_are_refused(frozen, tmp_path):
+    counts = [0] * 4
+    for second, (image, names) in enumerate(belt(60, "cross")):
+        image.save(tmp_path / f"{second // 15}-{second}.png")
+        counts[second // 15] += names.count("cross")
+    rows = "".join(f"{n}-*,cross,{count}\n" for n, count in enumerate(counts))
+    (tmp_path / "totals.csv").write_text(f"images,class,count\n{rows}")
+    with pytest.raises(InputError, match="no kind of detection follows the totals of cross"):
+        vision.learn(frozen, tmp_path, tmp_path / "new", totals=tmp_path / "totals.csv")
+
+
+def test_a_machine_model_follows_wear_and_keeps_the_other_ranges(tmp_path, monkeypatch):
+    monkeypatch.setattr(apprentice, "_LESSONS", (50,))
+    example = runpy.run_path(shutil.copy(EXAMPLES / "magnet.py", tmp_path))
+    path = written(tmp_path, (EXAMPLES / "wear.toml").read_text(), ("at = 300", "at = 80"))
+    shutil.copy(path, tmp_path / "wear.toml")
+    model = example["trained"](*example["logged"](0, steps=200))
+    save_file(model.state_dict(), tmp_path / "magnet.safetensors")
+    periods, _ = ran(path, 420)
+    assert events(periods, "flagged") == ["magnet.model disagrees with the plant"]
+
+    def cans():
+        return model(torch.full((2, 5), 0.025), {"field": torch.tensor([0.4, 0.9])}, None)[:, 0, 4]
+
+    before = cans().tolist()
+    model.load_state_dict(load_file(tmp_path / "magnet-1.safetensors"))
+    assert cans().tolist() == [pytest.approx(before[0], abs=0.01), pytest.approx(0.45, abs=0.15)]
+    assert before[1] > 0.9

@@ -1,0 +1,102 @@
+import shutil
+from functools import partial
+from pathlib import Path
+from threading import Event
+
+import pytest
+import torch
+
+from orthokeep import InputError, load, tensorfile, vision
+from orthokeep.files import locked
+from orthokeep.memory.memory import statistics_in
+from orthokeep.vision import arrivals, watching
+from orthokeep.vision.watched import Watched
+
+
+@pytest.fixture(autouse=True)
+def _impatient(monkeypatch):
+    monkeypatch.setattr(arrivals, "SETTLING_SECONDS", 0)
+    monkeypatch.setattr(watching, "POLLING_SECONDS", 0)
+    monkeypatch.setattr(watching, "BATCH", 3)
+
+
+@pytest.fixture
+def inbox(scenes, tmp_path):
+    """Eight images of two crosses each."""
+    (tmp_path / "inbox").mkdir()
+    for path in (one for n in range(1, 16, 2) for one in (scenes / "train").glob(f"scene{n}.*")):
+        shutil.copy(path, tmp_path / "inbox")
+    return tmp_path / "inbox"
+
+
+def crosses(model):
+    return float(statistics_in(load(model)).counts[-1])
+
+
+def test_a_full_disk_loses_no_image_and_learns_none_twice(frozen, inbox, tmp_path, monkeypatch):
+    monkeypatch.setattr(watching, "_TASK", 5)
+    out, save = tmp_path / "out.safetensors", tensorfile.save_file
+    watch = partial(vision.watch, frozen, inbox, out, limit=8)
+
+    def once(*arguments):
+        if out.exists():
+            raise OSError(28, "No space left on device")
+        save(*arguments)
+
+    with monkeypatch.context() as full:
+        full.setattr(tensorfile, "save_file", once)
+        with pytest.raises(InputError, match="No space left"):
+            watch()
+    assert len(Watched.read(out).images) == 3
+    shutil.copy(inbox / "scene1.png", inbox / "a copy.png")
+    shutil.copy(inbox / "scene1.xml", inbox / "a copy.xml")
+    watch()
+    vision.learn(frozen, inbox, whole := tmp_path / "whole.safetensors", limit=1)
+    assert (len(set(Watched.read(out).images)), Watched.read(out).folded) == (8, 6)
+    assert crosses(out) == pytest.approx(16, abs=0.6)  # a view may cut one off
+    assert vision.inspect(out)["tasks"] == vision.inspect(whole)["tasks"] == 2
+    with pytest.raises(InputError, match="did not start as"):
+        vision.watch(whole, inbox, out)
+
+
+def test_files_are_taken_only_once_they_are_whole(inbox):
+    image, label = (inbox / "scene1.png").read_bytes(), (inbox / "scene3.xml").read_bytes()
+    (inbox / "scene1.png").write_bytes(image[:200])
+    (inbox / "scene3.xml").write_bytes(label[:-20])
+    (inbox / "scene5.xml").rename(inbox / "scene5.xml.part")
+    folder = arrivals.Arrivals(inbox, boxes=True)
+    assert not folder.look()
+    with pytest.warns(UserWarning, match="skipped until it changes") as caught:
+        assert len(folder.look()) == len(folder.look()) == 5
+    assert len(caught) == 2
+    (inbox / "scene1.png").write_bytes(image)
+    (inbox / "scene3.xml").write_bytes(label)
+    (inbox / "scene5.xml.part").rename(inbox / "scene5.xml")
+    assert [len(folder.look()) for _ in range(2)] == [5, 8]
+
+
+def test_it_learns_in_place_and_refuses_a_second_writer(run, frozen, inbox, tmp_path):
+    model, stop = shutil.copy(frozen, tmp_path), Event()
+
+    def intrude(saved):
+        assert saved == {"classes": ["bar", "disc", "cross"], "images": 3, "total": 3}
+        assert "another orthokeep is writing it" in run("learn", model, inbox, "--out", model)[2]
+        stop.set()
+
+    vision.watch(model, inbox, model, report=intrude, stop=stop)
+    printed = run("learn", model, inbox, "--out", model, "--watch", "--limit", 5)[1]
+    assert printed.startswith("Learned 2 more, 5 in all.")
+
+
+def test_what_a_killed_writer_left_is_cleared(tmp_path, monkeypatch):
+    with monkeypatch.context() as killed:
+        killed.setattr(shutil, "rmtree", lambda *_, **__: None)
+        tensorfile.write_plain(tmp_path / "model", {"x": torch.ones(1)})
+    assert len([*tmp_path.glob(".partial*")]) == 1
+    with locked(tmp_path / "model"):
+        assert not [*tmp_path.glob(".partial*")]
+
+
+def test_the_stored_record_opens():
+    stored = Path(__file__).parents[1] / "stored" / "watched-v1.safetensors"
+    assert Watched.read(stored) == Watched(-5, (1, -(2**63), 3), 2)
