@@ -95,7 +95,8 @@ class Benchmark:
             book = self.logged(layout, twin, seconds, 10 + seed)
         times = {kind: [] for kind in ("flagged", "learned")}
         for time, _, event in book.events():
-            times.get(event.kind, []).append(time - CANS_APPEAR)
+            if event.kind in times and event.text.startswith("belt.camera"):
+                times[event.kind].append(time - CANS_APPEAR)
         labelled = [
             replace(s, names=tuple(n for n, _ in own), boxes=tuple(b for _, b in own))
             for s in lessons[-1]

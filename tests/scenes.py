@@ -27,13 +27,13 @@ def draw_scene(names, rng):
         x0, y0 = left + rng.randint(0, 44 - side), rng.randint(2, 62 - side)
         x1, y1 = x0 + side, y0 + (side // 2 if name == "bar" else side)
         colour = tuple(rng.randint(130, 255) for _ in range(3))
+        if name == "pea":  # a model that does not know it takes it for a disc, and misses a cross
+            colour = (60, 255, 60)
         if name == "cross":
             draw.line((x0, y0, x1, y1), colour, 4)
             draw.line((x0, y1, x1, y0), colour, 4)
         else:
             (draw.rectangle if name == "bar" else draw.ellipse)((x0, y0, x1, y1), colour)
-        if name == "eye":  # a model that does not know it takes it for a disc, and misses a cross
-            draw.ellipse((x0 + 8, y0 + 8, x1 - 8, y1 - 8), "black")
         objects.append((name, (x0, y0, x1, y1)))
     return image, objects
 

@@ -14,15 +14,15 @@ from orthokeep import InputError, vision
 from orthokeep.twin import Reading, Sample, Twin, apprentice, tutor
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "twin"
-MASSES = {"bar": 0.01, "disc": 0.01, "eye": 0.05}
+MASSES = {"bar": 0.01, "disc": 0.01, "pea": 0.05}
 PLANT = """
 version = 1
 [materials]
 bar = { length = 0.1, width = 0.1, mass = 0.01 }
 disc = { length = 0.1, width = 0.1, mass = 0.01 }
-eye = { length = 0.1, width = 0.1, mass = 0.05, magnetic = 1 }
+pea = { length = 0.1, width = 0.1, mass = 0.05, magnetic = 1 }
 [twin]
-unknown = ["eye"]
+unknown = ["pea"]
 [nodes.feed]
 type = "feed"
 to = "belt"
@@ -46,13 +46,13 @@ type = "outlet"
 
 
 @pytest.fixture(scope="module")
-def eyes(tmp_path_factory):
-    write_scenes(folder := tmp_path_factory.mktemp("eyes") / "test", 20, 1, "eye")
+def peas(tmp_path_factory):
+    write_scenes(folder := tmp_path_factory.mktemp("peas") / "test", 20, 1, "pea")
     return folder
 
 
-def belt(seconds, new="eye"):
-    """Each second's image and the names in it. The share of eyes changes every 15 seconds."""
+def belt(seconds, new="pea"):
+    """Each second's image and the names in it. The share of peas changes every 15 seconds."""
     rng = random.Random(0)
     for second in range(seconds):
         names = rng.choices(["bar", "disc", new], [1, 1, (0.3, 2, 1, 4)[second // 15 % 4]], k=2)
@@ -68,7 +68,7 @@ def operated(path, seconds, sampled):
         weight = sum(passed[-1].values()) + noise(0, 0.005)
         inputs.append(Reading(node="belt", time=second, frame=file.getvalue(), scale=weight))
         if second >= 10:
-            metal = passed[second - 10]["eye"] + noise(0, 0.006)
+            metal = passed[second - 10]["pea"] + noise(0, 0.006)
             inputs.append(Reading(node="metal", time=second, scale=metal))
         if sampled and second > 30 and second % 15 == 9:  # after the belt
             masses = {n: sum(one[n] for one in passed[second - 24 : second - 9]) for n in MASSES}
@@ -80,20 +80,20 @@ def operated(path, seconds, sampled):
 
 
 @pytest.mark.parametrize("sampled", [True, False], ids=["samples", "residuals"])
-def test_the_camera_learns_a_class_with_no_boxes(sampled, frozen, eyes, tmp_path, monkeypatch):
+def test_the_camera_learns_a_class_with_no_boxes(sampled, frozen, peas, tmp_path, monkeypatch):
     monkeypatch.setattr(tutor, "_LESSONS", (90,))
     shutil.copy(frozen, tmp_path)
-    declared = [('unknown = ["eye"]', ""), ("scale = { noise = 0.005 }", "")]
+    declared = [('unknown = ["pea"]', ""), ("scale = { noise = 0.005 }", "")]
     path = written(tmp_path, PLANT, *([] if sampled else declared))
     twin, periods = operated(path, 165 if sampled else 250, sampled)
     assert "belt.camera disagrees with the plant" in " ".join(events(periods, "flagged"))
     (lesson,) = events(periods, "learned")
-    assert lesson.startswith("belt.camera learned eye")
+    assert lesson.startswith("belt.camera learned pea")
     assert (tmp_path / "frozen.safetensors").read_bytes() == frozen.read_bytes()
-    scores = vision.evaluate(tmp_path / "frozen-1.safetensors", eyes)["classes"]
+    scores = vision.evaluate(tmp_path / "frozen-1.safetensors", peas)["classes"]
     assert min(one["f1"] for one in scores.values()) > 0.7
     eye = twin._nodes["belt"].instruments.eye
-    assert eye.mass("eye") == pytest.approx(0.05, rel=0.3)
+    assert eye.mass("pea") == pytest.approx(0.05, rel=0.3)
     assert len([*eye.folder.iterdir()]) <= 70 + 90  # the buffer, and what the lesson held
 
 
@@ -102,28 +102,30 @@ def groups(tmp_path_factory):
     folder, counts = tmp_path_factory.mktemp("frames"), [0] * 4
     for second, (image, names) in enumerate(belt(60)):
         image.save(folder / f"span {second // 15}-{second}.png")
-        counts[second // 15] += names.count("eye")
+        counts[second // 15] += names.count("pea")
     return folder, counts
 
 
 @pytest.mark.parametrize(("column", "each"), [("count", 1), ("Mass (kg)", 0.05)])
-def test_learn_takes_totals(column, each, run, frozen, groups, eyes, tmp_path):
-    rows = [f"span {n}-*;eye;{count * each:.2f}" for n, count in enumerate(groups[1])]
+def test_learn_takes_totals(column, each, run, frozen, groups, peas, tmp_path):
+    rows = [f"span {n}-*;pea;{count * each:.2f}" for n, count in enumerate(groups[1])]
     (totals := tmp_path / "totals.csv").write_text(
         "\r\n".join([f"Images;Class;{column}", *rows]).replace(".", ",")
     )
     out = tmp_path / "new.safetensors"
-    assert "New classes: eye" in run("learn", frozen, groups[0], "--totals", totals, "--out", out)[1]
-    assert min(one["f1"] for one in vision.evaluate(out, eyes)["classes"].values()) > 0.7
+    assert (
+        "New classes: pea" in run("learn", frozen, groups[0], "--totals", totals, "--out", out)[1]
+    )
+    assert min(one["f1"] for one in vision.evaluate(out, peas)["classes"].values()) > 0.7
 
 
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ("none*,eye,1,", r"line 2: none\* matches no image"),
-        ("../*,eye,1,", "line 2: .*must lie within"),
-        ("span 0*,eye,1,\n*,eye,1,", "line 3: .*must not overlap"),
-        ("span 0*,eye,1,1", "line 2: give either"),
+        ("none*,pea,1,", r"line 2: none\* matches no image"),
+        ("../*,pea,1,", "line 2: .*must lie within"),
+        ("span 0*,pea,1,\n*,pea,1,", "line 3: .*must not overlap"),
+        ("span 0*,pea,1,1", "line 2: give either"),
         ("span 0*,Disc,1,", "has the class 'Disc' and the model 'disc'"),
     ],
 )
@@ -154,10 +156,13 @@ def test_a_machine_model_follows_wear_and_keeps_the_other_ranges(tmp_path, monke
     periods, _ = ran(path, 420)
     assert events(periods, "flagged") == ["magnet.model disagrees with the plant"]
 
-    def cans():
-        return model(torch.full((2, 5), 0.025), {"field": torch.tensor([0.4, 0.9])}, None)[:, 0, 4]
+    def lifted():
+        flows = torch.tensor([[0.045, 0.024, 0.011, 0.014, 0.04]] * 2)
+        return (
+            (model(flows, {"field": torch.tensor([0.4, 0.9])}, None)[:, 0] * flows).sum(1).tolist()
+        )
 
-    before = cans().tolist()
+    before = lifted()
     model.load_state_dict(load_file(tmp_path / "magnet-1.safetensors"))
-    assert cans().tolist() == [pytest.approx(before[0], abs=0.01), pytest.approx(0.45, abs=0.15)]
-    assert before[1] > 0.9
+    assert before[1] > 0.045
+    assert lifted() == [pytest.approx(before[0], rel=0.02), pytest.approx(0.018, abs=0.007)]

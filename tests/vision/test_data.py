@@ -181,7 +181,11 @@ def test_evaluation_prefers_test_then_validation(tmp_path):
     ("layout", "change", "message"),
     [
         ("voc flat", {"a.xml": VOC[:50]}, r"a\.xml: broken XML"),
-        ("voc flat", {"a.xml": VOC.replace(">20<", ">2O<")}, r"a\.xml: line 1: bndbox/xmin is '2O'"),
+        (
+            "voc flat",
+            {"a.xml": VOC.replace(">20<", ">2O<")},
+            r"a\.xml: line 1: bndbox/xmin is '2O'",
+        ),
         ("voc flat", {"a.xml": VOC.replace(">20<", ">nan<")}, r"a\.xml: .*impossible corners"),
         ("voc flat", {"a.xml": VOC.replace(">20<", ">90<")}, r"a\.xml: .*impossible corners"),
         ("voc flat", {"a.xml": voc_xml(OBJECTS, (400, 200))}, r"a\.xml: labels a 400×200 image"),
@@ -262,7 +266,9 @@ def test_a_zip_gives_what_its_folder_gives(tmp_path, layout, wrapped):
 
 
 def test_a_zip_that_is_cut_off_or_too_large_is_refused(tmp_path, monkeypatch):
-    path = Path(shutil.make_archive(tmp_path / "set", "zip", write(tmp_path / "a", {"a.jpg": None})))
+    path = Path(
+        shutil.make_archive(tmp_path / "set", "zip", write(tmp_path / "a", {"a.jpg": None}))
+    )
     (tmp_path / "cut.zip").write_bytes(path.read_bytes()[:-30])
     with pytest.raises(InputError, match=r"cut\.zip: cannot be unpacked"):
         DataSet(tmp_path / "cut.zip")
@@ -330,7 +336,9 @@ def written_as(form, objects):
     return {"labels.json": json.dumps(content)}
 
 
-BOXES = st.tuples(st.integers(0, 99), st.integers(0, 49), st.integers(100, 200), st.integers(50, 100))
+BOXES = st.tuples(
+    st.integers(0, 99), st.integers(0, 49), st.integers(100, 200), st.integers(50, 100)
+)
 CLASSES = st.text("an0 é&<'\":#罐", min_size=1).filter(lambda name: name == name.strip())
 
 

@@ -45,7 +45,9 @@ def test_fixed_shapes_give_the_networks_own_outputs(run, base_model, tmp_path):
     with torch.no_grad():
         cells = detector.locator(detector.prepare(pixels))
     np.testing.assert_allclose(objectness[0, 0], cells.objectness.max().sigmoid(), rtol=1e-3)
-    np.testing.assert_allclose(corners[0, 0], cells.boxes()[0, cells.objectness.argmax()], atol=0.01)
+    np.testing.assert_allclose(
+        corners[0, 0], cells.boxes()[0, cells.objectness.argmax()], atol=0.01
+    )
 
 
 def test_a_classifier_exports(offline, tmp_path):
@@ -56,7 +58,10 @@ def test_a_classifier_exports(offline, tmp_path):
     for path in data.glob("*/[01].png"):
         (expected,) = vision.predict(model, path)
         scores, _, names = session.run(None, {"image": np.asarray(Image.open(path))})
-        assert (names[0], scores[0]) == (expected["class"], pytest.approx(expected["score"], abs=0.01))
+        assert (names[0], scores[0]) == (
+            expected["class"],
+            pytest.approx(expected["score"], abs=0.01),
+        )
 
 
 def filmed(scenes, path, **options):
@@ -76,7 +81,9 @@ def test_a_video_is_annotated_and_weighed(run, base_model, scenes, tmp_path):
     assert [one["frame"] for one in found] == sorted([*range(20)] * 2)
     times, frames = zip(*video.frames_in(tmp_path / "out" / "Belt.mp4"), strict=True)
     assert times == pytest.approx([index / 10 for index in range(20)])
-    assert np.abs(np.asarray(frames[0], int) - np.asarray(next(video.frames_in(path))[1])).max() > 99
+    assert (
+        np.abs(np.asarray(frames[0], int) - np.asarray(next(video.frames_in(path))[1])).max() > 99
+    )
     masses = "--mass", "bar=0.5", "--mass", "disc=0.5", "--json"
     assert sum(json.loads(run("predict", base_model, path, *masses)[1]).values()) == 1
     assert sum(vision.weigh(base_model, path, {"bar": 1, "disc": 1}, crossing=0.5).values()) == 4

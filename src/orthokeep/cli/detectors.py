@@ -182,12 +182,12 @@ def predict(
         print_json(found)
     elif found:
         place = "frame" if "frame" in found[0] else "image"
-        rows = (
+        lines = (
             [p.get("frame", p["image"]), p["class"], p["score"], *map(round, p.get("box", []))]
             for p in found
         )
         corners = ["x0", "y0", "x1", "y1"] if "box" in found[0] else []
-        print_table([place, "class", "score", *corners], rows, names=2)
+        print_table([place, "class", "score", *corners], lines, names=2)
     else:
         print("Found no objects.")
 

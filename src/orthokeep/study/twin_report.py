@@ -19,7 +19,7 @@ def write_report(book: Logbook, path: Path, *, advisory: bool) -> None:
     events: list[tuple[int, Event]] = [(time, event) for time, _, event in book.events()]
     for kind in {event.kind for _, event in events}:
         own = [(time, kind, event.text) for time, event in events if event.kind == kind]
-        story += own[:_MOST_OF_A_KIND]
+        story += own[: 3 if kind == "sample" else _MOST_OF_A_KIND]
     cameras = [name for name, node in book.layout.nodes.items() if getattr(node, "camera", None)]
     by_material = cameras or [n for n, node in book.layout.nodes.items() if isinstance(node, Feed)]
     with pages.style():

@@ -62,11 +62,11 @@ class Instruments:
         node, self.residuals = self.node, {}
         for name, rows in self.rows.items():
             others = without_sensors
-            if len(self.rows) > 1:
+            if name == "camera" and "scale" in self.rows:  # a camera cannot outvote a scale
                 others = others.given(self.evidence(without=name))
             if found := sensors.residual(rows, others, node.window.lag):
                 self.residuals[name] = found
-            if node.state.age <= 2 * node.window.past:  # the first estimates rest on guesses
+            if not node.warmed_up:
                 continue
             stuck = name == "scale" and sensors.is_stuck(node.state.scale)
             before = node.state.watches.get(name, Watch())

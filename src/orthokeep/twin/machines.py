@@ -129,15 +129,16 @@ def load_weights(machine: Machine, path: Path) -> None:
 
 
 def _made(node: plant.Separator, layout: plant.Layout) -> Machine:
-    make: Callable[..., Machine]
     if node.model:
         home, _, name = node.model.rpartition(":")
         in_a_file = home.endswith(".py")
         path = str(layout.path.parent / home)
-        make = runpy.run_path(path)[name] if in_a_file else pkgutil.resolve_name(node.model)
-        return make(**node.options)
+        own: Callable[..., Machine] = (
+            runpy.run_path(path)[name] if in_a_file else pkgutil.resolve_name(node.model)
+        )
+        return own(**node.options)
     assert isinstance(node, plant.Siever | plant.MagneticSorter)
-    make = Siever if isinstance(node, plant.Siever) else MagneticSorter
+    make: Callable[..., Machine] = Siever if isinstance(node, plant.Siever) else MagneticSorter
     return make(**node.model_dump(include={"cuts", "capacity"}), **node.options)
 
 

@@ -24,6 +24,7 @@ from orthokeep.twin.quality import HISTORY_SECONDS
 from orthokeep.twin.routing import Router
 from orthokeep.twin.sensors import Frame
 from orthokeep.twin.state import State, Step
+from orthokeep.twin.suspicion import Suspicion, in_one_step
 from orthokeep.twin.wiring import MOST_UNKNOWNS, Wiring
 
 _NUDGE = 0.01  # of a set-point's range, for the model's curvature in it
@@ -43,7 +44,7 @@ class Node:
         inlets = wiring.inlets[name]
         self.looped = len(inlets) > 1 and any(map(wiring.on_a_loop, inlets))
         self.events: list[Event] = []
-        self.inspector = Inspector(self)
+        self.inspector, self.suspicion = Inspector(self), Suspicion(self)
         self.resume(self.fresh_state())
 
     def resume(self, state: State) -> None:
@@ -89,6 +90,11 @@ class Node:
     def properties(self, name: str) -> Properties:
         usual = fmean(one.mass for one in self.catalogue.values())
         return self.catalogue.get(name, Properties(name, usual))
+
+    @property
+    def warmed_up(self) -> bool:
+        """The first estimates rest on guesses, and are no ground for a flag."""
+        return self.state.age > 2 * self.window.past
 
     @property
     def slow(self) -> Gaussian:
@@ -146,7 +152,7 @@ class Node:
             self.routing = self.router.about(flows, self._over_window(self.future))
 
     def fusion(self, exits: Sequence[Likelihood]) -> Fusion:
-        doubt = self.apprentice.doubt() if self.apprentice else None
+        doubt = self.suspicion.doubt()
         return Fusion(self.instruments.evidence(), exits, self.routing, self.offsets, doubt)
 
     def merged(self, forecasts: Sequence[Gaussian]) -> Inlets:
@@ -197,11 +203,15 @@ class Node:
             evidence = fusion.evidence.against(self._about_level()).through(self._over_steps())
             level = self.slow.given(evidence.weighted(weight))
             self.slow = Gaussian(level.mean.clamp(min=0), level.covariance)
-        elif self.apprentice:
-            self.apprentice.watch(fusion.model_residual(prior), prior.given(fusion.sensors))
         elif self.machine and self.routing:
-            evidence = fusion.model_residual(prior).through(self.routing.bias)
-            self.slow = moved(self.slow, evidence.weighted(weight))
+            error = fusion.model_residual(prior)
+            if not self.apprentice:
+                self.slow = moved(self.slow, error.through(self.routing.bias).weighted(weight))
+            if self.warmed_up:
+                flows = prior.given(fusion.sensors).mean.view(shape)[window.lag].clamp(min=0)
+                self.suspicion.note(error := in_one_step(error, window.lag, shape), flows)
+                if self.apprentice:
+                    self.apprentice.keep(error, flows)
 
     @torch.no_grad()
     def steer(self, slopes: dict[str, float], at_exits: Tensor, curvature: Tensor) -> None:

@@ -19,7 +19,7 @@ from orthokeep.twin.wiring import Window
 T = TypeVar("T")
 
 _SLACK = 0.8  # deviations by which a sensor may be off for good
-ALARM = 12.0  # of the cumulative sum beyond that
+_ALARM = 12.0  # of the cumulative sum beyond that
 _LARGEST_RESIDUAL = 3.5  # so that a few wild readings raise no flag
 _WILD = 8.0  # deviations from the forecast, beyond which a reading loses weight
 STUCK_READINGS = 15
@@ -115,8 +115,8 @@ def watched(watch: Watch, found: Band | None, *, stuck: bool = False) -> Watch:
     sums = [watch.above, watch.below]
     if found:
         z = min(max(found[0] / found[1], -_LARGEST_RESIDUAL), _LARGEST_RESIDUAL)
-        sums = [min(max(s + way * z - _SLACK, 0), 1.25 * ALARM) for s, way in zip(sums, (1, -1))]  # noqa: B905
-    flagged = stuck or max(sums) > (0 if watch.flagged else ALARM)
+        sums = [min(max(s + way * z - _SLACK, 0), 1.25 * _ALARM) for s, way in zip(sums, (1, -1))]  # noqa: B905
+    flagged = stuck or max(sums) > (0 if watch.flagged else _ALARM)
     return Watch(above=sums[0], below=sums[1], flagged=flagged)
 
 

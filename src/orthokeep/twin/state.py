@@ -82,6 +82,7 @@ class State(Record):
     scale: dict[float, float] = {}  # readings, by time
     camera: dict[float, dict[str, float]] = {}
     watches: dict[str, Watch] = {}
+    scores: Array | None = None  # running ones, of the ways in which the exits may be off
     history: dict[int, Step] = {}
     samples: list[Sample] = []  # waiting for their span's estimates
     used: list[str] = []  # the sources of gradients that were applied

@@ -38,8 +38,6 @@ class Tutor:
 
     def take(self, start: float, end: float, target: Target) -> None:
         """A sample with nothing new only tells how much one detection weighs."""
-        if not self.eye.camera.learn:
-            return
         seconds, rows = end - start, zip(self.node.state.materials, *target, strict=True)
         masses = {
             name: (max(float(flow), 0) * seconds, seconds / float(precision) ** 0.5)
@@ -47,10 +45,15 @@ class Tutor:
             if precision > 0
         }
         span, known = Span(start=start, end=end, masses=masses), self.base.detector.classes
+        new = [n for n, (mass, doubt) in masses.items() if n not in known and mass > 2 * doubt]
+        for name in new:
+            self._watched(name, Watch(flagged=True))
+        if not self.eye.camera.learn:
+            return
         if len(self.eye.frames(start, end)) < _LEAST_FILMED * seconds:
             text = f"{self._name} does not have the frames from {start:.0f} to {end:.0f} s"
             self.node.events.append(Event(kind="refused", text=text))
-        elif self.sight.spans or any(n not in known and m > 2 * s for n, (m, s) in masses.items()):
+        elif self.sight.spans or new:
             self.sight.spans.append(span)
         else:
             self._weigh(span)
@@ -58,20 +61,16 @@ class Tutor:
     def watch(self, upstream: Gaussian, downstream: Likelihood) -> None:
         """Ask the nodes downstream alone about each declared material that has no class."""
         node, window, known = self.node, self.node.window, self.base.detector.classes
-        if node.state.age <= 2 * window.past or (node.state.period or 0) % _SPAN_STEPS:
+        if not node.warmed_up or (node.state.period or 0) % _SPAN_STEPS:
             return
         start = (node.frame.first + window.lag + 1 - _SPAN_STEPS) * window.seconds
         span = Span(start=start, end=start + _SPAN_STEPS * window.seconds, masses={})
         for name in (name for name in node.catalogue if name not in known):
             mass = self._mass_downstream(name, upstream, downstream)
-            unseen = name not in self.eye.model.detector.classes
-            before = node.state.watches.get(key := f"camera.{name}", Watch())
+            before = node.state.watches.get(f"camera.{name}", Watch())
             now = sensors.watched(before, mass and (max(mass[0], 0), mass[1]))
-            node.state.watches[key] = now = now if unseen else Watch()
-            if now.flagged and not before.flagged:
-                text = f"{self._name} disagrees with the plant: {name} passes, and it sees none"
-                node.events.append(Event(kind="flagged", text=text))
-            if mass and (now.flagged or not unseen):
+            self._watched(name, now)
+            if mass and (now.flagged or name in self.eye.model.detector.classes):
                 span.masses[name] = mass
         if span.masses and self.eye.camera.learn and self.eye.frames(span.start, span.end):
             self.sight.spans.append(span)
@@ -102,6 +101,16 @@ class Tutor:
             for span in self.sight.spans
         ]
 
+    def _watched(self, name: str, now: Watch) -> None:
+        """Keep the watch for a material of which the camera sees nothing."""
+        watches, key = self.node.state.watches, f"camera.{name}"
+        if name in self.eye.model.detector.classes:
+            return
+        if now.flagged and not watches.get(key, Watch()).flagged:
+            text = f"{self._name} disagrees with the plant: {name} passes, and it sees none"
+            self.node.events.append(Event(kind="flagged", text=text))
+        watches[key] = now
+
     def _lesson(self) -> None:
         eye, known = self.eye, self.base.detector.classes
         with seeded(0), torch.enable_grad():
@@ -115,6 +124,8 @@ class Tutor:
         eye.model, self.sight.model, self.sight.weighed = model, path.name, {}
         for span in self.sight.spans:
             self._weigh(span)
+        for name in new:
+            self.node.state.watches.pop(f"camera.{name}", None)
         text = (
             f"{self._name} learned {listing(new)} from {sum(objects)} objects in {len(samples)} "
             f"frames, and is saved as {path.name}"

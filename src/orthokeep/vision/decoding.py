@@ -166,7 +166,7 @@ def _wrapped(
     after += "names = Gather(class_names, classes)"
     graph.node.extend([*inner.node, *onnx.parser.parse_graph(f"g () => () {{ {after} }}").node])
     encoded = [name.encode() for name in classes]
-    names = onnx.helper.make_tensor("class_names", TensorProto.STRING, [len(encoded)], encoded)
+    names = onnx.helper.make_tensor("class_names", TensorProto.STRING, [len(encoded)], encoded)  # type: ignore[arg-type]
     graph.initializer.extend([*inner.initializer, names])
     network.graph.CopyFrom(graph)
     return network

@@ -1,6 +1,5 @@
 """The commands that only read a model file: `evaluate` and `inspect`."""
 
-
 import torch
 from typing_extensions import TypedDict
 
