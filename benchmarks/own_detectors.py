@@ -180,7 +180,7 @@ def learned(family: str, scenario: Scenario, seed: int, folder: Path) -> dict:
     new, drawn = write_voc(folder / "new", scenario.streams[0]), random.Random(seed).sample
     scenes = {"labelled": write_voc(folder / "old", scenario.old)} | {
         f"{n} unlabelled": write_voc(folder / str(n), drawn(scenario.old, n), labels=False)
-        for n in UNLABELLED
+        for n in UNLABELLED * (family == "fcos")
     }
     for name, scene in scenes.items():
         memory = vision.remember(base, scene, classes=OLD, seed=seed)
