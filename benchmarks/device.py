@@ -67,7 +67,7 @@ class Benchmark:
 
     def train(self) -> None:
         rows = []
-        for count in (60, 600):
+        for count in (30, 300):
             data = write_voc(self.scratch / str(count), self.old[:count])
             seconds, peak = measured("-m", "orthokeep", "train", data, "--out", self.out)
             rows.append([count, round(seconds), round(peak)])

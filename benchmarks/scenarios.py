@@ -6,17 +6,16 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from statistics import fmean
 
 from orthokeep.layout import Camera, read_layout
 from orthokeep.plant.recording import record
+from orthokeep.study.task import for_retraining
 from orthokeep.vision.data import DataSet, Sample, class_names, hold_out
 from orthokeep.vision.streams import choose_stream
 
 Samples = list[Sample]
 
 TRASH = ("metal", "glass", "plastic", "cardboard", "paper")
-_MOST_REPEATS = 4
 _OTHER_SCENE = Camera(
     belt_colour=(0.80, 0.76, 0.62), light=(0.75, 0.62, 0.42)
 )  # pale, in dim warm light
@@ -48,14 +47,7 @@ class Scenario:
         return [name for name in class_names(self.truth) if name not in class_names(self.old)]
 
     def retraining_set(self) -> Samples:
-        """With each new class repeated until it is about as common as the old ones."""
-        samples = self.old + self.truth
-        counts = {n: sum(s.names.count(n) for s in samples) for n in class_names(samples)}
-        usual = fmean(counts[name] for name in class_names(self.old))
-        for name in self.new:
-            repeats = min(round(usual / counts[name]), _MOST_REPEATS)
-            samples = samples + [s for s in self.truth if name in s.names] * (repeats - 1)
-        return samples
+        return for_retraining(self.old, self.truth)
 
 
 def without(samples: Sequence[Sample], names: Collection[str]) -> Samples:

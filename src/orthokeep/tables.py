@@ -22,6 +22,7 @@ _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _YEAR_FIRST = re.compile(r"\d{4}")
 _WITH_DOTS = re.compile(r"\d+\.\s?\d+\.")
+_DATE_AS_A_NUMBER = re.compile(r"[45]\d{4}[.,]\d{5,10}")  # days since 1900
 _NO_DATE = datetime(1970, 1, 1)
 
 
@@ -58,6 +59,11 @@ class Table:
         """Each row's times, and whether they were dates or clock times, counted from 1970."""
         texts = [self.text(row, column) for row in self.rows for column in columns]
         if all(map(_NUMBER.fullmatch, texts)):
+            if serial := next(filter(_DATE_AS_A_NUMBER.fullmatch, texts), None):
+                raise InputError(
+                    f"{self.path}: {serial} may be seconds or a spreadsheet's date; format it as a "
+                    "date, or round it to milliseconds"
+                )
             return [[self.number(row, column) for column in columns] for row in self.rows], False
         readings, errors = [], []
         for day_first in (True, False):

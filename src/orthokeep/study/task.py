@@ -29,12 +29,18 @@ class Task:
         return {part: len(getattr(self, part)) for part in ("old", "stream", "validation", "test")}
 
     def everything(self) -> list[Sample]:
-        """For retraining, with the new class repeated until it is about as common as the others."""
-        samples = self.old + self.stream
-        counts = {n: sum(s.names.count(n) for s in samples) for n in class_names(samples)}
-        new = counts.pop(self.new)
-        repeats = min(round(fmean(counts.values()) / new), _MOST_REPEATS)
-        return samples + [s for s in self.stream if self.new in s.names] * (repeats - 1)
+        return for_retraining(self.old, self.stream)
+
+
+def for_retraining(old: list[Sample], stream: list[Sample]) -> list[Sample]:
+    """Both, with each new class repeated until it is about as common as the old ones."""
+    samples, known = old + stream, class_names(old)
+    counts = {n: sum(s.names.count(n) for s in samples) for n in class_names(samples)}
+    usual = fmean(counts[name] for name in known)
+    for name in (name for name in counts if name not in known):
+        repeats = min(round(usual / counts[name]), _MOST_REPEATS)
+        samples = samples + [s for s in stream if name in s.names] * (repeats - 1)
+    return samples
 
 
 def make_task(data: DataSet, new: str, kind: str, limit: int | None, seed: int) -> Task:
