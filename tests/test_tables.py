@@ -34,6 +34,7 @@ def test_numbers_survive_any_way_of_saving(tmp_path_factory, values, marks, end,
         ("time,mass\n03/04/2026 10:00,1\n", "the day or the month may come first"),
         ("time,mass\nsoon,1\n", "line 2: time is 'soon'"),
         ("time,mass\n46095.3334490741,1\n", "may be seconds or a spreadsheet's date"),
+        ("time,mass\n23:59:59,1\n00:00:00,1\n", "may pass midnight"),
         ("when,mass\n1,1\n", "no header row"),
     ],
 )

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 
 from dateutil import parser as dates
@@ -23,6 +24,7 @@ _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _YEAR_FIRST = re.compile(r"\d{4}")
 _WITH_DOTS = re.compile(r"\d+\.\s?\d+\.")
 _DATE_AS_A_NUMBER = re.compile(r"[45]\d{4}[.,]\d{5,10}")  # days since 1900
+_DAY = 86_400
 _NO_DATE = datetime(1970, 1, 1)
 
 
@@ -77,6 +79,11 @@ class Table:
             raise InputError(
                 f"{self.path}: in dates like {texts[0]!r}, the day or the month may come first; "
                 "write them as 2026-03-04"
+            )
+        times = [time for row in readings[0] for time in row]
+        if any(earlier - later > _DAY / 2 and earlier < _DAY for earlier, later in pairwise(times)):
+            raise InputError(
+                f"{self.path}: its clock times may pass midnight; write their dates too"
             )
         return readings[0], True
 

@@ -11,7 +11,10 @@ from safetensors.torch import load_file, save_file
 from scenes import draw_scene, write_scenes
 
 from orthokeep import InputError, vision
+from orthokeep.layout import read_layout
 from orthokeep.twin import Reading, Sample, Twin, apprentice, tutor
+from orthokeep.twin.node import Node
+from orthokeep.twin.wiring import Wiring
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "twin"
 MASSES = {"bar": 0.01, "disc": 0.01, "pea": 0.05}
@@ -95,6 +98,22 @@ def test_the_camera_learns_a_class_with_no_boxes(sampled, frozen, peas, tmp_path
     eye = twin._nodes["belt"].instruments.eye
     assert eye.mass("pea") == pytest.approx(0.05, rel=0.3)
     assert len([*eye.folder.iterdir()]) <= 70 + 90  # the buffer, and what the lesson held
+
+
+def test_a_restarted_camera_keeps_its_frames_and_takes_up_a_declared_material(frozen, tmp_path):
+    def started(*changes):
+        layout = read_layout(written(tmp_path, PLANT, *changes))
+        return Node(layout, Wiring(layout), "belt", tmp_path / "state", advisory=False)
+
+    shutil.copy(frozen, tmp_path)
+    node = started()
+    for second, (image, _) in enumerate(belt(4)):
+        image.save(file := BytesIO(), "PNG")
+        node.take(Reading(node="belt", time=second + 0.5, frame=file.getvalue()))
+    node.state.save(node.path)
+    node = started(('unknown = ["pea"]', ""))
+    assert len(node.instruments.eye.frames(0.5, 4.5)) == 4
+    assert node.state.heard_of == ["pea"]
 
 
 @pytest.fixture(scope="module")

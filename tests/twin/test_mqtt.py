@@ -20,7 +20,7 @@ from plants import LINE, events, ran, written
 from orthokeep import InputError
 from orthokeep.layout import read_layout
 from orthokeep.study.sources import Simulated
-from orthokeep.twin import serve, wire
+from orthokeep.twin import Sample, serve, wire
 from orthokeep.twin.messages import Message
 from orthokeep.twin.remote import RemoteTwin
 
@@ -166,6 +166,27 @@ def test_a_node_cut_off_holds_and_goes_on_after_a_broker_restart(tmp_path, monke
         plant.twin.online.clear()
         plant.twin.wait_for_nodes()
         assert held["field"] < plant.run(3)[-1]["magnet"].set_points["field"] <= 1
+
+
+def test_a_samples_gradient_waits_for_a_node_that_is_silent(tmp_path, monkeypatch):
+    send, arrived = wire.Connection.send, []
+
+    def lossy(connection, node, body, run, period):
+        if period == 6 and isinstance(body, Message) and "feed" in (node, connection.node):
+            return
+        if node == "feed" and isinstance(body, Message):
+            arrived.extend(period for one in body.gradients if one.source != "goal")
+        send(connection, node, body, run, period)
+
+    monkeypatch.setattr(wire.Connection, "send", lossy)
+    with site(tmp_path, timeout=2) as plant:
+        plant.threads("feed", "magnet", "metal", "rest")
+        plant.twin.wait_for_nodes()
+        plant.run(5)
+        sample = Sample(node="magnet", start=0, end=10, masses={"can": 0.6})
+        plant.twin.connection.send("magnet", sample, plant.twin.run, 6)
+        plant.run(3)
+    assert arrived == [7]
 
 
 def test_password_and_tls(tmp_path, monkeypatch):

@@ -59,6 +59,14 @@ def test_slow_and_missing_readings_still_inform(tmp_path):
     assert every < deviation("scale = { noise = 0.01, every = 10, missing = 0.2 }") < deviation("")
 
 
+def test_a_scale_that_is_slower_than_the_plant_is_used_and_watched(tmp_path):
+    twin = Twin(written(tmp_path, LINE, ("noise = 0.01 }", "noise = 0.01, every = 30 }")))
+    due = {period: [Reading(node="feed", time=5 * period - 30, scale=0.3)] for period in (6, 12)}
+    statuses = [twin.step(period, due.get(period, []))["feed"] for period in range(1, 18)]
+    assert statuses[-1].total[0] == pytest.approx(0.3, abs=0.05)
+    assert sum("scale" in status.residuals for status in statuses) == 2
+
+
 @pytest.mark.parametrize(
     ("fault", "cause"), [("gain = 1.6", "disagrees with the plant"), ("stuck = true", "is stuck")]
 )

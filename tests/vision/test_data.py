@@ -108,6 +108,7 @@ LAYOUTS = {
     "coco windows": {"images/a.jpg": None, "result.json": "\ufeff" + coco("x\\images\\a.jpg")},
     "coco sibling": {"photos/é.jpg": None, "annotations/all.json": coco("e\u0301.JPG")},
     "cvat task": {"images/a.jpg": None, "annotations.xml": cvat()},
+    "cvat frames": {"images/a.PNG": None, "annotations.xml": cvat().replace("a.jpg", "a")},
     "cvat project": {
         "images/Train/a.jpg": None,
         "images/Test/a.jpg": "?",
@@ -363,3 +364,21 @@ def test_a_damaged_label_file_gives_sound_boxes_or_a_message(data, tmp_path_fact
     with suppress(InputError):
         for sample in DataSet(write(tmp_path_factory.mktemp("set"), files)).training():
             assert all(0 <= a < c <= 200 and 0 <= b < d <= 100 for a, b, c, d in sample.boxes)
+
+
+def test_cvats_turned_boxes_are_upright_in_coco_and_voc_too(tmp_path):
+    turn = "<attributes><attribute><name>rotation</name><value>90</value></attribute></attributes>"
+    for name, text in {
+        "a.json": coco(bbox=[10, 45, 80, 10], attributes={"rotation": 90}),
+        "a.xml": voc_xml([("a", (10, 45, 90, 55))], SIZE).replace("<bndbox>", f"{turn}<bndbox>"),
+    }.items():
+        (sample,) = DataSet(write(tmp_path / name, {"a.jpg": None, name: text})).training()
+        np.testing.assert_allclose(sample.boxes[0], (45, 10, 55, 90))
+
+
+@pytest.mark.parametrize("layout", ["yolo flat", "coco windows"])
+def test_folders_of_boxes_are_not_taken_for_classes(layout, tmp_path):
+    for day in ("day 1", "day 2"):
+        write(tmp_path / day, LAYOUTS[layout])
+    with pytest.raises(InputError, match="found no Pascal VOC"):
+        DataSet(tmp_path)

@@ -1,4 +1,5 @@
 import shutil
+import warnings
 from functools import partial
 from pathlib import Path
 from threading import Event
@@ -73,6 +74,21 @@ def test_files_are_taken_only_once_they_are_whole(inbox):
     (inbox / "scene3.xml").write_bytes(label)
     (inbox / "scene5.xml.part").rename(inbox / "scene5.xml")
     assert [len(folder.look()) for _ in range(2)] == [5, 8]
+
+
+def test_a_list_of_classes_may_come_last_and_lost_polygons_are_waited_for(frozen, inbox, tmp_path):
+    for label in inbox.glob("*.xml"):
+        label.rename(label.with_suffix(".txt")).write_text("")
+    folder = arrivals.Arrivals(inbox, boxes=True)
+    with pytest.warns(UserWarning, match="names the classes"):
+        assert folder.look() == folder.look() == {}
+    (inbox / "obj.names").write_text("cross")
+    assert len(folder.look()) == 8
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with pytest.raises(UserWarning, match="names cross, of which there is no box"):
+            vision.watch(frozen, inbox, tmp_path / "out", limit=1)
+    assert not (tmp_path / "out").exists()
 
 
 def test_it_learns_in_place_and_refuses_a_second_writer(run, frozen, inbox, tmp_path):

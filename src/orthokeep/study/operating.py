@@ -7,7 +7,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import TypedDict
 
-from orthokeep.errors import InputError, warn
+from orthokeep.errors import InputError, listing, warn
 from orthokeep.files import StrPath, check_writable
 from orthokeep.layout import Layout, read_layout
 from orthokeep.progress import track
@@ -103,6 +103,10 @@ def operate(
         samples = samples[len(due) :]
         statuses = twin.step(period, [*source.until(now), *due])
         wanted = {name: status.set_points for name, status in statuses.items()}
+        if advisory and isinstance(twin, RemoteTwin) and twin.set_points:
+            raise InputError(
+                f"start `twin node` for {listing(twin.set_points)} with --advisory too"
+            )
         if isinstance(source, Simulated) and not advisory:
             for name, own in (twin.set_points if isinstance(twin, RemoteTwin) else wanted).items():
                 source.adjust(name, own)

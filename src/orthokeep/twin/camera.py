@@ -1,5 +1,6 @@
 """A camera with its own detector: frames in, mass flows out."""
 
+import math
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -57,7 +58,7 @@ class Eye:
 
     def look(self, time: float, image: bytes) -> dict[float, dict[str, float]]:
         """The flows of the second before, whose objects at the edge are now whole."""
-        second, seen = round(time), self.sight.seen
+        second, seen = _second(time), self.sight.seen
         with replacing(self._path(second)) as temporary:
             temporary.write_bytes(image)
         try:
@@ -78,7 +79,7 @@ class Eye:
 
     def frames(self, start: float, end: float) -> list[Sample]:
         """Those in the buffer."""
-        paths = map(self._path, range(round(start), round(end)))
+        paths = map(self._path, range(_second(start), _second(end)))
         return [Sample(path, image_size(path), (), ()) for path in paths if path.exists()]
 
     @torch.no_grad()
@@ -115,3 +116,7 @@ class Eye:
     @property
     def _key(self) -> str:
         return f"{self.node.layout.path}: nodes.{self.node.name}.camera.model"
+
+
+def _second(time: float) -> int:
+    return math.floor(time + 0.5)  # `round` would put 1.5 and 2.5 in one second

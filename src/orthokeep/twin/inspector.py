@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from orthokeep.layout import Feed
 from orthokeep.twin import priors, quality
+from orthokeep.twin.aligning import widened
 from orthokeep.twin.fusion import moved
 from orthokeep.twin.gaussians import Gaussian, identity
 from orthokeep.twin.messages import Event, Gradient, Sample
@@ -56,9 +57,13 @@ class Inspector:
         node, state, delay = self.node, self.node.state, self.node.spec.lag()
         start, end = gradient.start - delay, gradient.end - delay
         leaving, entering = self._over(gradient.start, gradient.end), self._over(start, end)
-        if gradient.source in state.used or not leaving or not entering:
+        if gradient.source in state.used:
             return []
         state.used = [*state.used, gradient.source][-_MOST_SAMPLES:]
+        if not leaving or not entering:
+            text = f"{gradient.source} ends at {node.name}, which has no estimates for that time"
+            node.events.append(Event(kind="refused", text=text))
+            return []
         target = Target.of(gradient, leaving.exits[exit])
         if node.machine:
             target, evidence = quality.upstream(
@@ -68,9 +73,12 @@ class Inspector:
         return [self._at_inlet(gradient.source, start, end, target)]
 
     def for_inlet(
-        self, gradients: Sequence[Gradient], inlets: Sequence[Gaussian], place: int
+        self, gradients: Sequence[Gradient], inlets: Sequence[Gaussian], place: int, *, heard: bool
     ) -> list[Gradient]:
-        """The other inlets may be to blame as well, which makes it flatter."""
+        """The other inlets may be to blame as well, which makes it flatter.
+
+        To a node that was not `heard` in this period, they are sent again in the next.
+        """
         shape, lag = self.node.frame.flows.shape, self.node.window.lag
         doubts = [one.covariance.detach().diag().view(shape)[lag] for one in inlets]
         others, result = sum(doubts) - doubts[place], []
@@ -78,6 +86,12 @@ class Inspector:
             kept = 1 / (1 + one.curvature * others.clamp(min=0))
             parts = {"slope": kept * one.slope, "curvature": kept * one.curvature}
             result.append(one.model_copy(update=parts))
+        outbox = self.node.state.outbox
+        for one in outbox.pop(place, []):
+            parts = {key: widened(getattr(one, key), shape[1]) for key in ("slope", "curvature")}
+            result.append(one.model_copy(update=parts))
+        if not heard:
+            outbox[place] = result[:_MOST_SAMPLES]
         return result
 
     def _at_inlet(self, source: str, start: float, end: float, target: Target) -> Gradient:

@@ -36,7 +36,7 @@ class Node:
     def __init__(
         self, layout: Layout, wiring: Wiring, name: str, folder: Path, *, advisory: bool
     ) -> None:
-        self.folder = folder
+        self.folder, self.path = folder, folder / "state.json"
         self.layout, self.wiring, self.name, self.advisory = layout, wiring, name, advisory
         self.spec, self.window = layout.nodes[name], wiring.window
         self.catalogue = catalogue(layout)
@@ -45,10 +45,12 @@ class Node:
         self.looped = len(inlets) > 1 and any(map(wiring.on_a_loop, inlets))
         self.events: list[Event] = []
         self.inspector, self.suspicion = Inspector(self), Suspicion(self)
-        self.resume(self.fresh_state())
+        fresh = self.fresh_state()
+        self.resume(State.load(self.path, fresh.setup) if self.path.exists() else fresh)
 
     def resume(self, state: State) -> None:
         self.state = state
+        self.hear_of(self.catalogue)  # which may have grown since
         for key, point in self.spec.points().items():  # its bounds may have changed since
             state.set_points[key] = bounded(point, state.set_points[key])
         self.instruments = Instruments(self)

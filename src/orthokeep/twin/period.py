@@ -153,7 +153,8 @@ class Period:
         shape, seconds = self.node.frame.flows.shape, self.window.seconds
         start = self.node.frame.first * seconds
         for place, edge in enumerate(self.inlets):
-            gradients = self.node.inspector.for_inlet(samples, own.received, place)
+            heard = edge.source not in self.unheard
+            gradients = self.node.inspector.for_inlet(samples, own.received, place, heard=heard)
             if found:
                 goal = Gradient(
                     source=GOAL,

@@ -14,7 +14,6 @@ from orthokeep.layout import read_layout
 from orthokeep.twin.messages import Message, Reading, Sample, Status
 from orthokeep.twin.node import Node
 from orthokeep.twin.period import Key, Period
-from orthokeep.twin.state import State
 from orthokeep.twin.wire import Connection, Envelope, SetPoints, Tick
 from orthokeep.twin.wiring import Wiring
 
@@ -45,22 +44,20 @@ def serve(
     layout = read_layout(plant)
     if name not in layout.nodes:
         raise InputError(f"{plant}: no node is named {name!r}; there are {listing(layout.nodes)}")
-    path = Path(state) / name / "state.json"
-    with locked(path):
-        node = Node(layout, Wiring(layout), name, path.parent, advisory=advisory)
-        if path.exists():
-            node.resume(State.load(path, node.state.setup))
+    folder = Path(state) / name
+    with locked(folder / "state.json"):
+        node = Node(layout, Wiring(layout), name, folder, advisory=advisory)
         listens = [(kind, name) for kind in (Tick, Reading, Message)]
         with closing(Connection(broker, ca_file, layout.twin.topic, listens, name)) as connection:
-            server = _Server(node, connection, path)
+            server = _Server(node, connection)
             while not (stop and stop.is_set()):
                 if (status := server.turn()) and report:
                     report(status)
 
 
 class _Server:
-    def __init__(self, node: Node, connection: Connection, path: Path) -> None:
-        self.node, self.connection, self.path = node, connection, path
+    def __init__(self, node: Node, connection: Connection) -> None:
+        self.node, self.connection = node, connection
         self.mail: dict[tuple[str, int, Key], Message] = {}  # by run and period
         self.from_plant: list[Envelope] = []  # kept out of a period that is under way
 
@@ -116,7 +113,7 @@ class _Server:
                 message = self._awaited((run, number, key), start + turn * node.layout.twin.timeout)
         except StopIteration as end:
             status: Status = end.value
-        node.state.save(self.path)  # first, so that a restart never runs this period again
+        node.state.save(node.path)  # first, so that a restart never runs this period again
         if status.set_points and not node.advisory:
             self.connection.send(node.name, SetPoints(values=status.set_points), run, number)
         self.connection.send(node.name, status, run, number)

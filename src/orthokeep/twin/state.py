@@ -6,7 +6,7 @@ from typing import Literal
 
 from orthokeep.errors import InputError, validating
 from orthokeep.files import read_text, write_text
-from orthokeep.twin.messages import Array, Band, Message, Record, Sample
+from orthokeep.twin.messages import Array, Band, Gradient, Message, Record, Sample
 
 
 class Watch(Record):
@@ -41,6 +41,7 @@ class Sight(Record):
     base: str  # the one from which the open lesson starts
     spans: list[Span] = []  # of that lesson
     taught: int = 0  # how many of them the model in use has learned
+    heard: float = 0  # when the last of them came in
     weighed: dict[str, tuple[float, float]] = {}  # by class: kilograms, and the detections in them
     seen: dict[int, list[tuple[str, tuple[float, float, float, float]]]] = {}  # the last frames
 
@@ -86,6 +87,7 @@ class State(Record):
     history: dict[int, Step] = {}
     samples: list[Sample] = []  # waiting for their span's estimates
     used: list[str] = []  # the sources of gradients that were applied
+    outbox: dict[int, list[Gradient]] = {}  # by inlet: of samples, until that node is heard again
     sight: Sight | None = None
     practice: Practice | None = None
 

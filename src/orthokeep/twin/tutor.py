@@ -54,7 +54,7 @@ class Tutor:
             text = f"{self._name} does not have the frames from {start:.0f} to {end:.0f} s"
             self.node.events.append(Event(kind="refused", text=text))
         elif self.sight.spans or new:
-            self.sight.spans.append(span)
+            self._keep(span)
         else:
             self._weigh(span)
 
@@ -73,14 +73,14 @@ class Tutor:
             if mass and (now.flagged or name in self.eye.model.detector.classes):
                 span.masses[name] = mass
         if span.masses and self.eye.camera.learn and self.eye.frames(span.start, span.end):
-            self.sight.spans.append(span)
+            self._keep(span)
 
     def learn(self) -> None:
         sight = self.sight
         if not sight.spans:
             return
         before, now = (_frames(spans) for spans in (sight.spans[: sight.taught], sight.spans))
-        quiet = self.node.frame.first * self.node.window.seconds - sight.spans[-1].end
+        quiet = self._now - sight.heard
         if any(before < n <= now for n in _LESSONS) or (now > before and quiet > _QUIET_SECONDS):
             sight.taught = len(sight.spans)
             try:
@@ -100,6 +100,10 @@ class Tutor:
             )
             for span in self.sight.spans
         ]
+
+    def _keep(self, span: Span) -> None:
+        self.sight.spans.append(span)
+        self.sight.heard = self._now
 
     def _watched(self, name: str, now: Watch) -> None:
         """Keep the watch for a material of which the camera sees nothing."""
@@ -159,6 +163,10 @@ class Tutor:
         if variance > vague / 10:
             return None
         return mean * window.seconds, variance**0.5 * window.seconds
+
+    @property
+    def _now(self) -> int:
+        return (self.node.state.period or 0) * self.node.window.seconds
 
     @property
     def _name(self) -> str:

@@ -58,7 +58,9 @@ class Wiring:
         self.depth = max(self.depths.values())
         # On a tree from one feed, one round of messages is exact.
         self.rounds = 3 if self.returns else min(max(map(len, self.inlets.values()), default=1), 2)
-        lag = max(math.ceil(max(arrivals.values()) / layout.twin.step), _LEAST_LAG)
+        readings = [node.scale.every for node in layout.nodes.values() if node.scale]
+        longest = max([*arrivals.values(), *(every - layout.twin.step for every in readings)])
+        lag = max(math.ceil(longest / layout.twin.step), _LEAST_LAG)
         self.window = Window(layout.twin.step, lag, lag * (2 if self.returns else 1) + 1)
         if self.window.steps * len(layout.materials) > MOST_UNKNOWNS:
             raise InputError(

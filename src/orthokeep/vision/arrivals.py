@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from orthokeep.errors import InputError, warn
-from orthokeep.vision.data import Sample, coco, cvat, voc, yolo
+from orthokeep.vision.data import Sample, canonical, coco, cvat, folders, split_folders, voc, yolo
 from orthokeep.vision.images import files_in, image_size, open_image
 from orthokeep.vision.watched import digest
 
@@ -20,7 +20,7 @@ class Arrivals:
     def __init__(self, folder: Path, *, boxes: bool) -> None:
         if not folder.is_dir():
             raise InputError(f"{folder}: not a folder")
-        if coco.find(folder) or cvat.find(folder):
+        if any(coco.find(one) or cvat.find(one) for one in (folder, *split_folders(folder))):
             raise InputError(f"{folder}: to be watched, each image needs its own VOC or YOLO file")
         self.folder, self.boxes = folder, boxes
         self._changed: dict[Path, tuple[_Stamp, float]] = {}
@@ -43,8 +43,8 @@ class Arrivals:
         return found
 
     def _held_out(self, image: Path) -> bool:
-        parts = image.relative_to(self.folder).parent.parts[: 2 if self.boxes else 1]
-        return any(part.lower() in ("val", "valid", "validation", "test") for part in parts)
+        parts = image.relative_to(self.folder).parent.parts[: None if self.boxes else 1]
+        return any(canonical(part) in ("val", "test") for part in parts)
 
     def _label_of(self, image: Path) -> Path | None:
         if self.boxes:
@@ -59,20 +59,30 @@ class Arrivals:
         return time.monotonic() - self._changed[image][1] >= SETTLING_SECONDS
 
     def _opened(self, image: Path, label: Path, stamp: _Stamp) -> tuple[int, Sample] | None:
-        if image not in self._read or self._read[image][0] != stamp:
+        stamp_then, _, sample = self._read.get(image, (None, None, None))
+        if stamp_then == stamp and not sample and label.suffix.lower() == ".txt":
+            with suppress(InputError):  # the list of classes may have come since
+                self._read[image] = stamp, *self._whole(image, label)
+        elif stamp_then != stamp:
             try:
-                open_image(image, 0.125)
-                self._read[image] = stamp, digest(image), self._sample(image, label)
+                self._read[image] = stamp, *self._whole(image, label)
             except InputError as error:
                 warn(f"skipped until it changes: {error}")
                 self._read[image] = stamp, None, None
         _, key, sample = self._read[image]
         return (key, sample) if key is not None and sample else None
 
+    def _whole(self, image: Path, label: Path) -> tuple[int, Sample]:
+        sample = self._sample(image, label)
+        open_image(image, 0.125)
+        return digest(image), sample
+
     def _sample(self, image: Path, label: Path) -> Sample:
         if not self.boxes:
+            if folders.of_a_detector(image, self.folder):
+                raise InputError(f"{image}: a classifier needs a folder for each class")
             parts, size = image.relative_to(self.folder).parts, image_size(image)
-            name = parts[1] if parts[0].lower() == "train" and len(parts) > 2 else parts[0]
+            name = parts[1] if canonical(parts[0]) == "train" and len(parts) > 2 else parts[0]
             return Sample(image, size, (name,), ((0, 0, *size),))
         if label.suffix.lower() == ".xml":
             return voc.sample_of(label, {label.stem: [image]})

@@ -60,6 +60,8 @@ def assigned(model: Model, groups: Sequence[Group]) -> list[Sample]:
     """The images, with each detection as an object of the class that it most likely is."""
     detector, statistics = model.detector, required_statistics(model)
     assert isinstance(detector, Solvable)
+    if not (groups := [group for group in groups if group.images]):
+        raise InputError("the totals have no images")
     named = {name for group in groups for name, total in group.totals.items() if total.amount > 0}
     classes = detector.classes + sorted(named.difference(detector.classes))
     images = [(index, image) for index, group in enumerate(groups) for image in group.images]

@@ -79,6 +79,7 @@ def train(
     exclude = [exclude] if isinstance(exclude, str) else exclude
     dataset = DataSet(data)
     training, validation = dataset.training_and_validation(exclude)
+    dataset.require_boxes(training + validation, exclude)
     for sample in validation:
         open_image(sample.image)  # a broken one should not wait until the training is over
     with locked(Path(out)), seeded(seed):

@@ -16,12 +16,12 @@ from orthokeep.errors import InputError, warn
 from orthokeep.files import StrPath, locked
 from orthokeep.vision.arrivals import Arrivals
 from orthokeep.vision.classifier import Classifier
-from orthokeep.vision.data import Sample, class_names
+from orthokeep.vision.data import Sample, class_names, yolo
 from orthokeep.vision.devices import choose_device, seeded
 from orthokeep.vision.guard import Checker, allowed_forgetting
 from orthokeep.vision.labels import unlabelled_classes
 from orthokeep.vision.learning import Lesson
-from orthokeep.vision.model import Model
+from orthokeep.vision.model import Model, load_detector
 from orthokeep.vision.old_scene import predicted
 from orthokeep.vision.streams import new_classes
 from orthokeep.vision.watched import Watched, digest
@@ -63,7 +63,7 @@ def watch(
         place = choose_device(device)
         pupil = _Pupil(_resumed(Path(model), Path(out), place), labels)
         detector = pupil.saved.detector
-        checker = None if check is None else Checker(check, detector, allowed)
+        checker = None if check is None else Checker(check, load_detector(model, place), allowed)
         arrivals = Arrivals(Path(folder), boxes=not isinstance(detector, Classifier))
         while not stop.is_set():
             known = set(pupil.record.images)
@@ -74,6 +74,7 @@ def watch(
                 for key, one in arrivals.look().items()
                 if containing is None or containing in one.names
             }
+            present = _without_lost_labels(present, pupil) if labels == "auto" else present
             fresh = (key for key in present if key not in known and key not in pupil.refused)
             if not (batch := list(islice(fresh, room))):
                 stop.wait(POLLING_SECONDS)
@@ -99,6 +100,16 @@ def _resumed(model: Path, out: Path, place: torch.device) -> Model:
             "it by giving it as the model too, or choose another file"
         )
     return Model.load(out, place)
+
+
+def _without_lost_labels(present: dict[int, Sample], pupil: "_Pupil") -> dict[int, Sample]:
+    """Nothing is learned from an export that dropped its polygons, so a new one still can be."""
+    samples, classes = [*present.values()], pupil.saved.detector.classes
+    lost = yolo.lost_classes(samples[0].image.parent, samples, classes) if samples else None
+    if not lost or not lost.surely:
+        return present
+    warn(f"{lost.message}. Waiting for one; if that is as meant, give --labels")
+    return {}
 
 
 class _Pupil:

@@ -17,7 +17,7 @@ _HELD_OUT_ONE_IN = 8
 _LONGEST_BLOCK = 20
 
 
-def _canonical(split: str) -> str:
+def canonical(split: str) -> str:
     return _ALIASES.get(split.lower(), split.lower())
 
 
@@ -25,13 +25,13 @@ def _recognise(folder: Path) -> Splits:
     return next(filter(None, (reader.find(folder) for reader in _FORMATS)), {})
 
 
-def _split_folders(root: Path) -> list[Path]:
+def split_folders(root: Path) -> list[Path]:
     names = "train", "val", "test"
-    return [one for one in sorted(root.iterdir()) if _canonical(one.name) in names and one.is_dir()]
+    return [one for one in sorted(root.iterdir()) if canonical(one.name) in names and one.is_dir()]
 
 
 def _in_folders(root: Path, find: Callable[[Path], Splits]) -> Splits:
-    return {one.name: read for one in _split_folders(root) for read in find(one).values()}
+    return {one.name: read for one in split_folders(root) for read in find(one).values()}
 
 
 def root_of(data: StrPath) -> Path:
@@ -54,7 +54,7 @@ class DataSet:
         splits = _recognise(self.root) or _in_folders(self.root, _recognise)
         splits = splits or coco.find_above(self.root)
         self.has_boxes = bool(splits)  # or else a folder for each class
-        if not splits and _split_folders(self.root):
+        if not splits and split_folders(self.root):
             splits = _in_folders(self.root, folders.find)
         elif not splits:
             splits = folders.find(self.root)
@@ -63,11 +63,11 @@ class DataSet:
                 f"{self.root}: found no Pascal VOC, YOLO, COCO or CVAT labels, and no folder of "
                 "images for each class"
             )
-        self.splits = {_canonical(name): read for name, read in splits.items()}
+        self.splits = {canonical(name): read for name, read in splits.items()}
 
     def read(self, *preferred: str) -> list[Sample]:
         """The first of the `preferred` splits that exists."""
-        name = next((name for name in map(_canonical, preferred) if name in self.splits), None)
+        name = next((name for name in map(canonical, preferred) if name in self.splits), None)
         if name is None:
             raise InputError(
                 f"{self.root}: has no {preferred[0]} split, only {listing(self.splits)}"
@@ -86,23 +86,15 @@ class DataSet:
 
     def require_boxes(self, samples: list[Sample], known: Collection[str]) -> None:
         """For learning: YOLO's list may name a new class whose labels were lost in the export."""
-        if not self.has_boxes or not any(yolo.label_of(one.image) for one in samples[:100]):
-            return
-        try:
-            path, names = yolo.names_near(self.root)
-        except InputError:
-            return
-        declared, shown = [name.strip() for name in names.values()], class_names(samples)
-        if lost := [name for name in declared if name and name not in (*known, *shown)]:
-            message = f"{path}: names {listing(lost)}, of which there is no box"
-            nothing_new = set(shown) <= set(known)
-            if nothing_new and (path.name == "obj.names" or yolo.mostly_empty(samples)):
-                raise InputError(
-                    f"{message}; {yolo.POLYGONS_ARE_LOST}. If that is as meant, give --labels"
-                )
-            warnings.warn(message, stacklevel=2)
+        if lost := yolo.lost_classes(self.root, samples, known):
+            if lost.surely:
+                raise InputError(f"{lost.message}. If that is as meant, give --labels")
+            warnings.warn(lost.message, stacklevel=2)
 
     def training(self) -> list[Sample]:
+        odd = self.splits.keys() - {"train", "trainval", "val", "test"}
+        if odd and "train" in self.splits:
+            warnings.warn(f"{self.root}: skipped the splits {listing(sorted(odd))}", stacklevel=2)
         return self.read("train", "trainval", WHOLE, *self._only())
 
     def testing(self) -> list[Sample]:

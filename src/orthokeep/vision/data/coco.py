@@ -5,11 +5,20 @@ import warnings
 from functools import partial
 from pathlib import Path
 
-from pydantic import BaseModel
+from pydantic import BaseModel, JsonValue
 
 from orthokeep.errors import InputError, validating
 from orthokeep.files import read_text, sized
-from orthokeep.vision.data.sample import WHOLE, Box, Finder, Label, Sample, Splits, labelled
+from orthokeep.vision.data.sample import (
+    WHOLE,
+    Box,
+    Finder,
+    Label,
+    Sample,
+    Splits,
+    labelled,
+    upright,
+)
 from orthokeep.vision.images import files_in, in_natural_order
 
 _LABEL_FOLDERS = (".", "annotations", "Annotations", "labels")
@@ -19,8 +28,8 @@ _SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|validation|valid|val|test)(?![a-z
 class _Image(BaseModel):
     id: int | str
     file_name: str
-    width: float = 0
-    height: float = 0
+    width: float | None = None
+    height: float | None = None
 
 
 class _Category(BaseModel):
@@ -33,6 +42,12 @@ class _Annotation(BaseModel):
     category_id: int | str
     bbox: Box
     iscrowd: bool = False
+    attributes: JsonValue = None
+
+    @property
+    def rotation(self) -> float:
+        given = self.attributes.get("rotation") if isinstance(self.attributes, dict) else 0
+        return given if isinstance(given, int | float) else 0
 
 
 class _File(BaseModel):
@@ -90,7 +105,8 @@ def _read(root: Path, path: Path, split: str) -> list[Sample]:
             )
         if not item.iscrowd:
             x, y, width, height = item.bbox
-            box, place = (x, y, x + width, y + height), f"{path}: annotations.{index}"
+            box = upright((x, y, x + width, y + height), item.rotation)
+            place = f"{path}: annotations.{index}"
             objects[item.image_id].append(Label(names[item.category_id], box, place))
     if crowds := sum(item.iscrowd for item in file.annotations):
         warnings.warn(f"{path}: skipped crowd regions: {crowds}", stacklevel=2)
@@ -102,5 +118,7 @@ def _read(root: Path, path: Path, split: str) -> list[Sample]:
         found = finder.image(image.file_name, path)
         if found in samples:
             raise InputError(f"{path}: lists {image.file_name} twice")
-        samples[found] = labelled(found, objects[image.id], path, (image.width, image.height))
+        samples[found] = labelled(
+            found, objects[image.id], path, (image.width or 0, image.height or 0)
+        )
     return [samples[image] for image in in_natural_order(samples)]

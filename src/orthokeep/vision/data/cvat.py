@@ -3,12 +3,21 @@
 import math
 import warnings
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from orthokeep.errors import InputError
-from orthokeep.vision.data.sample import WHOLE, Box, Finder, Label, Sample, Splits, labelled
+from orthokeep.vision.data.sample import (
+    WHOLE,
+    Finder,
+    Label,
+    Sample,
+    Splits,
+    labelled,
+    upright,
+)
 from orthokeep.vision.data.xmlfile import XmlFile
 from orthokeep.vision.images import files_in
 
@@ -85,7 +94,7 @@ def _label(file: XmlFile, shape: Element, name: str) -> Label:
         raise InputError(f"{file.place(shape)}: a broken {shape.tag}: {error}") from error
 
 
-def _box(file: XmlFile, shape: Element) -> Box:
+def _box(file: XmlFile, shape: Element) -> Sequence[float]:
     def numbers(*keys: str) -> list[float]:
         return [file.number(shape, key) for key in keys]
 
@@ -96,13 +105,10 @@ def _box(file: XmlFile, shape: Element) -> Box:
     if shape.tag == "mask":
         x, y, width, height = numbers("left", "top", "width", "height")
         return x, y, x + width, y + height
-    angle = math.radians(file.number(shape, "rotation", "0"))
-    cos, sin = abs(math.cos(angle)), abs(math.sin(angle))
-    if shape.tag == "ellipse":
-        x, y, a, b = numbers("cx", "cy", "rx", "ry")
-        a, b = math.hypot(a * cos, b * sin), math.hypot(a * sin, b * cos)
-    else:
-        x0, y0, x1, y1 = numbers("xtl", "ytl", "xbr", "ybr")
-        x, y, a, b = (x0 + x1) / 2, (y0 + y1) / 2, (x1 - x0) / 2, (y1 - y0) / 2
-        a, b = a * cos + b * sin, a * sin + b * cos
+    degrees = file.number(shape, "rotation", "0")
+    if shape.tag == "box":
+        return upright(numbers("xtl", "ytl", "xbr", "ybr"), degrees)
+    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    x, y, a, b = numbers("cx", "cy", "rx", "ry")
+    a, b = math.hypot(a * cos, b * sin), math.hypot(a * sin, b * cos)
     return x - a, y - b, x + a, y + b

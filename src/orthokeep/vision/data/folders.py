@@ -4,6 +4,7 @@ import warnings
 from functools import partial
 from pathlib import Path
 
+from orthokeep.vision.data import coco
 from orthokeep.vision.data.sample import WHOLE, Sample, Splits
 from orthokeep.vision.images import files_in, image_size
 
@@ -15,14 +16,20 @@ def find(root: Path) -> Splits:
     folders = [path for path in sorted(root.iterdir()) if path.is_dir() and path.name[0] != "."]
     classes = {folder.name: files_in(folder, deep=True) for folder in folders}
     images = [image for own in classes.values() for image in own]
-    if not images or any(_of_a_detector(image, root) for image in images):
+    if (
+        not images
+        or any(of_a_detector(one, root) for one in images)
+        or any(map(coco.find, folders))
+    ):
         return {}
     return {WHOLE: partial(_read, root, classes)}
 
 
-def _of_a_detector(image: Path, root: Path) -> bool:
+def of_a_detector(image: Path, root: Path) -> bool:
     parts = {part.lower() for part in image.relative_to(root).parent.parts}
-    return bool(parts & _NOT_CLASSES) or image.with_suffix(".xml").exists()
+    return bool(parts & _NOT_CLASSES) or any(
+        image.with_suffix(s).exists() for s in (".xml", ".txt")
+    )
 
 
 def _read(root: Path, classes: dict[str, list[Path]]) -> list[Sample]:

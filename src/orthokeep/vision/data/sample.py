@@ -38,6 +38,18 @@ class Label(NamedTuple):
     place: str  # its file and line, for messages
 
 
+def upright(box: Sequence[float], degrees: float) -> Sequence[float]:
+    """The box around one that CVAT stores as unturned, with its angle."""
+    if not degrees:
+        return box
+    x0, y0, x1, y1 = box
+    angle = math.radians(degrees % 360)
+    cos, sin, width, height = abs(math.cos(angle)), abs(math.sin(angle)), x1 - x0, y1 - y0
+    x, y = (x0 + x1) / 2, (y0 + y1) / 2
+    a, b = (width * cos + height * sin) / 2, (width * sin + height * cos) / 2
+    return x - a, y - b, x + a, y + b
+
+
 def spelling(name: str) -> str:
     """What stays of a name whatever its letter case, and however its accents are encoded."""
     return unicodedata.normalize("NFC", name).casefold()
@@ -64,7 +76,8 @@ class Finder:
     def _by_name(self) -> dict[str, list[Path]]:
         images = defaultdict(list)
         for image in files_in(self.root, deep=True):
-            images[spelling(image.name)].append(image)
+            for name in (image.name, image.stem):  # CVAT names a video's frames with no suffix
+                images[spelling(name)].append(image)
         return images
 
 

@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path, PureWindowsPath
+from xml.etree.ElementTree import Element
 
 from orthokeep.errors import InputError
 from orthokeep.files import read_text
-from orthokeep.vision.data.sample import WHOLE, Label, Sample, Splits, labelled
+from orthokeep.vision.data.sample import WHOLE, Label, Sample, Splits, labelled, upright
 from orthokeep.vision.data.xmlfile import XmlFile
 from orthokeep.vision.images import files_in
 
@@ -63,16 +64,20 @@ def sample_of(label: Path, images: Mapping[str, list[Path]]) -> Sample:
     if len(found) != 1:
         cause = "fits several images" if found else "its image is missing"
         raise InputError(f"{label}: {cause}")
-    corners = [f"bndbox/{corner}" for corner in ("xmin", "ymin", "xmax", "ymax")]
-    objects = [
-        Label(one.findtext("name") or "", [file.number(one, c) for c in corners], file.place(one))
-        for one in root.findall("object")
-    ]
+    objects = [_label(file, one) for one in root.findall("object")]
     declared = file.number(root, "size/width", "0"), file.number(root, "size/height", "0")
     return labelled(found[0], objects, label, declared)
 
 
+def _label(file: XmlFile, one: Element) -> Label:
+    box = [file.number(one, f"bndbox/{corner}") for corner in ("xmin", "ymin", "xmax", "ymax")]
+    degrees = file.number(one, "attributes/attribute[name='rotation']/value", "0")
+    return Label(one.findtext("name") or "", upright(box, degrees), file.place(one))
+
+
 def label_of(image: Path) -> Path | None:
-    folders = image.parent, *(image.parent.with_name(name) for name in _LABEL_FOLDERS[:-1])
+    """Beside it or, for a photograph and not a mask, in a folder of labels."""
+    siblings = _LABEL_FOLDERS[:-1] if image.parent.name in _IMAGE_FOLDERS else ()
+    folders = image.parent, *(image.parent.with_name(name) for name in siblings)
     paths = (folder / f"{image.stem}.{suffix}" for folder in folders for suffix in ("xml", "XML"))
     return next((path for path in paths if path.is_file()), None)

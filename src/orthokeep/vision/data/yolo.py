@@ -2,13 +2,15 @@
 
 import math
 import warnings
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
 
 import yaml
 from pydantic import BaseModel
 
-from orthokeep.errors import InputError, validating
+from orthokeep.errors import InputError, listing, validating
 from orthokeep.files import LARGEST_SETTINGS, read_text
 from orthokeep.vision.data.sample import WHOLE, Box, Label, Sample, Splits, labelled
 from orthokeep.vision.images import files_in, image_size
@@ -16,7 +18,7 @@ from orthokeep.vision.images import files_in, image_size
 _NAME_LISTS = ("classes.txt", "obj.names", "_darknet.labels")
 _SPLITS = ("train", "val", "valid", "validation", "test")
 _NULLS = ("", "~", "null", "Null", "NULL")
-POLYGONS_ARE_LOST = "CVAT's YOLO export drops polygons, and its COCO export keeps them"
+_POLYGONS_ARE_LOST = "CVAT's YOLO export drops polygons, and its COCO export keeps them"
 _LARGEST_FRACTION = 1.5  # a box may hang over the edge; beyond this, the numbers are pixels
 
 
@@ -156,14 +158,36 @@ def _read(images: list[Path], names: dict[int, str], source: Path) -> list[Sampl
         warnings.warn(message, stacklevel=2)
     pairs = zip(images, labels, strict=True)
     samples = [sample_of(image, label, names) for image, label in pairs]
-    if mostly_empty(samples):
+    if _mostly_empty(samples):
         empty = sum(not sample.names for sample in samples)
-        message = f"{source}: {empty} of {len(samples)} images have no box; {POLYGONS_ARE_LOST}"
+        message = f"{source}: {empty} of {len(samples)} images have no box; {_POLYGONS_ARE_LOST}"
         warnings.warn(message, stacklevel=2)
     return samples
 
 
-def mostly_empty(samples: list[Sample]) -> bool:
+class Lost(NamedTuple):
+    message: str
+    surely: bool  # nothing new is left, and the export looks like one that dropped them
+
+
+def lost_classes(folder: Path, samples: list[Sample], known: Collection[str]) -> Lost | None:
+    """The classes that are named, are not `known`, and have no box."""
+    if not any(label_of(one.image) for one in samples[:100]):
+        return None
+    try:
+        path, names = names_near(folder)
+    except InputError:
+        return None
+    there = {"", *known, *(name for sample in samples for name in sample.names)}
+    if not (lost := [name for name in names.values() if name.strip() not in there]):
+        return None
+    return Lost(
+        f"{path}: names {listing(lost)}, of which there is no box; {_POLYGONS_ARE_LOST}",
+        there <= {"", *known} and (path.name == "obj.names" or _mostly_empty(samples)),
+    )
+
+
+def _mostly_empty(samples: list[Sample]) -> bool:
     return 2 * sum(not sample.names for sample in samples) > len(samples)
 
 
