@@ -12,6 +12,7 @@ from scenes import draw_scene, write_scenes
 
 from orthokeep import InputError, vision
 from orthokeep.layout import read_layout
+from orthokeep.plant import curves
 from orthokeep.twin import Reading, Sample, Twin, apprentice, tutor
 from orthokeep.twin.node import Node
 from orthokeep.twin.wiring import Wiring
@@ -183,5 +184,7 @@ def test_a_machine_model_follows_wear_and_keeps_the_other_ranges(tmp_path, monke
 
     before = lifted()
     model.load_state_dict(load_file(tmp_path / "magnet-1.safetensors"))
-    assert before[1] > 0.045
-    assert lifted() == [pytest.approx(before[0], rel=0.02), pytest.approx(0.018, abs=0.007)]
+    kept, followed = lifted()
+    assert kept == pytest.approx(before[0], rel=0.02)
+    worn = 0.04 * curves.magnet(1, 0.03, 0.3 * 0.9, 0.134 / 0.25)[0]
+    assert abs(followed - worn) < abs(before[1] - worn) / 3

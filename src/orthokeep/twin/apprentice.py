@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from orthokeep import tensorfile
 from orthokeep.files import beside
 from orthokeep.layout import Separator
-from orthokeep.twin.gaussians import Likelihood
+from orthokeep.twin.gaussians import Gaussian, Likelihood, zeros
 from orthokeep.twin.machines import load_weights
 from orthokeep.twin.messages import Event
 from orthokeep.twin.refitting import refitted
 from orthokeep.twin.state import Practice, Residual
+from orthokeep.twin.suspicion import in_one_step
 
 if TYPE_CHECKING:
     from orthokeep.twin.node import Node
@@ -35,7 +36,7 @@ class Apprentice:
         load_weights(self.machine, self.first.with_name(self.practice.weights))
 
     def keep(self, error: Likelihood, flows: Tensor) -> None:
-        """`error` is of the model's exits in the final step, into which `flows` went."""
+        """`error` is of the model's exits over the window, and `flows` went in at the final step."""
         node, step = self.node, self.node.window.lag
         assert node.routing
         if any(len(one.flows) != len(flows) for one in self.practice.residuals[:1]):
@@ -43,6 +44,12 @@ class Apprentice:
         if not (node.suspicion.watch.flagged or self.practice.taught):
             self.practice.residuals.clear()
         elif error.precision.any():
+            # The other steps are off as well, and would add their errors to this one's.
+            shape = node.frame.flows.shape
+            others = zeros(len(node.spec.routes()), *shape) + flows.sum() ** 2
+            others[:, step] = 0
+            error = error.against(Gaussian(0 * error.information, others.flatten().diag()))
+            error = in_one_step(error, step, shape)
             exits = (node.routing.shares[step] * flows).flatten()
             self.practice.residuals.append(
                 Residual(

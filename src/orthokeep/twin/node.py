@@ -211,7 +211,7 @@ class Node:
                 self.slow = moved(self.slow, error.through(self.routing.bias).weighted(weight))
             if self.warmed_up:
                 flows = prior.given(fusion.sensors).mean.view(shape)[window.lag].clamp(min=0)
-                self.suspicion.note(error := in_one_step(error, window.lag, shape), flows)
+                self.suspicion.note(in_one_step(error, window.lag, shape), flows)
                 if self.apprentice:
                     self.apprentice.keep(error, flows)
 
