@@ -43,7 +43,6 @@ def once(tmp_path_factory):
     """`once(name, write)` gives a file that is written by whichever process asks first."""
     folder = tmp_path_factory.getbasetemp()
     folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
-    folder = __import__("pathlib").Path(os.environ.get("TMPMODELS", folder))
 
     def once(name, write):
         with FileLock(folder / f"{name}.lock"):

@@ -36,7 +36,7 @@ class Apprentice:
         load_weights(self.machine, self.first.with_name(self.practice.weights))
 
     def keep(self, error: Likelihood, flows: Tensor) -> None:
-        """`error` is of the model's exits over the window, and `flows` went in at the final step."""
+        """`error` is of the model's exits over the window. `flows` went in at the final step."""
         node, step = self.node, self.node.window.lag
         assert node.routing
         if any(len(one.flows) != len(flows) for one in self.practice.residuals[:1]):
