@@ -117,7 +117,7 @@ def test_repeated_late_malformed_and_oversized_messages_change_nothing(tmp_path,
         """And once more in a later period."""
         sent.append((node, body, run, period))
         for _ in range(3):
-            send(connection, *sent[-1])
+            send(connection, node, body, run, period)
 
     def sealed(**body):
         address = {"kind": "gradients", "source": "magnet", "exit": "metal", "round": 0}

@@ -171,7 +171,7 @@ def test_what_does_not_fit_is_refused(own, classifier, base_model, photos, scene
     ends_in_softmax = nn.Sequential(nn.Flatten(), nn.Linear(3072, 2), nn.Softmax(1))
     for message, call in {
         "a classifier needs a folder": lambda: vision.evaluate(classifier, scenes),
-        "as a detector needs": lambda: vision.learn(base_model, photos / "new", tmp_path / "m"),
+        "boxes for a detector": lambda: vision.learn(base_model, photos / "new", tmp_path / "m"),
         "two class folders": lambda: vision.train(photos / "new", tmp_path / "m"),
         "not a timm model": lambda: vision.train(photos / "all", tmp_path / "m", backbone="tiny"),
         "found no Pascal VOC": lambda: vision.train(tmp_path / "unlabelled", tmp_path / "m"),

@@ -148,7 +148,7 @@ def test_a_version_1_model_detects_as_when_it_was_written(tmp_path):
     ("command", "message"),
     [
         ("train nowhere --out model", "nowhere: no such folder"),
-        ("train empty --out model", "empty: found no Pascal VOC, YOLO or COCO labels"),
+        ("train empty --out model", "empty: found no Pascal VOC, YOLO, COCO or CVAT labels"),
         ("train data --exclude metal --out model", "has no class 'metal'; it has bar, cross, disc"),
         ("train data --method best --out model", "'best' is not one of"),
         ("train data --device abacus --out model", "device 'abacus' is not available"),
@@ -166,7 +166,8 @@ def test_a_version_1_model_detects_as_when_it_was_written(tmp_path):
         ("learn model capitals --out model", "has the class 'Disc' and the model 'disc'"),
         ("learn cut-model data --out model", "cut-model: cut off"),
         ("learn overflowing data --out model", ".png: the loss is not finite"),
-        ("remember model capitals --out model", "no usable image shows"),
+        ("remember model capitals --out model", "has the class 'Disc' and the model 'disc'"),
+        ("remember model rings --out model", "no usable image shows"),
         ("evaluate model data --split val", "has no val split"),
         ("predict model missing.jpg", "missing.jpg: no such image"),
         ("predict model data --out data", "would replace the images"),
@@ -184,6 +185,7 @@ def test_bad_input_gets_one_line_and_changes_nothing(
     shutil.copy(STORED / "memory-v1-input.safetensors", "memory")
     write_scenes(Path("data"), 8, seed=0)
     renamed(Path("data"), Path("capitals"), "disc", "Disc")
+    renamed(Path("data"), Path("rings"), "disc", "ring")
     shutil.copytree("data", "cut-image")
     Path("cut-image/scene2.png").write_bytes(Path("data/scene2.png").read_bytes()[:200])
     if "overflowing" in command:

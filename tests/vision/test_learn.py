@@ -6,12 +6,10 @@ import re
 import pytest
 import torch
 from PIL import Image, ImageDraw
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
 from scenes import draw_scene, voc_xml, write_beside_a_cross, write_scenes
 
 import orthokeep
-from orthokeep import vision
+from orthokeep import tensorfile, vision
 from orthokeep.memory.memory import statistics_in
 from orthokeep.study.inputs import Inputs
 from orthokeep.study.learners import make_method
@@ -183,9 +181,9 @@ def test_shelved_features_equal_fresh_ones_whatever_the_labels(frozen, scenes, t
 
 @pytest.mark.parametrize("key", ["counts", "basis", "means"])
 def test_damaged_statistics_are_refused(frozen, tmp_path, key):
-    tensors = load_file(frozen)
-    tensors[f"statistics/{key}"] = tensors[f"statistics/{key}"][1:].clone()
-    with safe_open(frozen, "pt") as file:
-        save_file(tensors, tmp_path / "model", file.metadata())
+    sections = {n: tensorfile.read(frozen, n, 1) for n in ("detector", "memory", "statistics")}
+    tensors = sections["statistics"].tensors
+    tensors[key] = tensors[key][1:]
+    tensorfile.write(tmp_path / "model", sections)
     with pytest.raises(orthokeep.InputError, match="model: damaged: its class statistics"):
         vision.inspect(tmp_path / "model")

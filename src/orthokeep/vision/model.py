@@ -18,6 +18,7 @@ from orthokeep.vision.adapter import Adapter, Solvable
 from orthokeep.vision.backbones import make_backbone
 from orthokeep.vision.classifier import Classifier, Preparation, timm_classifier
 from orthokeep.vision.detector import Detector
+from orthokeep.vision.devices import seeded
 from orthokeep.vision.steps import Rates
 from orthokeep.vision.watched import SECTION as WATCHED
 from orthokeep.vision.watched import Watched
@@ -100,6 +101,7 @@ def load_detector(path: StrPath, device: torch.device) -> Solvable:
     return detector
 
 
+@seeded(0)  # the first weights are random, and must not use up the caller's random numbers
 def _read(path: Path) -> tuple[Solvable, Rates | None]:
     if section := tensorfile.read_if_present(path, _CLASSIFIER, _VERSION):
         with _about(path):
@@ -115,6 +117,7 @@ def _read(path: Path) -> tuple[Solvable, Rates | None]:
     return detector, header.rates
 
 
+@seeded(0)
 def _read_timm(folder: Path) -> Classifier:
     weights = tensorfile.read_plain(folder / "model.safetensors")
     text = read_text(folder / "config.json")

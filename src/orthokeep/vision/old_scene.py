@@ -1,6 +1,7 @@
 """The images that a memory is made from, labelled by their files or by the model itself."""
 
 import warnings
+from collections.abc import Collection
 
 from orthokeep.errors import InputError, listing, warn
 from orthokeep.files import StrPath
@@ -12,12 +13,18 @@ from orthokeep.vision.inference import detect_sample
 from orthokeep.vision.kinds import data_for
 from orthokeep.vision.labels import filled
 from orthokeep.vision.memorising import MOST_SAMPLES, spread
+from orthokeep.vision.streams import new_classes
 
 
-def old_scene(model: Adapter, data: StrPath) -> tuple[list[Sample], bool]:
-    """The images, and whether the labels are the model's own predictions."""
+def old_scene(
+    model: Adapter, data: StrPath, needed: Collection[str] = ()
+) -> tuple[list[Sample], bool]:
+    """The images, and whether the labels are the model's own predictions.
+
+    Labels, if there are any, must show the `needed` classes.
+    """
     if labelled := _labelled(model, data):
-        return _of_known_classes(model, labelled, data), False
+        return _of_known_classes(model, labelled, data, needed), False
     images = spread(folders.unlabelled(root_of(data)), MOST_SAMPLES)
     if not images:
         raise InputError(f"{data}: has no images")
@@ -51,14 +58,21 @@ def _labelled(model: Adapter, data: StrPath) -> list[Sample]:
     return [] if set(model.classes).isdisjoint(class_names(samples)) else samples
 
 
-def _of_known_classes(model: Adapter, everything: list[Sample], data: StrPath) -> list[Sample]:
+def _of_known_classes(
+    model: Adapter, everything: list[Sample], data: StrPath, needed: Collection[str]
+) -> list[Sample]:
     known = set(model.classes)
     samples = [sample for sample in everything if known.issuperset(sample.names)]
-    unknown = listing(name for name in class_names(everything) if name not in known)
+    unknown = listing(new_classes(model.classes, class_names(everything), data))
     if not class_names(samples):
         raise InputError(
             f"{data}: no usable image shows any of the model's classes, {listing(model.classes)}"
             + (f"; it has {unknown}" if unknown else "")
+        )
+    if absent := set(needed).difference(class_names(samples)):
+        raise InputError(
+            f"{data}: no usable image shows {listing(sorted(absent))}, which the new memory would "
+            "leave unprotected"
         )
     if len(samples) < len(everything):
         warnings.warn(

@@ -7,7 +7,7 @@ from typing import TypedDict, overload
 
 from torch import nn
 
-from orthokeep.errors import InputError, listing
+from orthokeep.errors import InputError
 from orthokeep.files import StrPath, locked
 from orthokeep.memory.memory import Memory, header_of, load
 from orthokeep.memory.settings import resolve
@@ -15,7 +15,7 @@ from orthokeep.vision import defaults
 from orthokeep.vision.adapter import Adapter
 from orthokeep.vision.adding import memory_of
 from orthokeep.vision.classifier import Classifier, Transform
-from orthokeep.vision.data import DataSet, class_names
+from orthokeep.vision.data import DataSet
 from orthokeep.vision.devices import choose_device, seeded
 from orthokeep.vision.guard import Check, Checker, Estimate, allowed_forgetting, estimate
 from orthokeep.vision.images import open_image
@@ -170,13 +170,8 @@ def _remember_in_file(
         own = header_of(load(model)).settings
         method, budget = own.method, budget or own.budget
     settings = memory_settings(method or "auto", budget)
-    samples, self_labelled = old_scene(detector, data)
-    absent = set(detector.classes).difference(class_names(samples))
-    if absent and not self_labelled and not isinstance(detector, Classifier):
-        raise InputError(
-            f"{data}: no usable image shows {listing(sorted(absent))}, which the new memory would "
-            "leave unprotected"
-        )
+    needed = [] if isinstance(detector, Classifier) else detector.classes
+    samples, self_labelled = old_scene(detector, data, needed)
     statistics = None
     if detector._frozen_name and settings.method == "input":
         statistics = remembered(detector, samples, self_labelled=self_labelled)

@@ -18,7 +18,7 @@ from orthokeep.vision.images import files_in, image_size
 _NAME_LISTS = ("classes.txt", "obj.names", "_darknet.labels")
 _SPLITS = ("train", "val", "valid", "validation", "test")
 _NULLS = ("", "~", "null", "Null", "NULL")
-_POLYGONS_ARE_LOST = "CVAT's YOLO export drops polygons, and its COCO export keeps them"
+_POLYGONS_ARE_LOST = "if you drew polygons, CVAT's YOLO export drops them; use its COCO export"
 _LARGEST_FRACTION = 1.5  # a box may hang over the edge; beyond this, the numbers are pixels
 
 
