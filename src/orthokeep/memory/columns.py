@@ -6,7 +6,6 @@ A is held transposed, as (samples, parameters), so that a sample or a direction 
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from orthokeep.layer import Shape
@@ -50,4 +49,12 @@ def as_columns(values: Tensor, basis: Tensor) -> Tensor:
 
 def with_free_parameters(columns: Tensor, old: Shape, new: Shape) -> Tensor:
     """However a layer grows, its new parameters come last."""
-    return F.pad(columns, (0, math.prod(new) - math.prod(old)))
+    return with_zeros(columns, math.prod(new) - math.prod(old))
+
+
+def with_zeros(values: Tensor, *added: int) -> Tensor:
+    """Longer by so many in each of its last dimensions. torch 2.4's `pad` refuses an empty one."""
+    for dimension, count in enumerate(added, values.ndim - len(added)):
+        shape = (*values.shape[:dimension], count, *values.shape[dimension + 1 :])
+        values = torch.cat([values, values.new_zeros(shape)], dimension)
+    return values

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from orthokeep.memory.base import half, share, unit_scale, worth_keeping
-from orthokeep.memory.columns import ZERO
+from orthokeep.memory.columns import ZERO, with_zeros
 
 
 class Spectrum(NamedTuple):
@@ -60,8 +60,8 @@ class Spectrum(NamedTuple):
     def padded(self, groups: int, size: int) -> "Spectrum":
         """New groups are zero, and new elements count among the rest."""
         added = groups - len(self.rest)
-        basis = F.pad(self.basis, (0, size - self.basis.shape[2], 0, 0, 0, added))
-        values, rest = (F.pad(part, (0, 0, 0, added)) for part in (self.values, self.rest))
+        basis = with_zeros(self.basis, added, 0, size - self.basis.shape[2])
+        values, rest = (with_zeros(part, added, 0) for part in (self.values, self.rest))
         return Spectrum(values, basis, rest)
 
     def halved(self) -> "Spectrum":

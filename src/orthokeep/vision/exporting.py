@@ -63,7 +63,7 @@ def export(model: StrPath, out: StrPath, *, fixed: str | None = None) -> Exporte
         about = {"preparation": own.transform.model_dump()}
     about |= {"version": 1, "classes": own.classes}
     onnx.helper.set_model_props(graph, {key: json.dumps(value) for key, value in about.items()})
-    onnx.checker.check_model(graph)
+    onnx.checker.check_model(graph, full_check=True)
     with replacing(Path(out)) as temporary:
         temporary.write_bytes(graph.SerializeToString())
     inputs, outputs = (
@@ -91,7 +91,9 @@ class _Proposals(nn.Module):
         padded = F.pad(cells.objectness.sigmoid(), (0, MOST_PROPOSALS))
         objectness, chosen = padded.topk(MOST_PROPOSALS)
         boxes = F.pad(cells.boxes()[0], (0, 0, 0, MOST_PROPOSALS))[chosen[0]]
-        return boxes[None], objectness, self.detector.classify(features, [boxes]).softmax(1)[None]
+        probabilities = self.detector.classify(features, [boxes]).softmax(1)
+        rows, classes = (1, MOST_PROPOSALS), len(self.detector.classes)  # for older exporters
+        return boxes.view(*rows, 4), objectness.view(rows), probabilities.view(*rows, classes)
 
 
 class _Chances(nn.Module):
@@ -112,7 +114,7 @@ def _traced(
     import onnx
 
     example, modern = (torch.rand(1, 3, *size),), torch.__version__ >= "2.9"
-    options: dict[str, Any] = {"input_names": ["pixels"], "output_names": network.outputs}
+    options: dict[str, Any] = {"input_names": ["pixels"], "output_names": [*network.outputs]}
     if any_size and modern:
         sides = (Detector._stride * torch.export.Dim(name, min=1) for name in ("rows", "columns"))
         options["dynamic_shapes"] = (dict(enumerate(sides, 2)),)

@@ -29,7 +29,7 @@ class Cells(NamedTuple):
 
 
 def cell_centres(count: int, stride: int, device: torch.device) -> Tensor:
-    return (torch.arange(count, device=device) + 0.5) * stride
+    return (torch.arange(count, dtype=torch.float32, device=device) + 0.5) * stride
 
 
 class Locator(nn.Module):
@@ -54,8 +54,8 @@ class Locator(nn.Module):
             if coarser is not None:
                 x = x + F.interpolate(coarser, scale_factor=2)
             coarser = x
-            x = F.layer_norm(x.movedim(1, -1), [_WIDTH]).movedim(-1, 1)
-            outputs.append(self.output(self.tower(x)).flatten(2).mT.float())
+            x = F.layer_norm(x.movedim(1, 3), [_WIDTH]).movedim(3, 1)
+            outputs.append(self.output(self.tower(x)).flatten(2).transpose(1, 2).float())
             ys, xs = (cell_centres(count, STRIDES[level], x.device) for count in x.shape[2:])
             centres.append(
                 torch.stack(torch.meshgrid(ys, xs, indexing="ij")[::-1], 2).flatten(0, 1)

@@ -15,7 +15,7 @@ from torch import Tensor
 from orthokeep.factors import Factors
 from orthokeep.layer import Shape
 from orthokeep.memory.base import LayerMemory, Load, Ram, unit_scale
-from orthokeep.memory.columns import CHUNK, gram_eigenpairs, gram_of
+from orthokeep.memory.columns import CHUNK, gram_eigenpairs, gram_of, with_zeros
 from orthokeep.memory.settings import Settings
 
 
@@ -81,9 +81,9 @@ class Full(LayerMemory):
     def grown(self, old: Shape, new: Shape) -> "Full":
         groups, rows, columns = (after - before for before, after in zip(old, new, strict=True))
         if self.factors.deltas is None:
-            return replace(self, inputs=F.pad(self.inputs, (0, columns, 0, rows, 0, groups)))
-        inputs = F.pad(self.inputs, (0, columns, 0, 0, 0, groups))
-        return replace(self, inputs=inputs, deltas=F.pad(self.deltas, (0, rows, 0, 0, 0, groups)))
+            return replace(self, inputs=with_zeros(self.inputs, groups, rows, columns))
+        inputs = with_zeros(self.inputs, groups, 0, columns)
+        return replace(self, inputs=inputs, deltas=with_zeros(self.deltas, groups, 0, rows))
 
 
 def _smaller(factors: Factors) -> Factors:
