@@ -107,7 +107,8 @@ class Benchmark:
             f1 = {"before": self.f1(self.base.detector), "default": self.f1(learned.detector)}
             f1["boxes"] = self.f1(taught(self.base, labelled, []).detector())
             for method in ("fisher", "SGD"):
-                knobs = self.journal.once(method, partial(self.tuned, method, lessons[-1]))
+                tuned = partial(self.tuned, method, lessons[-1])
+                knobs = self.journal.once(f"{example}-{method}", tuned)
                 f1[method] = self.f1(self.stepped(method, lessons[-1], knobs))
         twin.close()
         last = [s for s in book.estimates("belt") if s.time >= times["learned"][-1] + CANS_APPEAR]
