@@ -85,16 +85,16 @@ class Benchmark:
             middle = time.perf_counter()
             boxes, scores, classes, _ = session.run(None, {"image": np.asarray(image)})
             times.append((middle - start, time.perf_counter() - middle))
-            if classes.tolist() == ours.classes.tolist():
+            # Objects with nearly equal scores may come in either order.
+            order = [int(abs(boxes - box).sum(1).argmin()) for box in ours.boxes.numpy()]
+            if len(order) == len(boxes) and classes[order].tolist() == ours.classes.tolist():
                 pairs = (boxes, ours.boxes), (scores, ours.scores)
-                differences.append([abs(a - b.numpy()).max(initial=0) for a, b in pairs])
+                differences.append([abs(a[order] - b.numpy()).max(initial=0) for a, b in pairs])
         print_table(
             ["frames a second", "PyTorch", "onnxruntime"],
             [["", *(1 / np.median(times, 0)).round(1)]],
         )
-        print(
-            f"\n{len(differences)} of {len(times)} frames give the same objects in the same order."
-        )
+        print(f"\n{len(differences)} of {len(times)} frames give the same objects.")
         print("Largest differences, in pixels and in score:", np.max(differences, 0))
 
     def help(self) -> None:
@@ -102,7 +102,7 @@ class Benchmark:
         print(f"\n--help takes {seconds:.2f} s")
 
     def kills(self) -> None:
-        """Each watcher is forked, which saves its imports. Half die while they write."""
+        """Each watcher is forked, which saves its imports. Half die during or just after a write."""
         arrivals.SETTLING_SECONDS, watching.POLLING_SECONDS, watching.BATCH = 0, 0.01, 2
         frames, rng, writing = self.frames[:60], random.Random(0), 0
         inbox = write_voc(self.scratch / "inbox", frames)
@@ -122,7 +122,7 @@ class Benchmark:
             until = time.monotonic() + (10 if kill % 2 else rng.uniform(0, 2.5))
             while time.monotonic() < until:
                 if kill % 2 and {*self.scratch.glob(".partial*")} - before:
-                    until = min(until, time.monotonic() + rng.uniform(0, 0.1))
+                    until = min(until, time.monotonic() + rng.uniform(0, 0.3))
                 time.sleep(0.002)
             os.kill(child, signal.SIGKILL)
             os.waitpid(child, 0)
