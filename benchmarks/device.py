@@ -102,7 +102,7 @@ class Benchmark:
         print(f"\n--help takes {seconds:.2f} s")
 
     def kills(self) -> None:
-        """Each watcher is forked, which saves its imports. Half die during or just after a write."""
+        """Each watcher is forked, which saves its imports. Half die as a write begins."""
         arrivals.SETTLING_SECONDS, watching.POLLING_SECONDS, watching.BATCH = 0, 0.01, 2
         frames, rng, writing = self.frames[:60], random.Random(0), 0
         inbox = write_voc(self.scratch / "inbox", frames)
