@@ -54,7 +54,7 @@ def with_free_parameters(columns: Tensor, old: Shape, new: Shape) -> Tensor:
 
 def with_zeros(values: Tensor, *added: int) -> Tensor:
     """Longer by so many in each of its last dimensions. torch 2.4's `pad` refuses an empty one."""
-    for dimension, count in enumerate(added, values.ndim - len(added)):
-        shape = (*values.shape[:dimension], count, *values.shape[dimension + 1 :])
-        values = torch.cat([values, values.new_zeros(shape)], dimension)
-    return values
+    more = [0] * (values.ndim - len(added)) + [*added]
+    longer = values.new_zeros([a + b for a, b in zip(values.shape, more, strict=True)])
+    longer[tuple(map(slice, values.shape))] = values
+    return longer
