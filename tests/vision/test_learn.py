@@ -169,10 +169,11 @@ def test_a_comparisons_default_is_what_learn_does(frozen, scenes, tmp_path):
     torch.testing.assert_close(learner.detector.state_dict(), learned.state_dict())
 
 
-def test_shelved_features_equal_fresh_ones_whatever_the_labels(frozen, scenes, tmp_path):
+@pytest.mark.parametrize("bfloat16", [False, True])
+def test_shelved_features_equal_fresh_ones_whatever_the_labels(frozen, scenes, tmp_path, bfloat16):
     detector, sample = Model.load(frozen, CPU).detector, DataSet(scenes).training()[0]
     views = [view_of(detector, sample, number) for number in range(3)]
-    with shelved(tmp_path):
+    with shelved(tmp_path), torch.autocast("cpu", enabled=bfloat16):
         view_features(detector, [view_of(detector, Sample(sample.image, sample.size, (), ()))])
         kept = view_features(detector, views)
     assert len(list(tmp_path.iterdir())) == 3

@@ -47,11 +47,12 @@ def view_features(detector: Adapter, views: Sequence[View]) -> Any:
     folder = _shelf.get()
     if folder is None or not detector._frozen_name:
         return features_of(detector, pixels_of(views))
-    kept = [_from_shelf(detector, view, folder) for view in views]
-    return [
-        torch.cat(maps).to(detector.device).float().movedim(-1, 1)
-        for maps in zip(*kept, strict=True)
-    ]
+    with torch.autocast("cpu", enabled=False):  # the shelf is the same whoever asks first
+        kept = [_from_shelf(detector, view, folder) for view in views]
+        return [
+            torch.cat(maps).to(detector.device).float().movedim(-1, 1)
+            for maps in zip(*kept, strict=True)
+        ]
 
 
 def _from_shelf(detector: Adapter, view: View, folder: Path) -> list[Tensor]:
