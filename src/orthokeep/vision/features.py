@@ -14,8 +14,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from orthokeep.files import replacing
-from orthokeep.vision.adapter import Adapter
+from orthokeep.vision.adapter import Adapter, Solvable
 from orthokeep.vision.data import Sample
+from orthokeep.vision.devices import fast_arithmetic
 from orthokeep.vision.views import View
 
 _shelf: ContextVar[Path | None] = ContextVar("shelf", default=None)
@@ -53,6 +54,12 @@ def view_features(detector: Adapter, views: Sequence[View]) -> Any:
             torch.cat(maps).to(detector.device).float().movedim(-1, 1)
             for maps in zip(*kept, strict=True)
         ]
+
+
+def rough_features(detector: Solvable, views: Sequence[View]) -> list[Tensor]:
+    """Computed in bfloat16 where that is faster, which is off by about a hundredth."""
+    with fast_arithmetic(detector.device):
+        return [maps.float() for maps in view_features(detector, views)]
 
 
 def _from_shelf(detector: Adapter, view: View, folder: Path) -> list[Tensor]:

@@ -19,7 +19,7 @@ from orthokeep.remembering import SECTION_HEADER_BYTES
 from orthokeep.vision import naming
 from orthokeep.vision.adapter import Adapter, Solvable
 from orthokeep.vision.data import Sample, class_names
-from orthokeep.vision.features import view_features
+from orthokeep.vision.features import rough_features, view_features
 from orthokeep.vision.inference import detect_in
 from orthokeep.vision.labels import filled
 from orthokeep.vision.memorising import loss_column, memorise, output_column
@@ -67,10 +67,11 @@ class Lesson:
         self.seen.append(sample)
         if not self._tally:
             return all(self._step(replace(view, sample=sample)) for view in views)
-        return all(
-            self._count(view, view_features(old, [view]) if index else shared, len(views))
-            for index, view in enumerate(views)
-        )
+        assert isinstance(old, Solvable)
+        # The other views are distorted anyway, and a batch shares the backbone's fixed cost.
+        varied = rough_features(old, views[1:]) if views[1:] else []
+        inputs = [shared, *zip(*(maps.split(1) for maps in varied), strict=True)]
+        return all(self._count(*pair, len(views)) for pair in zip(views, inputs, strict=True))
 
     def detector(self) -> Adapter:
         """As it stands now. It changes with the next image."""

@@ -14,8 +14,7 @@ from orthokeep.progress import track
 from orthokeep.remembering import remember_beside
 from orthokeep.vision.adapter import Adapter, Loss, Solvable
 from orthokeep.vision.data import Sample
-from orthokeep.vision.devices import fast_arithmetic
-from orthokeep.vision.features import view_features
+from orthokeep.vision.features import rough_features, view_features
 from orthokeep.vision.views import view_of
 
 # For one image, the value whose gradient is that image's column of A.
@@ -28,11 +27,9 @@ _ALWAYS_ENOUGH = 100_000  # bytes, for the other methods, which can shrink to li
 
 def output_column(detector: Adapter, sample: Sample) -> Tensor:
     view = view_of(detector, sample)
-    if not isinstance(detector, Solvable):
-        return detector._probe(view_features(detector, [view]), view.objects(detector))
-    with fast_arithmetic(detector.device):
-        features = view_features(detector, [view])
-    return detector._probe([maps.float() for maps in features], view.objects(detector))
+    if isinstance(detector, Solvable):
+        return detector._probe(rough_features(detector, [view]), view.objects(detector))
+    return detector._probe(view_features(detector, [view]), view.objects(detector))
 
 
 def image_loss(detector: Adapter, sample: Sample) -> Loss:
