@@ -81,8 +81,8 @@ class Lab:
         return score(detector, self.old.testing())["f1"]
 
     def retrain(self) -> runs.Point:
-        task = self.tasks[0]
-        detector = Training(BACKBONE, IMAGE_SIZE, 0, CPU).run(task.everything(), task.validation)
+        task, recipe = self.tasks[0], Training(BACKBONE, IMAGE_SIZE, 0, CPU)
+        detector, _ = recipe.run(task.everything(), task.validation)
         return runs.tested(detector, task, self.inputs, LENGTH)["curve"][0]
 
     def gathered(self) -> Memory:
