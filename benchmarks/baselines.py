@@ -10,19 +10,19 @@ from io import BytesIO
 
 from scenarios import Samples, Scenario, Scenarios
 
-from orthokeep.study.journal import Journal
-from orthokeep.study.learners import Knobs, only_new_rows
+from orthokeep.study.comparison.journal import Journal
+from orthokeep.study.comparison.learners import Knobs, only_new_rows
 from orthokeep.vision.data import class_names
-from orthokeep.vision.detector import Detector
+from orthokeep.vision.data.images import open_image
 from orthokeep.vision.devices import seeded
-from orthokeep.vision.images import open_image
-from orthokeep.vision.inference import detect_sample, score
-from orthokeep.vision.labels import filled, unlabelled_classes
-from orthokeep.vision.learning import with_classes_of
-from orthokeep.vision.memorising import image_loss
+from orthokeep.vision.families.detector.detector import Detector
+from orthokeep.vision.inference.detection import detect_sample, score
+from orthokeep.vision.inference.views import scaled
+from orthokeep.vision.lesson.lesson import with_classes_of
+from orthokeep.vision.lesson.memory import image_loss
+from orthokeep.vision.lesson.pseudo_labels import filled, unlabelled_classes
+from orthokeep.vision.lesson.steps import Pupil, Rates
 from orthokeep.vision.model import Model
-from orthokeep.vision.steps import Pupil, Rates
-from orthokeep.vision.views import scaled
 
 BASELINES = ("sgd", "output", "replay")
 TUNED_ON = {"trashnet": "1 metal", "belt": "3 mixed frames", "bccd": "5 platelets"}

@@ -10,8 +10,8 @@ from pathlib import Path
 from common import SEEDS, print_table, spread
 
 from orthokeep import vision
-from orthokeep.study.journal import Journal
-from orthokeep.vision.scoring import Scores
+from orthokeep.study.comparison.journal import Journal
+from orthokeep.vision.runtime.scoring import Scores
 
 
 def scores(data: Path, out: Path, seed: int) -> Scores:

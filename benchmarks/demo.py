@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 
 from common import SEEDS, print_table, spread, timed_command
 
-from orthokeep.study.journal import Journal
+from orthokeep.study.comparison.journal import Journal
 
 FRAMES = 300
 

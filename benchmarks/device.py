@@ -23,12 +23,13 @@ from common import print_table
 from scenarios import Scenarios, write_voc
 
 from orthokeep import load, vision
-from orthokeep.memory.memory import statistics_in
-from orthokeep.vision import arrivals, watching
-from orthokeep.vision.images import open_image
-from orthokeep.vision.inference import detect
+from orthokeep.core.memory.memory import statistics_in
+from orthokeep.vision.commands import watch as watching
+from orthokeep.vision.data import arrivals
+from orthokeep.vision.data.images import open_image
+from orthokeep.vision.inference.detection import detect
+from orthokeep.vision.lesson.watch_record import Watched
 from orthokeep.vision.model import Model, load_detector
-from orthokeep.vision.watched import Watched
 
 CPU = torch.device("cpu")
 KILLS = 50

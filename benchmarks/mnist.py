@@ -26,7 +26,7 @@ from torch.optim import SGD, Adam, Optimizer
 from torch.optim.lr_scheduler import LinearLR
 
 import orthokeep
-from orthokeep.study.journal import Journal
+from orthokeep.study.comparison.journal import Journal
 
 HELD_OUT = 6000  # the first training images, on which every setting below was chosen
 

@@ -23,12 +23,12 @@ from common import SEEDS, print_table, spread, timed_command
 from torch import Tensor, nn
 
 from orthokeep import vision
-from orthokeep.vision.classifier import Classifier, preparation_of
 from orthokeep.vision.data import DataSet, hold_out
 from orthokeep.vision.defaults import BACKBONE
-from orthokeep.vision.features import shelved, view_features
+from orthokeep.vision.families.classifier.classifier import Classifier, preparation_of
+from orthokeep.vision.inference.features import shelved, view_features
+from orthokeep.vision.inference.views import view_of
 from orthokeep.vision.model import load_detector
-from orthokeep.vision.views import view_of
 
 OLD, NEW = ["cardboard", "glass", "paper"], ["metal", "plastic"]
 CLASSES = OLD + NEW

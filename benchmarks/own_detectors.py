@@ -31,11 +31,11 @@ from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign
 from torchvision.transforms.functional import resize
 
 from orthokeep import vision
-from orthokeep.files import replacing
-from orthokeep.study.journal import Journal
+from orthokeep.io.files import replacing
+from orthokeep.study.comparison.journal import Journal
 from orthokeep.vision.devices import choose_device, seeded
-from orthokeep.vision.families import adapted
-from orthokeep.vision.inference import scorer_for
+from orthokeep.vision.families.registry import adapted
+from orthokeep.vision.inference.detection import scorer_for
 
 OLD = ["background", "bottle", "cup", "paper_ball", "paper_roll"]
 FAMILIES = {"fcos": "FCOS", "faster": "Faster R-CNN"}

@@ -19,24 +19,25 @@ from common import print_table, spread
 from matplotlib.figure import Figure
 from safetensors.torch import load_file, save_file
 
+from orthokeep.core.memory.memory import Memory, header_of, retuned, states_of
+from orthokeep.core.memory.settings import resolve
 from orthokeep.layout import read_layout
-from orthokeep.memory.memory import Memory, header_of, retuned, states_of
-from orthokeep.memory.settings import resolve
 from orthokeep.plant.recording import record
-from orthokeep.study import catalogue, runs
-from orthokeep.study.experiment import Training
-from orthokeep.study.inputs import Inputs
-from orthokeep.study.journal import Journal
-from orthokeep.study.learners import Knobs, Method, Projected, make_method, paper_memory
-from orthokeep.study.task import Task
-from orthokeep.study.tuning import tuned
-from orthokeep.study.weighing import weigh_minutes
-from orthokeep.vision import memorising, training
-from orthokeep.vision.batches import Batches
+from orthokeep.study.comparison import catalogue, runs
+from orthokeep.study.comparison.experiment import Training
+from orthokeep.study.comparison.inputs import Inputs
+from orthokeep.study.comparison.journal import Journal
+from orthokeep.study.comparison.learners import Knobs, Method, Projected, make_method, paper_memory
+from orthokeep.study.comparison.task import Task
+from orthokeep.study.comparison.tuning import tuned
+from orthokeep.study.demonstration.weighing import weigh_minutes
 from orthokeep.vision.data import DataSet
 from orthokeep.vision.devices import seeded
-from orthokeep.vision.inference import score
+from orthokeep.vision.inference.detection import score
+from orthokeep.vision.lesson import memory as memorising
 from orthokeep.vision.model import Model
+from orthokeep.vision.training import pipeline as training
+from orthokeep.vision.training.batches import Batches
 
 BACKBONE, IMAGE_SIZE, CPU = "vgg11-quarter", 270, torch.device("cpu")
 STREAMS, LENGTH, TEST, MINUTES = 3, 300, 120, 5

@@ -44,7 +44,7 @@ from torch.optim.lr_scheduler import LinearLR
 from torch.utils.data import DataLoader, TensorDataset
 
 import orthokeep
-from orthokeep.study.journal import Journal
+from orthokeep.study.comparison.journal import Journal
 
 CRITERIA = {"squared": mnist.squared_error, "entropy": F.cross_entropy}
 SHORT = 5  # epochs, for the search; the best setting is then tried at full length too

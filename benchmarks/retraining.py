@@ -23,20 +23,22 @@ from retraining_tables import print_tables
 from scenarios import Scenario, Scenarios, Split
 from trained import Workshop
 
-from orthokeep.memory import statistics
-from orthokeep.memory.memory import Memory, header_of, states_of
-from orthokeep.study.journal import Journal
-from orthokeep.vision import correcting, naming, training
+from orthokeep.core.memory import statistics
+from orthokeep.core.memory.memory import Memory, header_of, states_of
+from orthokeep.study.comparison.journal import Journal
 from orthokeep.vision.data import class_names
-from orthokeep.vision.detector import Detector
 from orthokeep.vision.devices import seeded
-from orthokeep.vision.features import shelved
-from orthokeep.vision.guard import estimate
-from orthokeep.vision.inference import detect_sample, score
-from orthokeep.vision.labels import unlabelled_classes
-from orthokeep.vision.learning import Lesson
+from orthokeep.vision.families.detector import correction as correcting
+from orthokeep.vision.families.detector.detector import Detector
+from orthokeep.vision.head import class_head
+from orthokeep.vision.inference.detection import detect_sample, score
+from orthokeep.vision.inference.features import shelved
+from orthokeep.vision.lesson.guard import estimate
+from orthokeep.vision.lesson.lesson import Lesson
+from orthokeep.vision.lesson.pseudo_labels import unlabelled_classes
 from orthokeep.vision.model import Model
-from orthokeep.vision.scoring import Scorer
+from orthokeep.vision.runtime.scoring import Scorer
+from orthokeep.vision.training import pipeline as training
 
 CURVE = (5, 15, 30, 150)
 LONG_CURVE = (150, 300, 600, 1000, 1500, 2000, 2500)
@@ -153,7 +155,7 @@ class Benchmark:
                 case "steps toward all labels":
                     patches.enter_context(patch.object(correcting, "_FOUND_IOU", 2))
                 case "one view":
-                    patches.enter_context(patch.object(naming, "MOST_VIEWS", 1))
+                    patches.enter_context(patch.object(class_head, "MOST_VIEWS", 1))
                 case "no allowance for few objects":
                     patches.enter_context(
                         patch.object(statistics.Tally, "_allowance", lambda *_: 0)

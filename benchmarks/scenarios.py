@@ -9,9 +9,9 @@ from pathlib import Path
 
 from orthokeep.layout import Camera, read_layout
 from orthokeep.plant.recording import record
-from orthokeep.study.task import for_retraining
+from orthokeep.study.comparison.task import for_retraining
 from orthokeep.vision.data import DataSet, Sample, class_names, hold_out
-from orthokeep.vision.streams import choose_stream
+from orthokeep.vision.lesson.new_images import choose_stream
 
 Samples = list[Sample]
 

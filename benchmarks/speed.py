@@ -27,7 +27,7 @@ from torch.utils.data import DataLoader
 from torchvision.transforms.functional import pil_to_tensor
 
 import orthokeep
-from orthokeep.study.journal import Journal
+from orthokeep.study.comparison.journal import Journal
 
 IMAGES, BATCH, ROUNDS, BUDGET = 1000, 25, 60, "16MB"
 OPTIMIZERS = {"SGD": SGD, "SGD, momentum": partial(SGD, momentum=0.9), "Adam": Adam}

@@ -6,16 +6,16 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from orthokeep.files import replacing
-from orthokeep.vision import training
-from orthokeep.vision.batches import Batches
+from orthokeep.io.files import replacing
 from orthokeep.vision.data import Sample
 from orthokeep.vision.defaults import BACKBONE
-from orthokeep.vision.detector import Detector
 from orthokeep.vision.devices import seeded
-from orthokeep.vision.memorising import memorise, memory_settings
+from orthokeep.vision.families.detector.detector import Detector
+from orthokeep.vision.lesson.memory import memorise, memory_settings
+from orthokeep.vision.lesson.steps import learning_parameters
 from orthokeep.vision.model import Model
-from orthokeep.vision.steps import learning_parameters
+from orthokeep.vision.training import pipeline as training
+from orthokeep.vision.training.batches import Batches
 
 Samples = Sequence[Sample]
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from common import SEEDS, print_table, spread, timed_command
 
 from orthokeep import vision
-from orthokeep.study.journal import Journal
+from orthokeep.study.comparison.journal import Journal
 
 
 def run_commands(data: Path, out: Path, seed: int) -> dict[str, float]:

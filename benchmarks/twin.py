@@ -18,8 +18,8 @@ from orthokeep.layout import Layout, Outlet, read_layout
 from orthokeep.plant.belt import SPEED, Belt
 from orthokeep.plant.items import Placed
 from orthokeep.plant.simulation import Plant
-from orthokeep.study.operating import operate
-from orthokeep.study.sources import Simulated
+from orthokeep.study.twin_run.run import operate
+from orthokeep.study.twin_run.sources import Simulated
 from orthokeep.twin import Twin
 
 PAPER = read_layout()

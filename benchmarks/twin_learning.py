@@ -19,24 +19,24 @@ from common import SEEDS, print_table, spread
 from scenarios import Scenarios
 
 from orthokeep import vision
+from orthokeep.core.memory.memory import fitted, retuned
+from orthokeep.core.memory.settings import resolve
 from orthokeep.layout import Fault, Layout, Sampling, read_layout
-from orthokeep.memory.memory import fitted, retuned
-from orthokeep.memory.settings import resolve
 from orthokeep.plant.camera import Renderer
-from orthokeep.study.journal import Journal
-from orthokeep.study.learners import paper_memory
-from orthokeep.study.logbook import Logbook
-from orthokeep.study.operating import operate
-from orthokeep.study.sources import Simulated
-from orthokeep.study.twin_report import write_report
+from orthokeep.study.comparison.journal import Journal
+from orthokeep.study.comparison.learners import paper_memory
+from orthokeep.study.twin_run.logbook import Logbook
+from orthokeep.study.twin_run.report import write_report
+from orthokeep.study.twin_run.run import operate
+from orthokeep.study.twin_run.sources import Simulated
 from orthokeep.twin import Twin, tutor
 from orthokeep.vision.devices import seeded
-from orthokeep.vision.features import shelved
-from orthokeep.vision.inference import score
-from orthokeep.vision.learning import taught, with_classes_of
-from orthokeep.vision.memorising import image_loss
+from orthokeep.vision.inference.detection import score
+from orthokeep.vision.inference.features import shelved
+from orthokeep.vision.lesson.lesson import taught, with_classes_of
+from orthokeep.vision.lesson.memory import image_loss
+from orthokeep.vision.lesson.steps import Pupil, Rates
 from orthokeep.vision.model import Model
-from orthokeep.vision.steps import Pupil, Rates
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "twin"
 CPU = torch.device("cpu")

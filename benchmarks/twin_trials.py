@@ -11,7 +11,7 @@ import random
 import torch
 
 from orthokeep.layout import Layout, read_layout
-from orthokeep.study.sources import Simulated
+from orthokeep.study.twin_run.sources import Simulated
 from orthokeep.twin.gaussians import tensor
 from orthokeep.twin.machines import catalogue, machine_of
 

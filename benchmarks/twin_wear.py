@@ -22,8 +22,8 @@ from safetensors.torch import save_file
 from orthokeep.layout import read_layout
 from orthokeep.plant import curves
 from orthokeep.plant.items import Item
-from orthokeep.study.operating import operate
-from orthokeep.study.sources import Simulated
+from orthokeep.study.twin_run.run import operate
+from orthokeep.study.twin_run.sources import Simulated
 from orthokeep.twin import Twin, apprentice
 from orthokeep.twin.refitting import refitted
 

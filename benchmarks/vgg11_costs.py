@@ -11,21 +11,21 @@ from tempfile import TemporaryDirectory
 
 from common import print_table
 
+from orthokeep.core.memory.columns import eigenpairs
+from orthokeep.core.memory.memory import Memory, header_of, states_of
+from orthokeep.core.memory.methods.lowrank import LowRank
+from orthokeep.core.memory.methods.neig import NEig
+from orthokeep.core.memory.settings import resolve
 from orthokeep.layout import read_layout
-from orthokeep.memory.columns import eigenpairs
-from orthokeep.memory.memory import Memory, header_of, states_of
-from orthokeep.memory.methods.lowrank import LowRank
-from orthokeep.memory.methods.neig import NEig
-from orthokeep.memory.settings import resolve
 from orthokeep.plant.recording import record
-from orthokeep.study import costs
-from orthokeep.study.inputs import Inputs
-from orthokeep.study.learners import Method, Projected, paper_memory
-from orthokeep.study.task import Task
+from orthokeep.study.comparison import costs
+from orthokeep.study.comparison.inputs import Inputs
+from orthokeep.study.comparison.learners import Method, Projected, paper_memory
+from orthokeep.study.comparison.task import Task
 from orthokeep.vision.data import DataSet
-from orthokeep.vision.memorising import memorise, memory_settings
+from orthokeep.vision.lesson.memory import memorise, memory_settings
 from orthokeep.vision.model import Model
-from orthokeep.vision.training import new_detector
+from orthokeep.vision.training.pipeline import new_detector
 
 SAMPLES, FEW, STEPS, IMAGE_SIZE = 256, 16, 7, 270
 STILL = {"locating": 0.0, "naming": 0.0, "damping": 1.0}

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from orthokeep import remember
-from orthokeep.memory.memory import header_bytes
+from orthokeep.core.memory.memory import header_bytes
 
 METHODS = ["full", "fisher", "lowrank", "neig", "input", "kronecker"]
 

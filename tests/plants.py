@@ -1,8 +1,8 @@
 """Small plant files."""
 
 from orthokeep.layout import read_layout
-from orthokeep.study.operating import operate
-from orthokeep.study.sources import Simulated
+from orthokeep.study.twin_run.run import operate
+from orthokeep.study.twin_run.sources import Simulated
 from orthokeep.twin import Twin
 
 LINE = """

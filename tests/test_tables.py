@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orthokeep import InputError
-from orthokeep.tables import read_table, write_table
+from orthokeep.io.tables import read_table, write_table
 
 
 @given(

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 from orthokeep.lazy import lazy_names
 
 if TYPE_CHECKING:
+    from orthokeep.core.memory.memory import Memory, load
+    from orthokeep.core.memory.summing import merge
+    from orthokeep.core.metrics import accuracy_matrix, forgetting, plasticity, stability
+    from orthokeep.core.protect import protect, unprotect
+    from orthokeep.core.remember import remember
     from orthokeep.errors import ForgettingError, InputError
-    from orthokeep.memory.memory import Memory, load
-    from orthokeep.memory.summing import merge
-    from orthokeep.metrics import accuracy_matrix, forgetting, plasticity, stability
-    from orthokeep.protection import protect, unprotect
-    from orthokeep.remembering import remember
 
 __all__ = [
     "ForgettingError",
@@ -37,10 +37,10 @@ __getattr__, __dir__ = lazy_names(
     __name__,
     {
         "errors": ["ForgettingError", "InputError"],
-        "memory.memory": ["Memory", "load"],
-        "memory.summing": ["merge"],
-        "metrics": ["accuracy_matrix", "forgetting", "plasticity", "stability"],
-        "protection": ["protect", "unprotect"],
-        "remembering": ["remember"],
+        "core.memory.memory": ["Memory", "load"],
+        "core.memory.summing": ["merge"],
+        "core.metrics": ["accuracy_matrix", "forgetting", "plasticity", "stability"],
+        "core.protect": ["protect", "unprotect"],
+        "core.remember": ["remember"],
     },
 )

@@ -23,7 +23,7 @@ from pydantic import (
 from typing_extensions import Self
 
 from orthokeep.errors import InputError, listing, validating
-from orthokeep.files import LARGEST_SETTINGS, StrPath, read_text
+from orthokeep.io.files import LARGEST_SETTINGS, StrPath, read_text
 
 if sys.version_info >= (3, 11):
     import tomllib

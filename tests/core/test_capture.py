@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from orthokeep import remember
-from orthokeep.memory.memory import header_of, states_of
+from orthokeep.core.memory.memory import header_of, states_of
 
 
 def assert_exact(model, task, method="full"):

@@ -9,7 +9,7 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from orthokeep import protect, remember
-from orthokeep.memory.memory import header_of
+from orthokeep.core.memory.memory import header_of
 
 
 def classifier(name, **options):

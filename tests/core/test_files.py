@@ -9,7 +9,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from orthokeep import InputError, load, remember, tensorfile
+from orthokeep import InputError, load, remember
+from orthokeep.io import tensorfile
 
 STORED = Path(__file__).parents[1] / "stored"
 

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from orthokeep import InputError, load, remember
-from orthokeep.memory import methods
+from orthokeep.core.memory import methods
 
 every_method = pytest.mark.parametrize("method", METHODS)
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from orthokeep.memory.rows import fit_rows
-from orthokeep.memory.statistics import TEMPERATURE, Tally
+from orthokeep.core.memory.statistics import TEMPERATURE, Tally
+from orthokeep.vision.head.rows import fit_rows
 
 
 @pytest.mark.parametrize("free", [[False, False, True], [True, False, True], [True] * 3])

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import orthokeep
-from orthokeep.memory.memory import statistics_in
-from orthokeep.memory.movement import likely_loss, movement
-from orthokeep.memory.statistics import Tally
+from orthokeep.core.memory.memory import statistics_in
+from orthokeep.core.memory.movement import likely_loss, movement
+from orthokeep.core.memory.statistics import Tally
 
 STORED = Path(__file__).parents[1] / "stored"
 

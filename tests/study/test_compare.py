@@ -9,8 +9,9 @@ from safetensors.torch import load_file
 from scenes import write_scenes
 
 from orthokeep import study, vision
-from orthokeep.study import catalogue, demonstration, runs, tuning
-from orthokeep.study.experiment import Experiment
+from orthokeep.study.comparison import catalogue, runs, tuning
+from orthokeep.study.comparison.experiment import Experiment
+from orthokeep.study.demonstration import demo as demonstration
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*truncated", "ignore:.*will say little")
 
@@ -72,7 +73,7 @@ def test_the_report_is_self_contained_and_keeps_names_as_text(compared):
 @pytest.mark.parametrize("name", ["auto", "input"])
 def test_the_recommended_command_repeats_the_comparison(run, compared, tmp_path, monkeypatch, name):
     data, out = compared
-    monkeypatch.setattr("orthokeep.study.advice.choose", lambda *_: name)
+    monkeypatch.setattr("orthokeep.study.comparison.advice.choose", lambda *_: name)
     monkeypatch.setattr(Experiment, "result", lambda *_: pytest.fail("computed again"))
     status, printed, _ = run("compare", data, "--out", out, "--methods", "sgd", *FLAGS)
     assert status == 0

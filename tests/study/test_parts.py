@@ -3,10 +3,10 @@ import math
 import pytest
 import torch
 
-from orthokeep.study import advice, costs, runs, tuning
-from orthokeep.study.inputs import Inputs
-from orthokeep.study.learners import make_method
-from orthokeep.study.task import make_task
+from orthokeep.study.comparison import advice, costs, runs, tuning
+from orthokeep.study.comparison.inputs import Inputs
+from orthokeep.study.comparison.learners import make_method
+from orthokeep.study.comparison.task import make_task
 from orthokeep.vision.data import DataSet, class_names
 from orthokeep.vision.model import Model
 

@@ -6,7 +6,7 @@ import pytest
 from scenes import write_scenes
 
 from orthokeep import study
-from orthokeep.study.experiment import Experiment
+from orthokeep.study.comparison.experiment import Experiment
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -18,7 +18,7 @@ def test_a_version_1_comparison_resumes_and_gives_its_results(tmp_path, monkeypa
     shutil.copytree(STORED / "progress-v1", tmp_path / "progress")
     shutil.copy(STORED / "model-v1.safetensors", tmp_path / "progress" / "base.safetensors")
     # The images' sizes in bytes, which identify a data set, vary with the PNG library.
-    monkeypatch.setattr("orthokeep.study.comparison._fingerprint", lambda _: "scenes")
+    monkeypatch.setattr("orthokeep.study.comparison.compare._fingerprint", lambda _: "scenes")
     monkeypatch.setattr(Experiment, "result", lambda *_: pytest.fail("computed again"))
     study.compare(tmp_path / "data", tmp_path, new="cross", methods=["auto"], backbone="tiny")
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from plants import BELT, LOOP, written
 
 from orthokeep.layout import read_layout
-from orthokeep.study.sources import Simulated
+from orthokeep.study.twin_run.sources import Simulated
 from orthokeep.twin import Twin
 from orthokeep.twin.fusion import Fusion, Inlets
 from orthokeep.twin.gaussians import Gaussian, Likelihood

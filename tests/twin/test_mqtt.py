@@ -19,7 +19,7 @@ from plants import LINE, events, ran, written
 
 from orthokeep import InputError
 from orthokeep.layout import read_layout
-from orthokeep.study.sources import Simulated
+from orthokeep.study.twin_run.sources import Simulated
 from orthokeep.twin import Sample, serve, wire
 from orthokeep.twin.messages import Message
 from orthokeep.twin.remote import RemoteTwin

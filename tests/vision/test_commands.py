@@ -16,7 +16,7 @@ from torchvision.ops import box_iou
 import orthokeep
 from orthokeep import vision
 from orthokeep.vision.data import DataSet
-from orthokeep.vision.images import SUFFIXES
+from orthokeep.vision.data.images import SUFFIXES
 from orthokeep.vision.model import Model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*truncated")

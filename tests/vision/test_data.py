@@ -15,7 +15,7 @@ from scenes import voc_xml
 
 from orthokeep import InputError
 from orthokeep.vision.data import DataSet, Sample, archive, class_names, hold_out
-from orthokeep.vision.images import open_image
+from orthokeep.vision.data.images import open_image
 
 SIZE = (200, 100)
 OBJECTS = [("no", (20, 10, 60, 50)), ("crème & co", (100, 20, 200, 100))]

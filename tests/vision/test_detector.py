@@ -4,13 +4,13 @@ import torch
 from PIL import Image, ImageDraw
 
 from orthokeep import InputError
-from orthokeep.vision import batches
-from orthokeep.vision.backbones import make_backbone
 from orthokeep.vision.data import DataSet, Sample
-from orthokeep.vision.detector import Detector
-from orthokeep.vision.losses import owners_of
-from orthokeep.vision.training import fitting_image_size
-from orthokeep.vision.views import canvas_for, view_of
+from orthokeep.vision.families.detector.backbones import make_backbone
+from orthokeep.vision.families.detector.detector import Detector
+from orthokeep.vision.families.detector.losses import owners_of
+from orthokeep.vision.inference.views import canvas_for, view_of
+from orthokeep.vision.training import batches
+from orthokeep.vision.training.pipeline import fitting_image_size
 
 
 def detector_on(backbone, classes=("bar", "cross", "disc"), size=96):

@@ -9,19 +9,20 @@ from PIL import Image, ImageDraw
 from scenes import draw_scene, voc_xml, write_beside_a_cross, write_scenes
 
 import orthokeep
-from orthokeep import tensorfile, vision
-from orthokeep.memory.memory import statistics_in
-from orthokeep.study.inputs import Inputs
-from orthokeep.study.learners import make_method
-from orthokeep.study.runs import learn_all
-from orthokeep.study.task import Task
-from orthokeep.vision.adapter import Detections
+from orthokeep import vision
+from orthokeep.core.memory.memory import statistics_in
+from orthokeep.io import tensorfile
+from orthokeep.study.comparison.inputs import Inputs
+from orthokeep.study.comparison.learners import make_method
+from orthokeep.study.comparison.runs import learn_all
+from orthokeep.study.comparison.task import Task
 from orthokeep.vision.data import DataSet, Sample
-from orthokeep.vision.features import shelved, view_features
-from orthokeep.vision.labels import filled, unlabelled_classes
+from orthokeep.vision.families.adapter import Detections
+from orthokeep.vision.inference.features import shelved, view_features
+from orthokeep.vision.inference.views import view_of
+from orthokeep.vision.lesson.new_images import choose_stream
+from orthokeep.vision.lesson.pseudo_labels import filled, unlabelled_classes
 from orthokeep.vision.model import Model
-from orthokeep.vision.streams import choose_stream
-from orthokeep.vision.views import view_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*truncated", "ignore:.*skipped images")
 CPU = torch.device("cpu")

@@ -15,9 +15,9 @@ from torchvision.ops import MultiScaleRoIAlign
 import orthokeep
 from orthokeep import vision
 from orthokeep.vision.data import DataSet
-from orthokeep.vision.families import adapted
-from orthokeep.vision.inference import score
-from orthokeep.vision.views import view_of
+from orthokeep.vision.families.registry import adapted
+from orthokeep.vision.inference.detection import score
+from orthokeep.vision.inference.views import view_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(truncated|skipped images|finds no)")
 OLD = ["background", "bar", "disc"]

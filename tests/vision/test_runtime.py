@@ -11,7 +11,7 @@ from PIL import Image
 from scenes import write_class_folders
 
 from orthokeep import InputError, vision
-from orthokeep.vision import video
+from orthokeep.vision.data import video
 from orthokeep.vision.model import load_detector
 
 

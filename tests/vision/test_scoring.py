@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from orthokeep.vision.adapter import Detections
 from orthokeep.vision.data import Sample
-from orthokeep.vision.scoring import Scorer
+from orthokeep.vision.families.adapter import Detections
+from orthokeep.vision.runtime.scoring import Scorer
 
 
 def sample(*objects):

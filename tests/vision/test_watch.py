@@ -7,11 +7,13 @@ from threading import Event
 import pytest
 import torch
 
-from orthokeep import InputError, load, tensorfile, vision
-from orthokeep.files import locked
-from orthokeep.memory.memory import statistics_in
-from orthokeep.vision import arrivals, watching
-from orthokeep.vision.watched import Watched
+from orthokeep import InputError, load, vision
+from orthokeep.core.memory.memory import statistics_in
+from orthokeep.io import tensorfile
+from orthokeep.io.files import locked
+from orthokeep.vision.commands import watch as watching
+from orthokeep.vision.data import arrivals
+from orthokeep.vision.lesson.watch_record import Watched
 
 
 @pytest.fixture(autouse=True)

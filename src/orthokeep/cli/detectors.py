@@ -14,8 +14,8 @@ from orthokeep.progress import console
 from orthokeep.vision import defaults
 
 if TYPE_CHECKING:
-    from orthokeep.vision.teaching import Learned
-    from orthokeep.vision.watching import Saved
+    from orthokeep.vision.commands.learn import Learned
+    from orthokeep.vision.commands.watch import Saved
 
 app = Typer()
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from orthokeep.memory import methods
+from orthokeep.core.memory import methods
 
 METHODS = ", ".join(["auto", *methods.NAMES])
 

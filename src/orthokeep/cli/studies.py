@@ -8,11 +8,11 @@ from typer import Option, Typer
 from orthokeep import study
 from orthokeep.cli import options
 from orthokeep.cli.printing import print_table, size
-from orthokeep.study import catalogue
+from orthokeep.study.comparison import catalogue
 from orthokeep.vision import defaults
 
 if TYPE_CHECKING:
-    from orthokeep.study.results import Results
+    from orthokeep.study.comparison.results import Results
 
 app = Typer()
 

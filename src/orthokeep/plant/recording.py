@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 import yaml
 
 from orthokeep.errors import InputError
-from orthokeep.files import StrPath, check_writable
+from orthokeep.io.files import StrPath, check_writable
 from orthokeep.layout import Layout, read_layout
 from orthokeep.plant.camera import HEIGHT, WIDTH, Box, frames
 from orthokeep.progress import track

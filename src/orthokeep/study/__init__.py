@@ -5,12 +5,17 @@ from typing import TYPE_CHECKING
 from orthokeep.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from orthokeep.study.comparison import compare
-    from orthokeep.study.demonstration import demo
-    from orthokeep.study.operating import run_twin
+    from orthokeep.study.comparison.compare import compare
+    from orthokeep.study.demonstration.demo import demo
+    from orthokeep.study.twin_run.run import run_twin
 
 __all__ = ["compare", "demo", "run_twin"]
 
 __getattr__, __dir__ = lazy_names(
-    __name__, {"comparison": ["compare"], "demonstration": ["demo"], "operating": ["run_twin"]}
+    __name__,
+    {
+        "comparison.compare": ["compare"],
+        "demonstration.demo": ["demo"],
+        "twin_run.run": ["run_twin"],
+    },
 )

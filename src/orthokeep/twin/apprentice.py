@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
-from orthokeep import tensorfile
-from orthokeep.files import beside
+from orthokeep.io import tensorfile
+from orthokeep.io.files import beside
 from orthokeep.layout import Separator
 from orthokeep.twin.gaussians import Gaussian, Likelihood, zeros
 from orthokeep.twin.machines import load_weights

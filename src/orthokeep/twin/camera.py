@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING
 import torch
 
 from orthokeep.errors import InputError
-from orthokeep.files import replacing
+from orthokeep.io.files import replacing
 from orthokeep.layout import Camera
 from orthokeep.twin.messages import Event
 from orthokeep.twin.state import Sight
 from orthokeep.twin.tutor import Tutor
-from orthokeep.vision.assigning import required_statistics
 from orthokeep.vision.data import Sample
-from orthokeep.vision.detector import Detector
+from orthokeep.vision.data.images import image_size
 from orthokeep.vision.devices import choose_device
-from orthokeep.vision.flow import Detected, Material, mass_flow
-from orthokeep.vision.images import image_size
-from orthokeep.vision.inference import detect_sample
+from orthokeep.vision.families.detector.detector import Detector
+from orthokeep.vision.inference.detection import detect_sample
+from orthokeep.vision.lesson.new_images import new_classes
+from orthokeep.vision.lesson.totals import required_statistics
 from orthokeep.vision.model import Model
-from orthokeep.vision.streams import new_classes
+from orthokeep.vision.runtime.mass_flow import Detected, Material, mass_flow
 
 if TYPE_CHECKING:
     from orthokeep.twin.node import Node

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from orthokeep.errors import InputError
-from orthokeep.files import StrPath
+from orthokeep.io.files import StrPath
 from orthokeep.layout import Layout, read_layout
 from orthokeep.twin.messages import Message, Reading, Sample, Status
 from orthokeep.twin.node import Node

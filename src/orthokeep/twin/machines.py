@@ -18,8 +18,8 @@ import torch
 from torch import Tensor, nn
 
 from orthokeep import layout as plant
-from orthokeep import tensorfile
 from orthokeep.errors import InputError
+from orthokeep.io import tensorfile
 from orthokeep.twin.gaussians import tensor
 
 

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from orthokeep.core.protect import protect
+from orthokeep.core.remember import remember
 from orthokeep.layout import SetPoint
-from orthokeep.protection import protect
-from orthokeep.remembering import remember
 from orthokeep.twin.gaussians import tensor
 from orthokeep.twin.machines import Properties
 from orthokeep.twin.state import Residual

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterable
 
 from orthokeep.errors import InputError, listing
-from orthokeep.files import StrPath
+from orthokeep.io.files import StrPath
 from orthokeep.layout import Layout
 from orthokeep.twin.messages import Reading, Sample, Status
 from orthokeep.twin.wire import Connection, Online, SetPoints, Tick

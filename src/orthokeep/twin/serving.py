@@ -9,7 +9,7 @@ from threading import Event
 import torch
 
 from orthokeep.errors import InputError, listing, warn
-from orthokeep.files import StrPath, locked
+from orthokeep.io.files import StrPath, locked
 from orthokeep.layout import read_layout
 from orthokeep.twin.messages import Message, Reading, Sample, Status
 from orthokeep.twin.node import Node

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from orthokeep.errors import InputError, validating
-from orthokeep.files import read_text, write_text
+from orthokeep.io.files import read_text, write_text
 from orthokeep.twin.messages import Array, Band, Gradient, Message, Record, Sample
 
 

@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING
 import torch
 
 from orthokeep.errors import InputError, listing
-from orthokeep.files import beside
+from orthokeep.io.files import beside
 from orthokeep.twin import sensors
 from orthokeep.twin.gaussians import Gaussian, Likelihood
 from orthokeep.twin.messages import Event
 from orthokeep.twin.quality import HISTORY_SECONDS, Target
 from orthokeep.twin.state import Span, Watch
-from orthokeep.vision.assigning import Group, Total, assigned
 from orthokeep.vision.data import Sample
+from orthokeep.vision.data.images import open_image
 from orthokeep.vision.devices import seeded
-from orthokeep.vision.images import open_image
-from orthokeep.vision.inference import detect_sample
-from orthokeep.vision.learning import taught
+from orthokeep.vision.inference.detection import detect_sample
+from orthokeep.vision.lesson.lesson import taught
+from orthokeep.vision.lesson.totals import Group, Total, assigned
 from orthokeep.vision.model import Model
 
 if TYPE_CHECKING:
@@ -178,7 +178,7 @@ def _frames(spans: list[Span]) -> int:
 
 
 def _picture(model: Model, sample: Sample) -> bytes:
-    from orthokeep.vision.drawing import annotated  # supervision is slow to import
+    from orthokeep.vision.runtime.drawing import annotated  # supervision is slow to import
 
     detector = model.detector
     found = detect_sample(detector, sample).above(detector.threshold)

@@ -14,7 +14,7 @@ from urllib.parse import unquote, urlsplit
 from pydantic import Field
 
 from orthokeep.errors import InputError, extra, validating, warn
-from orthokeep.files import StrPath
+from orthokeep.io.files import StrPath
 from orthokeep.twin.messages import Message, Period, Reading, Record, Sample, Status
 
 if TYPE_CHECKING:

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING
 from orthokeep.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from orthokeep.vision.adapter import Adapter
-    from orthokeep.vision.adding import add_classes
-    from orthokeep.vision.exporting import export
-    from orthokeep.vision.flow import Material, mass_flow
-    from orthokeep.vision.predicting import predict, weigh
-    from orthokeep.vision.teaching import learn, remember, train
-    from orthokeep.vision.using import evaluate, inspect
-    from orthokeep.vision.watching import watch
+    from orthokeep.vision.commands.add_classes import add_classes
+    from orthokeep.vision.commands.evaluate import evaluate, inspect
+    from orthokeep.vision.commands.export import export
+    from orthokeep.vision.commands.learn import learn, remember, train
+    from orthokeep.vision.commands.predict import predict, weigh
+    from orthokeep.vision.commands.watch import watch
+    from orthokeep.vision.families.adapter import Adapter
+    from orthokeep.vision.runtime.mass_flow import Material, mass_flow
 
 __all__ = [
     "Adapter",
@@ -33,13 +33,13 @@ __all__ = [
 __getattr__, __dir__ = lazy_names(
     __name__,
     {
-        "adapter": ["Adapter"],
-        "adding": ["add_classes"],
-        "exporting": ["export"],
-        "flow": ["Material", "mass_flow"],
-        "predicting": ["predict", "weigh"],
-        "teaching": ["learn", "remember", "train"],
-        "using": ["evaluate", "inspect"],
-        "watching": ["watch"],
+        "families.adapter": ["Adapter"],
+        "commands.add_classes": ["add_classes"],
+        "commands.export": ["export"],
+        "runtime.mass_flow": ["Material", "mass_flow"],
+        "commands.predict": ["predict", "weigh"],
+        "commands.learn": ["learn", "remember", "train"],
+        "commands.evaluate": ["evaluate", "inspect"],
+        "commands.watch": ["watch"],
     },
 )

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
+from orthokeep.core.modes import has_bfloat16
 from orthokeep.errors import InputError
-from orthokeep.modes import has_bfloat16
 
 
 def choose_device(name: str | None) -> torch.device:

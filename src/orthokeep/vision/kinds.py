@@ -1,10 +1,10 @@
 """Matching a model with its kind of data: boxes for a detector, class folders for a classifier."""
 
 from orthokeep.errors import InputError
-from orthokeep.files import StrPath
-from orthokeep.vision.adapter import Adapter
-from orthokeep.vision.classifier import Classifier
+from orthokeep.io.files import StrPath
 from orthokeep.vision.data import DataSet
+from orthokeep.vision.families.adapter import Adapter
+from orthokeep.vision.families.classifier.classifier import Classifier
 
 
 def data_for(model: Adapter, data: StrPath) -> DataSet:

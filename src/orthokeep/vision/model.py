@@ -10,18 +10,18 @@ import torch
 from pydantic import BaseModel, Field, PositiveInt
 from torch import Tensor
 
-from orthokeep import tensorfile
+from orthokeep.core.memory import memory as memories
 from orthokeep.errors import InputError, validating
-from orthokeep.files import StrPath, read_text
-from orthokeep.memory import memory as memories
-from orthokeep.vision.adapter import Adapter, Solvable
-from orthokeep.vision.backbones import make_backbone
-from orthokeep.vision.classifier import Classifier, Preparation, timm_classifier
-from orthokeep.vision.detector import Detector
+from orthokeep.io import tensorfile
+from orthokeep.io.files import StrPath, read_text
 from orthokeep.vision.devices import seeded
-from orthokeep.vision.steps import Rates
-from orthokeep.vision.watched import SECTION as WATCHED
-from orthokeep.vision.watched import Watched
+from orthokeep.vision.families.adapter import Adapter, Solvable
+from orthokeep.vision.families.classifier.classifier import Classifier, Preparation, timm_classifier
+from orthokeep.vision.families.detector.backbones import make_backbone
+from orthokeep.vision.families.detector.detector import Detector
+from orthokeep.vision.lesson.steps import Rates
+from orthokeep.vision.lesson.watch_record import SECTION as WATCHED
+from orthokeep.vision.lesson.watch_record import Watched
 
 _DETECTOR, _CLASSIFIER = "detector", "classifier"  # sections, of which a file has one
 _VERSION = 1

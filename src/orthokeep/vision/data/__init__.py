@@ -5,8 +5,9 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
 from orthokeep.errors import InputError, listing
-from orthokeep.files import StrPath
-from orthokeep.vision.data import archive, coco, cvat, folders, voc, yolo
+from orthokeep.io.files import StrPath
+from orthokeep.vision.data import archive
+from orthokeep.vision.data.formats import coco, cvat, folders, voc, yolo
 from orthokeep.vision.data.sample import WHOLE, Sample, Splits, spelling
 
 __all__ = ["DataSet", "NoLabelsError", "Sample", "class_names", "hold_out", "root_of"]

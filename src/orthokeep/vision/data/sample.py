@@ -11,7 +11,7 @@ from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 from orthokeep.errors import InputError
-from orthokeep.vision.images import files_in, image_size
+from orthokeep.vision.data.images import files_in, image_size
 
 Box = tuple[float, float, float, float]
 

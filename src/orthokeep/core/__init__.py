@@ -1,0 +1,1 @@
+"""Orthogonal Weight Modification for any PyTorch model: `remember` and `protect`."""

@@ -1,0 +1,9 @@
+"""Per-sample gradients, as factors. Each kind of layer has its rules in a file of its own."""
+
+from orthokeep.core.capture import attention, conv, embedding, linear, norm  # noqa: F401  (they register)
+from orthokeep.core.capture.backward import Backward
+from orthokeep.core.capture.grouping import Grouping
+from orthokeep.core.capture.thinning import Thinner
+from orthokeep.core.capture.tracer import Tracer
+
+__all__ = ["Backward", "Grouping", "Thinner", "Tracer"]

@@ -1,0 +1,104 @@
+"""`input`: keep C = Σ‖δ‖²xxᵀ over the layer's inputs x, and project G to G·α(C + αI)⁻¹.
+
+This is the OWM of Zeng et al. (2019), with each position weighted by its squared output gradient.
+It acts on every row alike, so a new row stays quiet on the old inputs.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from orthokeep.core.factors import Factors
+from orthokeep.core.layer import Shape
+from orthokeep.core.memory.base import LayerMemory, Load, Ram
+from orthokeep.core.memory.covariance import Covariance
+from orthokeep.core.memory.projectors import FromTheRight
+from orthokeep.core.memory.rounding import Pass
+from orthokeep.core.memory.settings import Settings
+from orthokeep.core.memory.spectrum import Spectrum
+from orthokeep.core.modes import has_bfloat16
+
+_NEARLY_ALL = 0.9999  # of the trace
+
+
+@dataclass(frozen=True)
+class Input(LayerMemory):
+    by_sample: ClassVar[bool] = False
+
+    values: Tensor
+    basis: Tensor
+    rest: Tensor
+
+    @classmethod
+    def builder(cls, shape: Shape, settings: Settings) -> "_Builder":
+        return _Builder(shape, settings)
+
+    @classmethod
+    def ram(cls, load: Load, settings: Settings) -> Ram:
+        return Covariance.ram(load.shape.groups, load.shape.columns, settings)
+
+    @classmethod
+    def may_thin(cls, shapes: list[Shape], settings: Settings) -> bool:
+        """Only if the budget cannot hold the covariances whole, even in 16 bits."""
+        whole = sum(2 * shape.groups * shape.columns**2 for shape in shapes)
+        return settings.budget is not None and whole > settings.budget
+
+    @property
+    def spectrum(self) -> Spectrum:
+        return Spectrum(self.values, self.basis, self.rest)
+
+    def normalised(self, shape: Shape) -> "Input":
+        return Input(*self.spectrum.normalised())
+
+    def plus(self, other: "Input", shape: Shape) -> "Input":
+        return Input(*self.spectrum.plus(other.spectrum))
+
+    def project(self, gradient: Tensor, settings: Settings) -> Tensor:
+        alpha = settings.shift
+        along, elsewhere = (alpha / (part[:, None] + alpha) for part in (self.values, self.rest))
+        passes = Pass(self.basis, along, elsewhere).split()
+        if self.basis.dtype == torch.bfloat16 and has_bfloat16(gradient.device):
+            (coarse,) = gradient.to(torch.bfloat16, copy=True)
+            for (basis,), (along,), (elsewhere,) in passes:
+                components = (coarse @ basis.T).mul_(along - elsewhere)
+                coarse.addmm_(components, basis, beta=float(elsewhere))
+            return coarse[None]
+        for shrink in passes:
+            gradient = shrink(gradient)
+        return gradient
+
+    def unpacked(self, shape: Shape, settings: Settings) -> FromTheRight | None:
+        """With most directions kept, one product with α(C + αI)⁻¹ beats two with the basis."""
+        if 2 * self.values.shape[1] <= shape.columns:
+            return None
+        identity = torch.eye(shape.columns).to(self.like).expand(shape.groups, -1, -1)
+        return FromTheRight(self.project(identity, settings).to(identity))
+
+    def grown(self, old: Shape, new: Shape) -> "Input":
+        return Input(*self.spectrum.padded(new.groups, new.columns))
+
+    def halved(self) -> "Input":
+        return Input(*self.spectrum.halved())
+
+    def truncated(self, floor: float, shape: Shape) -> tuple["Input", float]:
+        spectrum, kept = self.spectrum.truncated(floor)
+        # Beside what was dropped, bfloat16's rounding is small, and its products are faster.
+        coarse = kept < _NEARLY_ALL and shape.groups == 1 and spectrum.basis.dtype == torch.float16
+        basis = spectrum.basis.bfloat16() if coarse else spectrum.basis
+        return Input(spectrum.values, basis, spectrum.rest), kept
+
+
+class _Builder:
+    def __init__(self, shape: Shape, settings: Settings) -> None:
+        self.inputs = Covariance(shape.groups, shape.columns, settings)
+
+    def add(self, factors: Factors) -> None:
+        self.inputs.add(factors.weighted_inputs())
+
+    def finish(self) -> Input:
+        return Input(*self.inputs.spectrum())
+
+
+METHOD = Input

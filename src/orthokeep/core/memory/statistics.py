@@ -1,0 +1,165 @@
+"""What a linear classifier on fixed features needs to remember of its classes.
+
+That is each class's mean μ, and the covariance C about the means, which all classes share. Both
+come from sums, so adding new objects gives what all the objects together would have given. The
+classifier is then solved instead of trained (linear discriminant analysis):
+
+    row of class k = Pμₖ / α,    P = α(C + αI)⁻¹
+
+P is the projection of Eq. 1. It takes out of a class's mean the directions in which the old
+objects vary anyway, and the step along what is left has an exact size.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from orthokeep.errors import InputError
+from orthokeep.io import tensorfile
+
+SECTION = "statistics"
+VERSION = 1
+
+TEMPERATURE = 4.0  # features are not Gaussian, so the exact posterior is too sure
+_LIKENESS = 0.2  # the correlation between two views of one object
+_LEAST_RANK = 128
+_NEVER = 1000.0  # how far below the others a class with no object scores
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """C is held as its leading eigenpairs, and the mean of its other eigenvalues."""
+
+    counts: Tensor  # (classes,): objects
+    noise: Tensor  # (classes,): the covariance of a class's sum is this times C
+    means: Tensor  # (classes, features)
+    values: Tensor  # (rank,), descending
+    basis: Tensor  # (rank, features), in 16 bits
+    rest: Tensor  # ()
+    keeps_rows: bool = False  # the classifier's rows were not solved from these, and should stay
+
+    @property
+    def size(self) -> int:
+        """It describes the first so many of the classifier's inputs. The others are not used."""
+        return self.means.shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._tensors().values())
+
+    def covariance(self) -> Tensor:
+        basis, above = self.basis.double(), (self.values - self.rest).double()
+        return (basis.T * above) @ basis + self.rest * torch.eye(self.size, dtype=basis.dtype)
+
+    def within(self, budget: float) -> "Statistics | None":
+        """With as many directions as fit in `budget` bytes, or None if that is too few to serve."""
+        if self.nbytes <= budget:
+            return self
+        kept = len(self.values)
+        bytes_each = self.size * self.basis.element_size() + self.values.element_size()
+        rank = kept + int((budget - self.nbytes) // bytes_each)
+        if rank < _LEAST_RANK:
+            return None
+        rest = (self.values[rank:].sum() + (self.size - kept) * self.rest) / (self.size - rank)
+        values, basis = self.values[:rank].clone(), self.basis[:rank].clone()
+        return replace(self, values=values, basis=basis, rest=rest)
+
+    def imagine(self, count: int) -> Tensor:
+        """(count, features): made-up offsets of objects from their class's mean."""
+        noise = torch.randn(count, self.size, generator=torch.Generator().manual_seed(0))
+        basis = self.basis.float()
+        along = (noise @ basis.T) * (self.values.sqrt() - self.rest.sqrt())
+        return along @ basis + noise * self.rest.sqrt()
+
+    def to_section(self) -> tensorfile.Section:
+        return tensorfile.Section(VERSION, {"keeps_rows": self.keeps_rows}, self._tensors())
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    @classmethod
+    def from_section(cls, section: tensorfile.Section, source: object) -> "Statistics":
+        try:
+            read = cls(**section.tensors, keeps_rows=bool(section.header.get("keeps_rows")))
+            (classes, size), rank = read.means.shape, len(read.values)
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{source}: damaged: its class statistics are incomplete") from error
+        shapes = [read.counts.shape, read.noise.shape, read.basis.shape, read.rest.shape]
+        if shapes != [(classes,), (classes,), (rank, size), ()]:
+            raise InputError(f"{source}: damaged: its class statistics do not fit together")
+        return read
+
+
+class Tally:
+    """Running sums over objects, in float64 on the CPU."""
+
+    def __init__(self, classes: int, size: int) -> None:
+        self.counts, self.noise = torch.zeros(2, classes, dtype=torch.float64)
+        self.sums = torch.zeros(classes, size, dtype=torch.float64)
+        self.squares = torch.zeros(size, size, dtype=torch.float64)
+
+    @classmethod
+    def resumed(cls, earlier: Statistics, classes: int) -> "Tally":
+        """Any classes beyond the earlier ones start empty."""
+        tally, known = cls(classes, earlier.size), len(earlier.counts)
+        counts, means = earlier.counts.double(), earlier.means.double()
+        tally.counts[:known], tally.noise[:known] = counts, earlier.noise
+        tally.sums[:known] = counts[:, None] * means
+        tally.squares += counts.sum() * earlier.covariance() + (means.T * counts) @ means
+        return tally
+
+    def add(self, features: Tensor, classes: Tensor, views: int = 1) -> None:
+        """Each row is one of `views` views of an object."""
+        features = features.detach()[:, : self.sums.shape[1]].cpu().double()
+        shares = torch.eye(len(self.counts), dtype=torch.float64)[classes.cpu()] / views
+        self.counts += shares.sum(0)
+        self.noise += shares.sum(0) * (_LIKENESS + (1 - _LIKENESS) / views)
+        self.sums += shares.T @ features
+        self.squares.addmm_(features.T, features, alpha=1 / views)
+
+    def statistics(self, *, keeps_rows: bool = False) -> Statistics:
+        means, covariance = self._moments()
+        values, vectors = torch.linalg.eigh(covariance)
+        return Statistics(
+            counts=self.counts.float(),
+            noise=self.noise.float(),
+            means=means.float(),
+            values=values.flip(0).clamp(min=0).float(),
+            basis=vectors.T.flip(0).half().contiguous(),
+            rest=torch.tensor(0.0),
+            keeps_rows=keeps_rows,
+        )
+
+    @torch.no_grad()
+    def solve_into(self, layer: nn.Linear, damping: float = 0.1) -> None:
+        """Set the layer's rows. Every class counts alike, however many objects it has.
+
+        `damping` is α, as a fraction of the mean eigenvalue.
+        """
+        means, covariance = self._moments()
+        seen = self.counts > 0
+        centre = means[seen].mean(0)
+        offsets = (means - centre) * seen[:, None]
+        # The means' own spread keeps α above zero where each class has one object.
+        alpha = damping * covariance.diag().mean() + 1e-4 * offsets.square().mean() + 1e-12
+        inverse = torch.linalg.inv(covariance + alpha * torch.eye(len(covariance)))
+        rows = offsets @ inverse
+        biases = -(rows * (centre + offsets / 2)).sum(1)
+        biases += self._allowance(inverse, covariance)
+        biases[~seen] = biases[seen].min() - _NEVER
+        layer.weight.copy_(F.pad(rows, (0, layer.in_features - len(centre))) / TEMPERATURE)
+        layer.bias.copy_(biases / TEMPERATURE)
+
+    def _allowance(self, inverse: Tensor, covariance: Tensor) -> Tensor:
+        """Half the squared distance by which each mean is expected to be off.
+
+        That noise puts a mean of few objects further from every object, so that a class with a few
+        dozen would rarely win.
+        """
+        return (inverse * covariance).sum() / 2 * self.noise / self.counts.square()
+
+    def _moments(self) -> tuple[Tensor, Tensor]:
+        means = self.sums / self.counts.clamp(min=1e-9)[:, None]
+        return means, (self.squares - self.sums.T @ means) / self.counts.sum()

@@ -1,0 +1,117 @@
+"""`remember`: from a model and its old data to a memory."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from orthokeep.core import distributed
+from orthokeep.core.gathering import Gathering
+from orthokeep.core.memory.memory import Memory, fitted, header_of, states_of
+from orthokeep.core.memory.settings import Settings, resolve
+from orthokeep.core.memory.statistics import Statistics
+from orthokeep.core.memory.summing import added, completed
+from orthokeep.core.modes import repeatable, unwrapped
+from orthokeep.errors import InputError, listing, warn
+
+Model = TypeVar("Model", bound=nn.Module)
+
+SECTION_HEADER_BYTES = 800
+
+
+def remember(
+    model: Model,
+    batches: Iterable[Any],
+    loss: Callable[[Model, Any], Tensor],
+    *,
+    method: str = "auto",
+    budget: int | str | None = None,
+    samples: int | None = None,
+    damping: float | None = None,
+    alpha: float | None = None,
+    rank: int | None = None,
+    omega: float | None = None,
+    previous: Memory | None = None,
+) -> Memory:
+    """Record which changes of the weights would alter the model's behaviour on `batches`.
+
+    The model, its mode and its gradients are left as they were. In a process group, as under
+    `torchrun`, every process must call this: they share the batches, and all get the same memory.
+
+    Args:
+        model: Its trainable parameters are the ones remembered.
+        batches: The old data, read once.
+        loss: `loss(model, batch)` gives one differentiable value for each sample.
+        method: `auto`, `input`, `kronecker`, `full`, `fisher`, `lowrank` or `neig`.
+        budget: The most that the memory may take: bytes, or a string like "8MB".
+        samples: Stop after this many.
+        damping: α as a fraction of one task's mean eigenvalue. Less protects more.
+        alpha: Instead of `damping`, α itself, over raw sums.
+        rank: The directions that `lowrank` keeps in each layer.
+        omega: The extra weight that `neig` gives to the null space.
+        previous: The memory of earlier tasks. It is not changed, and its settings carry over.
+    """
+    settings = resolve(
+        method,
+        header_of(previous).settings if previous else None,
+        budget=budget,
+        samples=samples,
+        damping=damping,
+        alpha=alpha,
+        rank=rank,
+        omega=omega,
+    )
+    return remember_with(settings, model, batches, loss, previous)
+
+
+def remember_with(
+    settings: Settings,
+    model: Model,
+    batches: Iterable[Any],
+    loss: Callable[[Any, Any], Tensor],
+    previous: Memory | None = None,
+) -> Memory:
+    inner = unwrapped(model)
+    old = fitted(previous, inner) if previous else None
+    gathering = Gathering(inner, loss, settings, header_of(old).layers if old else {})
+    with torch.inference_mode(False), torch.enable_grad(), repeatable(inner):
+        gathering.read(batches)
+    with gathering.algebra():
+        memory = _as_one_task(reduce(added, distributed.exchanged(gathering.finish())))
+        if not states_of(memory):
+            raise InputError("the loss does not depend on any trainable parameter of the model")
+        memory = completed(added(memory, old) if old else memory)
+    if free := [name for name in header_of(memory).free if name in gathering.grouping.parameters]:
+        warn(f"the loss does not use these parameters, so they stay free: {listing(free, 30)}")
+    return memory
+
+
+def remember_beside(
+    statistics: Statistics | None,
+    settings: Settings,
+    model: Model,
+    batches: Iterable[Any],
+    loss: Callable[[Any, Any], Tensor],
+    previous: Memory | None = None,
+    classes: Sequence[str] = (),
+) -> Memory:
+    """With the classes' names, and under `input` their statistics in up to half of the budget."""
+    statistics = statistics if settings.method == "input" else None
+    if statistics and settings.budget:
+        statistics = statistics.within(settings.budget / 2)
+    beside = statistics.nbytes + SECTION_HEADER_BYTES if statistics else 0
+    beside += len(json.dumps(json.dumps(classes))) + SECTION_HEADER_BYTES if classes else 0
+    reduced = settings.model_copy(update={"budget": settings.budget and settings.budget - beside})
+    memory = remember_with(reduced, model, batches, loss, previous)
+    header = header_of(memory).model_copy(update={"settings": settings})
+    return Memory(header, states_of(memory), statistics, classes)
+
+
+def _as_one_task(raw: Memory) -> Memory:
+    header, states = header_of(raw).model_copy(update={"tasks": 1}), states_of(raw)
+    for name, layer in () if header.settings.alpha else header.layers.items():
+        states[name] = states[name].normalised(layer.shape)  # in place: two copies may not fit
+    return Memory(header, states)

@@ -1,0 +1,1 @@
+"""Files: atomic writes, the tensor file, tables and HTML pages."""

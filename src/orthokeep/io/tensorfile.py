@@ -1,0 +1,120 @@
+"""The container of every stored format: safetensors, with versioned JSON in its metadata."""
+
+import json
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from orthokeep.errors import InputError
+from orthokeep.io.files import replacing
+
+_PREFIX = "orthokeep."
+
+
+@dataclass(frozen=True)
+class Section:
+    """One part of a file. A memory file has one; a model file has a detector's as well."""
+
+    version: int
+    header: dict[str, Any]
+    tensors: dict[str, Tensor] = field(repr=False)
+
+
+def write(path: Path, sections: Mapping[str, Section]) -> None:
+    metadata = {
+        _PREFIX + name: json.dumps(
+            {"version": section.version, "crc32": _checksum(section), **section.header}
+        )
+        for name, section in sections.items()
+    }
+    tensors = {
+        f"{name}/{key}": tensor
+        for name, section in sections.items()
+        for key, tensor in section.tensors.items()
+    }
+    write_plain(path, tensors, metadata)
+
+
+def write_plain(
+    path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None
+) -> None:
+    tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
+    with replacing(path) as temporary:
+        temporary.touch()
+        mode = temporary.stat().st_mode  # safetensors would leave the file to its owner alone
+        try:
+            save_file(tensors, temporary, metadata)
+        except SafetensorError as error:
+            raise OSError(error) from error
+        temporary.chmod(mode)
+
+
+def read(path: Path, name: str, newest_version: int) -> Section:
+    section = read_if_present(path, name, newest_version)
+    if section is None:
+        raise InputError(f"{path}: holds no orthokeep {name}")
+    return section
+
+
+def read_plain(path: Path) -> dict[str, Tensor]:
+    """All the tensors of a file that another program wrote."""
+    with _opened(path) as file:
+        return {key: file.get_tensor(key).clone() for key in list(file.keys())}
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    if not path.is_file():
+        raise InputError(f"{path}: {'is a folder' if path.is_dir() else 'no such file'}")
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except (SafetensorError, json.JSONDecodeError) as error:
+        raise InputError(f"{path}: cut off, damaged or not safetensors ({error})") from error
+
+
+def read_if_present(path: Path, name: str, newest_version: int) -> Section | None:
+    with _opened(path) as file:
+        header = json.loads((file.metadata() or {}).get(_PREFIX + name, "null"))
+        keys = file.keys()
+        tensors = {
+            # A copy, so that the tensor outlives any change to the mapped file.
+            key.removeprefix(f"{name}/"): file.get_tensor(key).clone()
+            for key in keys
+            if key.startswith(f"{name}/")
+        }
+    if not isinstance(header, dict):
+        if tensors:
+            raise InputError(f"{path}: damaged: its {name} has no header")
+        return None
+    version, checksum = header.pop("version", None), header.pop("crc32", None)
+    if version not in range(1, newest_version + 1):
+        raise InputError(
+            f"{path}: has {name} format version {version}, and this orthokeep reads up to "
+            f"version {newest_version}; upgrade orthokeep"
+        )
+    for key, tensor in tensors.items():
+        if not tensor.isfinite().all():
+            raise InputError(f"{path}: damaged: {key} is not finite")
+    section = Section(version, header, tensors)
+    if checksum not in (None, _checksum(section)):  # it is optional
+        raise InputError(f"{path}: damaged: the checksum of its {name} is wrong")
+    return section
+
+
+def _checksum(section: Section) -> int:
+    names = sorted(section.tensors)
+    forms = [(name, str((one := section.tensors[name]).dtype), [*one.shape]) for name in names]
+    checksum = zlib.crc32(json.dumps([section.header, forms], sort_keys=True).encode())
+    for name in names:
+        flat = section.tensors[name].detach().cpu().contiguous().view(-1)
+        checksum = zlib.crc32(flat.view(torch.uint8).numpy().data if len(flat) else b"", checksum)
+    return checksum

@@ -1,0 +1,1 @@
+"""`compare`: ways to learn a class, tuned alike and scored side by side."""

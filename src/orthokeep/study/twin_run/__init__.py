@@ -1,0 +1,1 @@
+"""`twin run`: a twin at work on the simulator or on recorded readings, with its report."""

@@ -1,0 +1,1 @@
+"""One file for each command. Each is a public function too."""

@@ -1,0 +1,1 @@
+"""The adapter, its registry, and one file or folder for each family of models."""

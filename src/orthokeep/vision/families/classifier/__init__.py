@@ -1,0 +1,1 @@
+"""Image classifiers that end in one linear layer."""

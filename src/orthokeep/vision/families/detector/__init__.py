@@ -1,0 +1,1 @@
+"""Our own detector: a backbone, a locator and a class head."""

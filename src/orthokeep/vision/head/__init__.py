@@ -1,0 +1,1 @@
+"""The class head: one linear layer that is solved from class statistics."""

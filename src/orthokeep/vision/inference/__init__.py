@@ -1,0 +1,1 @@
+"""Running a model: the views of an image, their features, and detections."""

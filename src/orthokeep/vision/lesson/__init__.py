@@ -1,0 +1,1 @@
+"""Teaching a model new images: labels, steps, the memory and the guard."""

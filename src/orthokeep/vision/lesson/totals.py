@@ -1,0 +1,220 @@
+"""Turning totals for groups of images into labels for the model's own detections.
+
+The gradient of a total pushes all of a group's detections alike, and so cannot tell them apart.
+Instead, each class is a Gaussian over the detections' features. A new class is the cluster whose
+size follows its totals from group to group, which expectation maximisation finds.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from orthokeep.core.memory.memory import statistics_in
+from orthokeep.core.memory.statistics import Statistics
+from orthokeep.errors import InputError
+from orthokeep.progress import track
+from orthokeep.vision.data import Sample
+from orthokeep.vision.families.adapter import Solvable
+from orthokeep.vision.inference.detection import detect_in
+from orthokeep.vision.inference.features import view_features
+from orthokeep.vision.inference.views import view_of
+from orthokeep.vision.model import Model
+
+_ROUNDS = 30
+_DAMPING = 0.01  # of the covariance
+_MISCOUNTED = 0.2  # the variance that each object adds to a count
+_REMEMBERED = 200  # as how many objects an old class's mean counts
+_FIRST_SHARE = 0.1  # of the detections, with which a cluster starts
+_AXES = 3
+_LEAST_GROUPS, _LEAST_CORRELATION = 4, 0.4
+_SUREST = 20.0  # log-odds, which a total can still overrule
+
+
+class Total(NamedTuple):
+    amount: float
+    deviation: float = 0.0
+
+
+@dataclass(frozen=True)
+class Group:
+    images: list[Sample]
+    totals: Mapping[str, Total]  # of a class that is not named, nothing is known
+    counted: bool  # or else weighed, and the mass of one object is found too
+
+
+def required_statistics(model: Model) -> Statistics:
+    """They are what tells a new object from the old ones."""
+    if statistics := statistics_in(model.memory):
+        return statistics
+    raise InputError(
+        "learning from totals needs a model with class statistics: a pretrained backbone, and the "
+        "method auto or input"
+    )
+
+
+def assigned(model: Model, groups: Sequence[Group]) -> list[Sample]:
+    """The images, with each detection as an object of the class that it most likely is."""
+    detector, statistics = model.detector, required_statistics(model)
+    assert isinstance(detector, Solvable)
+    if not (groups := [group for group in groups if group.images]):
+        raise InputError("the totals have no images")
+    named = {name for group in groups for name, total in group.totals.items() if total.amount > 0}
+    classes = detector.classes + sorted(named.difference(detector.classes))
+    images = [(index, image) for index, group in enumerate(groups) for image in group.images]
+    samples, features = zip(
+        *(_detected(detector, image) for _, image in track(images, "Detecting")), strict=True
+    )
+    sizes = torch.tensor([len(sample.names) for sample in samples])
+    if sizes.sum() < 2:
+        raise InputError("the model finds no objects in these images; draw boxes instead")
+    said = torch.tensor([classes.index(name) for sample in samples for name in sample.names])
+    points, means = _whitened(statistics, torch.cat(features).cpu())
+    owners = torch.tensor([index for index, _ in images]).repeat_interleave(sizes)
+    mixture = _Mixture(
+        points, points.square().sum(1), means, said, _Totals.of(groups, classes, owners)
+    )
+    fits = map(mixture.fitted, mixture.starts())
+    alone, shares = min(fits, key=lambda fit: mixture.totals.misfit(fit[0]))
+    best, lengths = shares.argmax(1), torch.tensor([len(group.images) for group in groups])
+    for index in range(len(means), len(classes)):
+        if index not in best or not mixture.totals.followed(alone, index, lengths):
+            raise InputError(
+                f"no kind of detection follows the totals of {classes[index]}; give more groups, "
+                "or draw boxes if the model does not find those objects at all"
+            )
+    return [
+        replace(sample, names=tuple(classes[index] for index in own))
+        for sample, own in zip(samples, best.split(sizes.tolist()), strict=True)
+    ]
+
+
+@torch.no_grad()
+def _detected(detector: Solvable, image: Sample) -> tuple[Sample, Tensor]:
+    inputs = view_features(detector, [view_of(detector, image)])
+    boxes, classes, _ = detect_in(detector, inputs, image.size).above(detector.threshold)
+    names = tuple(detector.classes[index] for index in classes)
+    sample = replace(image, names=names, boxes=tuple(map(tuple, boxes.tolist())))
+    boxes = view_of(detector, sample).objects(detector).boxes
+    return sample, detector._described(inputs, [boxes], exactly=True)
+
+
+def _whitened(statistics: Statistics, features: Tensor) -> tuple[Tensor, Tensor]:
+    """The features and the old classes' means, where the classes' covariance is the identity."""
+    values, vectors = torch.linalg.eigh(statistics.covariance())
+    whitening = vectors / (values.clamp(min=0) + _DAMPING * values.mean() + 1e-12).sqrt()
+    return features[:, : statistics.size] @ whitening.float(), statistics.means @ whitening.float()
+
+
+class _Totals(NamedTuple):
+    members: Tensor  # (groups, detections)
+    amounts: Tensor  # (groups, classes), as are the next two
+    deviations: Tensor
+    given: Tensor
+    counted: Tensor  # (groups, 1)
+
+    @classmethod
+    def of(cls, groups: Sequence[Group], classes: Sequence[str], owners: Tensor) -> "_Totals":
+        rows = [[(*g.totals.get(n, Total(0)), n in g.totals) for n in classes] for g in groups]
+        amounts, deviations, given = torch.tensor(rows).float().unbind(2)
+        counted = torch.tensor([[group.counted] for group in groups])
+        return cls(F.one_hot(owners, len(groups)).T.float(), amounts, deviations, given, counted)
+
+    def wanted(self, shares: Tensor) -> tuple[Tensor, Tensor]:
+        """As counts, with their precisions. One object weighs what makes the sums agree."""
+        found, weighed = self.members @ shares, self.given * ~self.counted
+        masses = self.amounts.sum(0) / (found * weighed).sum(0).clamp(min=1) + 1e-12
+        for _ in range(2):  # so that a vague total counts for little
+            weights = weighed * (found + 1) / (found + 1 + (self.deviations / masses) ** 2)
+            masses = (weights * self.amounts).sum(0) / ((weights * found).sum(0) + 1e-9) + 1e-12
+        each = masses.where(~self.counted, 1.0)
+        counts = self.amounts / each
+        return counts, self.given / (_MISCOUNTED * counts + 0.01 + (self.deviations / each) ** 2)
+
+    def misfit(self, shares: Tensor) -> float:
+        """As a share of each total, so that a small cluster has no advantage."""
+        counts, precisions = self.wanted(shares)
+        typical = (counts * self.given).sum(0) / self.given.sum(0).clamp(min=1) + 1
+        weights = 1 / (1 + 1 / (precisions * typical + 1e-12))
+        return float((weights * ((self.members @ shares - counts) / typical) ** 2).sum())
+
+    def followed(self, shares: Tensor, index: int, images: Tensor) -> bool:
+        """Whether a cluster is large enough, and rises and falls with its totals where they do."""
+        given = self.given[:, index] > 0
+        found, counts = (self.members @ shares)[given, index], self.wanted(shares)[0][given, index]
+        rates = torch.stack([found, counts]) / images[given]
+        if found.sum() < counts.sum() / 2:
+            return False
+        if len(found) < _LEAST_GROUPS or rates[1].std() < 0.1 * rates[1].mean():
+            return True
+        return bool(rates.corrcoef()[0, 1] >= _LEAST_CORRELATION)
+
+    def matched(self, logits: Tensor, before: Tensor, pushes: Tensor) -> Tensor:
+        """Each detection's chances, with each group's classes pushed toward their totals.
+
+        The `pushes` go on from the last round's, in place.
+        """
+        counts, precisions = self.wanted(before)
+        for _ in range(3):
+            shares = (logits + self.members.T @ pushes).softmax(1)
+            slope = precisions * (counts - self.members @ shares) - pushes
+            bend = 2 * precisions * (self.members @ (shares * (1 - shares))) + 1
+            pushes += (slope / bend).clamp(-4, 4)
+        return (logits + self.members.T @ pushes).softmax(1)
+
+
+class _Mixture(NamedTuple):
+    points: Tensor  # (detections, features)
+    lengths: Tensor  # squared
+    old_means: Tensor
+    said: Tensor  # by the model as it is
+    totals: _Totals
+
+    def starts(self) -> Iterator[Tensor]:
+        """First chances. The new classes take the detections that lie furthest some way."""
+        totals, known = self.totals, len(self.old_means)
+        old = F.one_hot(self.said, totals.amounts.shape[1]).float()
+        if known == old.shape[1]:
+            yield old
+            return
+        odd = self.points - self.old_means[self.said]
+        density = totals.amounts[:, known:] / totals.members.sum(1, keepdim=True).clamp(min=1)
+        density = totals.members.T @ (density / density.amax(0).clamp(min=1e-12))
+        ridge = 1e-3 * len(odd) * torch.eye(density.shape[1])
+        ways = [torch.linalg.solve(density.T @ density + ridge, density.T @ odd)]
+        ways += [(density - density.mean(0)).T @ odd]
+        if density.shape[1] == 1:
+            axes = torch.linalg.eigh(odd.T @ odd).eigenvectors.T[-_AXES:]
+            ways += [*axes[:, None], *-axes[:, None]]
+            ways += [odd[self.said == k].mean(0, keepdim=True) for k in self.said.unique()]
+        for way in ways:
+            reach = (odd @ way.T).argsort(0).argsort(0) / len(odd) * (density > 0)
+            chosen = (reach >= reach.quantile(1 - _FIRST_SHARE, 0)) * (density > 0)
+            shares = torch.cat([old[:, :known] * ~chosen.any(1, keepdim=True), chosen], 1)
+            yield shares / shares.sum(1, keepdim=True)
+
+    def fitted(self, shares: Tensor) -> tuple[Tensor, Tensor]:
+        """Each detection's chances by the clusters alone, and with the totals."""
+        pushes = torch.zeros_like(self.totals.amounts)
+        for _ in range(_ROUNDS):
+            logits = self._logits(shares)
+            shares = self.totals.matched(logits, shares, pushes)
+        return logits.softmax(1), shares
+
+    def _logits(self, shares: Tensor) -> Tensor:
+        """A point is left out of each mean, or in many dimensions it would hold on to any."""
+        points, more = self.points, shares.shape[1] - len(self.old_means)
+        weights = F.pad(torch.full([len(self.old_means)], _REMEMBERED), (0, more))
+        sums = shares.T @ points + F.pad(_REMEMBERED * self.old_means, (0, 0, 0, more))
+        sizes = (shares.sum(0) + weights).clamp(min=1e-6)
+        rest = (sizes - shares).clamp(min=0.5)
+        means = sums / sizes[:, None]
+        squares = self.lengths[:, None] - 2 * points @ means.T + means.square().sum(1)
+        squares *= (sizes.clamp(min=0.5) / rest).square() / (
+            1 + 1 / rest
+        )  # a mean of few is further from all
+        logits = -squares / 2 + (shares.sum(0) + 1e-6).log()
+        return (logits - logits.amax(1, keepdim=True)).clamp(min=-_SUREST)

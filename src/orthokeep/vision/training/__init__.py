@@ -1,0 +1,1 @@
+"""Training our own detector or classifier on a whole data set."""

@@ -1,0 +1,93 @@
+"""Training batches, with the work that never changes done once."""
+
+import random
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from orthokeep.vision.data import Sample
+from orthokeep.vision.families.adapter import Objects
+from orthokeep.vision.families.detector.backbones import STRIDES
+from orthokeep.vision.families.detector.detector import Detector
+from orthokeep.vision.inference.features import features_of, pixels_of, view_features
+from orthokeep.vision.inference.views import canvas_for, view_of
+
+CACHE_BYTES = 3 * 10**9
+_MOST_VIEWS = 8
+
+Batch = tuple[list[Tensor], list[Objects]]  # feature maps, and each image's objects
+_Key = tuple[int, int]  # sample, view
+
+
+class Batches:
+    """An endless shuffle of a few fixed views of each image, as many as the cache holds.
+
+    The cache keeps a frozen backbone's features in half precision, or a learning backbone's input.
+    What does not fit in it is computed again each time.
+    """
+
+    def __init__(self, detector: Detector, samples: Sequence[Sample], size: int, seed: int) -> None:
+        self.detector, self.samples, self.size, self.seed = detector, samples, size, seed
+        self.canvas = canvas_for([sample.size for sample in samples], detector)
+        levels = zip(detector.backbone.channels, STRIDES, strict=True)
+        per_pixel = (
+            sum(2 * n / stride**2 for n, stride in levels) if detector.backbone.frozen else 3
+        )
+        self.capacity = int(CACHE_BYTES / (per_pixel * self.canvas[0] * self.canvas[1]))
+        self.views = min(max(self.capacity // len(samples), 1), _MOST_VIEWS)
+        self.keys = [(index, view) for index in range(len(samples)) for view in range(self.views)]
+        self.repeats = list(_earlier_copies(samples))
+        self.cache: dict[_Key, tuple[list[Tensor], Objects]] = {}
+
+    def __iter__(self) -> Iterator[Batch]:
+        rng = random.Random(self.seed)
+        keys = list(self.keys)
+        while True:
+            rng.shuffle(keys)
+            yield from self.each_once(keys)
+
+    def each_once(self, keys: list[_Key] | None = None) -> Iterator[Batch]:
+        keys = keys or self.keys
+        for start in range(0, len(keys), self.size):
+            yield self._batch(keys[start : start + self.size])
+
+    def _batch(self, keys: list[_Key]) -> Batch:
+        missing = [key for key in keys if key not in self.cache]
+        fresh = dict(zip(missing, self._prepare(missing), strict=True))
+        if len(self.cache) + len(fresh) <= self.capacity:
+            self.cache.update(fresh)
+        tensors, truth = zip(*(fresh.get(key) or self.cache[key] for key in keys), strict=True)
+        device = self.detector.device
+        if self.detector.backbone.frozen:
+            levels = zip(*tensors, strict=True)
+            features = [torch.stack(maps).to(device).float().movedim(-1, 1) for maps in levels]
+        else:
+            features = features_of(self.detector, [pixels for (pixels,) in tensors])
+        return features, list(truth)
+
+    def _prepare(self, keys: list[_Key]) -> list[tuple[list[Tensor], Objects]]:
+        if not keys:
+            return []
+        detector = self.detector
+        views = [
+            view_of(detector, self.samples[i], self.repeats[i] * self.views + view, self.canvas)
+            for i, view in keys
+        ]
+        if detector.backbone.frozen:
+            features = view_features(detector, views)
+            levels = [maps.movedim(1, -1).to("cpu", torch.bfloat16) for maps in features]
+            kept = [list(maps) for maps in zip(*levels, strict=True)]
+        else:
+            kept = [[pixels] for pixels in pixels_of(views)]
+        return [(own, view.objects(detector)) for own, view in zip(kept, views, strict=True)]
+
+
+def _earlier_copies(samples: Sequence[Sample]) -> Iterator[int]:
+    """So that an image which is listed again is seen in other views."""
+    seen = Counter[Path]()
+    for sample in samples:
+        yield seen[sample.image]
+        seen[sample.image] += 1
