@@ -21,8 +21,8 @@ from safetensors.torch import load_file, save_file
 
 from orthokeep.core.memory.memory import Memory, header_of, retuned, states_of
 from orthokeep.core.memory.settings import resolve
-from orthokeep.layout import read_layout
-from orthokeep.plant.recording import record
+from orthokeep.plant.layout import read_layout
+from orthokeep.plant.simulator.recording import record
 from orthokeep.study.comparison import catalogue, runs
 from orthokeep.study.comparison.experiment import Training
 from orthokeep.study.comparison.inputs import Inputs

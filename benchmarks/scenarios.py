@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
-from orthokeep.layout import Camera, read_layout
-from orthokeep.plant.recording import record
+from orthokeep.plant.layout import Camera, read_layout
+from orthokeep.plant.simulator.recording import record
 from orthokeep.study.comparison.task import for_retraining
 from orthokeep.vision.data import DataSet, Sample, class_names, hold_out
 from orthokeep.vision.lesson.new_images import choose_stream

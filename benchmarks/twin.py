@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from common import SEEDS, print_table, spread
 
-from orthokeep.layout import Layout, Outlet, read_layout
-from orthokeep.plant.belt import SPEED, Belt
-from orthokeep.plant.items import Placed
-from orthokeep.plant.simulation import Plant
+from orthokeep.plant.layout import Layout, Outlet, read_layout
+from orthokeep.plant.simulator.belt import SPEED, Belt
+from orthokeep.plant.simulator.items import Placed
+from orthokeep.plant.simulator.simulation import Plant
 from orthokeep.study.twin_run.run import operate
 from orthokeep.study.twin_run.sources import Simulated
 from orthokeep.twin import Twin

@@ -21,15 +21,16 @@ from scenarios import Scenarios
 from orthokeep import vision
 from orthokeep.core.memory.memory import fitted, retuned
 from orthokeep.core.memory.settings import resolve
-from orthokeep.layout import Fault, Layout, Sampling, read_layout
-from orthokeep.plant.camera import Renderer
+from orthokeep.plant.layout import Fault, Layout, Sampling, read_layout
+from orthokeep.plant.simulator.camera import Renderer
 from orthokeep.study.comparison.journal import Journal
 from orthokeep.study.comparison.learners import paper_memory
 from orthokeep.study.twin_run.logbook import Logbook
 from orthokeep.study.twin_run.report import write_report
 from orthokeep.study.twin_run.run import operate
 from orthokeep.study.twin_run.sources import Simulated
-from orthokeep.twin import Twin, tutor
+from orthokeep.twin import Twin
+from orthokeep.twin.camera import detector as belt_detector
 from orthokeep.vision.devices import seeded
 from orthokeep.vision.inference.detection import score
 from orthokeep.vision.inference.features import shelved
@@ -77,7 +78,7 @@ class Benchmark:
 
     def run(self, example: str, seed: int) -> dict:
         layout, boxes, lessons = self.plant(example, f"{example}-{seed}"), {}, []
-        film, lesson = Renderer.frame, tutor.taught
+        film, lesson = Renderer.frame, belt_detector.taught
 
         def filmed(*arguments):
             frame = film(*arguments)
@@ -91,7 +92,10 @@ class Benchmark:
 
         # The flows are scored after the last lesson, and F1 at that lesson.
         twin, seconds = Twin(layout), 1700 if example == "samples" else CANS_APPEAR + 1200
-        with patch.object(Renderer, "frame", filmed), patch.object(tutor, "taught", shelving):
+        with (
+            patch.object(Renderer, "frame", filmed),
+            patch.object(belt_detector, "taught", shelving),
+        ):
             book = self.logged(layout, twin, seconds, 10 + seed)
         times = {kind: [] for kind in ("flagged", "learned")}
         for time, _, event in book.events():

@@ -10,7 +10,7 @@ import random
 
 import torch
 
-from orthokeep.layout import Layout, read_layout
+from orthokeep.plant.layout import Layout, read_layout
 from orthokeep.study.twin_run.sources import Simulated
 from orthokeep.twin.gaussians import tensor
 from orthokeep.twin.machines import catalogue, machine_of

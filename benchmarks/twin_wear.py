@@ -19,13 +19,14 @@ import torch
 from common import SEEDS, print_table, spread
 from safetensors.torch import save_file
 
-from orthokeep.layout import read_layout
-from orthokeep.plant import curves
-from orthokeep.plant.items import Item
+from orthokeep.plant.layout import read_layout
+from orthokeep.plant.simulator import curves
+from orthokeep.plant.simulator.items import Item
 from orthokeep.study.twin_run.run import operate
 from orthokeep.study.twin_run.sources import Simulated
-from orthokeep.twin import Twin, apprentice
-from orthokeep.twin.refitting import refitted
+from orthokeep.twin import Twin
+from orthokeep.twin.learning import model_update as apprentice
+from orthokeep.twin.learning.refitting import refitted
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "twin"
 LAYOUT = read_layout(EXAMPLES / "wear.toml")

@@ -16,8 +16,8 @@ from orthokeep.core.memory.memory import Memory, header_of, states_of
 from orthokeep.core.memory.methods.lowrank import LowRank
 from orthokeep.core.memory.methods.neig import NEig
 from orthokeep.core.memory.settings import resolve
-from orthokeep.layout import read_layout
-from orthokeep.plant.recording import record
+from orthokeep.plant.layout import read_layout
+from orthokeep.plant.simulator.recording import record
 from orthokeep.study.comparison import costs
 from orthokeep.study.comparison.inputs import Inputs
 from orthokeep.study.comparison.learners import Method, Projected, paper_memory

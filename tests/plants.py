@@ -1,6 +1,6 @@
 """Small plant files."""
 
-from orthokeep.layout import read_layout
+from orthokeep.plant.layout import read_layout
 from orthokeep.study.twin_run.run import operate
 from orthokeep.study.twin_run.sources import Simulated
 from orthokeep.twin import Twin

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from orthokeep.layout import read_layout
+from orthokeep.plant.layout import read_layout
 from orthokeep.study.twin_run.sources import Simulated
 
 HERE = Path(__file__).parent

@@ -4,12 +4,12 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from orthokeep.layout import Camera, read_layout
 from orthokeep.plant import simulate
-from orthokeep.plant.camera import Renderer, frames
-from orthokeep.plant.items import Item, Placed
-from orthokeep.plant.looks import LOOKS
-from orthokeep.plant.simulation import Plant
+from orthokeep.plant.layout import Camera, read_layout
+from orthokeep.plant.simulator.camera import Renderer, frames
+from orthokeep.plant.simulator.items import Item, Placed
+from orthokeep.plant.simulator.looks import LOOKS
+from orthokeep.plant.simulator.simulation import Plant
 from orthokeep.vision.data import DataSet, class_names
 
 

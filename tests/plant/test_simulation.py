@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from orthokeep import InputError
-from orthokeep.layout import PAPER, Outlet, read_layout
-from orthokeep.plant import belt, curves
-from orthokeep.plant.items import Item
-from orthokeep.plant.simulation import Plant
+from orthokeep.plant.layout import PAPER, Outlet, read_layout
+from orthokeep.plant.simulator import belt, curves
+from orthokeep.plant.simulator.items import Item
+from orthokeep.plant.simulator.simulation import Plant
 
 
 def edited(tmp_path, *changes):

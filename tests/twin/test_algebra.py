@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from plants import BELT, LOOP, written
 
-from orthokeep.layout import read_layout
+from orthokeep.plant.layout import read_layout
 from orthokeep.study.twin_run.sources import Simulated
 from orthokeep.twin import Twin
-from orthokeep.twin.fusion import Fusion, Inlets
+from orthokeep.twin.estimate.fusion import Fusion, Inlets
+from orthokeep.twin.estimate.routing import Routing
 from orthokeep.twin.gaussians import Gaussian, Likelihood
-from orthokeep.twin.routing import Routing
 
 
 def normal(*shape):

@@ -11,11 +11,13 @@ from safetensors.torch import load_file, save_file
 from scenes import draw_scene, write_scenes
 
 from orthokeep import InputError, vision
-from orthokeep.layout import read_layout
-from orthokeep.plant import curves
-from orthokeep.twin import Reading, Sample, Twin, apprentice, tutor
+from orthokeep.plant.layout import read_layout
+from orthokeep.plant.simulator import curves
+from orthokeep.twin import Reading, Sample, Twin
+from orthokeep.twin.camera import learning as tutor
+from orthokeep.twin.learning import model_update as apprentice
 from orthokeep.twin.node import Node
-from orthokeep.twin.wiring import Wiring
+from orthokeep.twin.topology import Wiring
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "twin"
 MASSES = {"bar": 0.01, "disc": 0.01, "pea": 0.05}

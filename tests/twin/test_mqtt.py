@@ -18,11 +18,12 @@ from paho.mqtt import publish
 from plants import LINE, events, ran, written
 
 from orthokeep import InputError
-from orthokeep.layout import read_layout
+from orthokeep.plant.layout import read_layout
 from orthokeep.study.twin_run.sources import Simulated
-from orthokeep.twin import Sample, serve, wire
+from orthokeep.twin import Sample, serve
 from orthokeep.twin.messages import Message
-from orthokeep.twin.remote import RemoteTwin
+from orthokeep.twin.transport import mqtt as wire
+from orthokeep.twin.transport.remote import RemoteTwin
 
 MOSQUITTO = shutil.which("mosquitto", path=f"{os.environ['PATH']}:/usr/sbin")
 pytestmark = pytest.mark.skipif(not MOSQUITTO, reason="Mosquitto is not installed")

@@ -8,7 +8,7 @@ import pytest
 from plants import BELT, LINE, LOOP, events, ran, written
 
 from orthokeep import InputError
-from orthokeep.layout import read_layout
+from orthokeep.plant.layout import read_layout
 from orthokeep.study import run_twin
 from orthokeep.twin import Reading, Sample, Twin
 from orthokeep.twin.state import State

@@ -5,13 +5,17 @@ from typing import TYPE_CHECKING
 from orthokeep.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from orthokeep.twin.local import Twin
     from orthokeep.twin.messages import Reading, Sample, Status
-    from orthokeep.twin.serving import serve
+    from orthokeep.twin.transport.local import Twin
+    from orthokeep.twin.transport.server import serve
 
 __all__ = ["Reading", "Sample", "Status", "Twin", "serve"]
 
 __getattr__, __dir__ = lazy_names(
     __name__,
-    {"local": ["Twin"], "messages": ["Reading", "Sample", "Status"], "serving": ["serve"]},
+    {
+        "transport.local": ["Twin"],
+        "messages": ["Reading", "Sample", "Status"],
+        "transport.server": ["serve"],
+    },
 )

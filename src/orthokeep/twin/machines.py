@@ -17,9 +17,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from orthokeep import layout as plant
 from orthokeep.errors import InputError
 from orthokeep.io import tensorfile
+from orthokeep.plant import layout as plant
 from orthokeep.twin.gaussians import tensor
 
 

@@ -14,7 +14,7 @@ from pydantic import (
 from torch import Tensor
 from typing_extensions import Self
 
-from orthokeep.layout import Name
+from orthokeep.plant.layout import Name
 
 _LARGEST = 1e18
 

@@ -9,23 +9,23 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from orthokeep.layout import Feed, Layout, Separator
-from orthokeep.twin import priors
-from orthokeep.twin.aligning import aligned, later_steps, moved_on, widened, with_one_more
-from orthokeep.twin.apprentice import Apprentice
-from orthokeep.twin.control import bounded, stepped
-from orthokeep.twin.fusion import Fusion, Inlets, moved
+from orthokeep.plant.layout import Feed, Layout, Separator
+from orthokeep.twin.control.set_points import bounded, stepped
+from orthokeep.twin.estimate import priors
+from orthokeep.twin.estimate.aligning import aligned, later_steps, moved_on, widened, with_one_more
+from orthokeep.twin.estimate.fusion import Fusion, Inlets, moved
+from orthokeep.twin.estimate.hand_samples import Inspector
+from orthokeep.twin.estimate.model_drift import Suspicion, in_one_step
+from orthokeep.twin.estimate.observations import Frame
+from orthokeep.twin.estimate.quality import HISTORY_SECONDS
+from orthokeep.twin.estimate.routing import Router
+from orthokeep.twin.estimate.sensors import Instruments
 from orthokeep.twin.gaussians import Gaussian, Likelihood, drifted, identity, tensor, zeros
-from orthokeep.twin.inspector import Inspector
-from orthokeep.twin.instruments import Instruments
+from orthokeep.twin.learning.model_update import Apprentice
 from orthokeep.twin.machines import Properties, catalogue, machine_of
 from orthokeep.twin.messages import Event, Message, Reading, Sample, Status
-from orthokeep.twin.quality import HISTORY_SECONDS
-from orthokeep.twin.routing import Router
-from orthokeep.twin.sensors import Frame
 from orthokeep.twin.state import State, Step
-from orthokeep.twin.suspicion import Suspicion, in_one_step
-from orthokeep.twin.wiring import MOST_UNKNOWNS, Wiring
+from orthokeep.twin.topology import MOST_UNKNOWNS, Wiring
 
 _NUDGE = 0.01  # of a set-point's range, for the model's curvature in it
 

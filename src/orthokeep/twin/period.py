@@ -6,14 +6,14 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from orthokeep.layout import Outlet
-from orthokeep.twin.aligning import aligned
-from orthokeep.twin.control import outlet_loss
-from orthokeep.twin.fusion import Fusion
+from orthokeep.plant.layout import Outlet
+from orthokeep.twin.control.set_points import outlet_loss
+from orthokeep.twin.estimate.aligning import aligned
+from orthokeep.twin.estimate.fusion import Fusion
 from orthokeep.twin.gaussians import Gaussian, Likelihood, zeros
 from orthokeep.twin.messages import GOAL, Event, Gradient, Message, Status
 from orthokeep.twin.node import Node
-from orthokeep.twin.wiring import Edge
+from orthokeep.twin.topology import Edge
 
 T = TypeVar("T")
 Key = tuple[str, str, str, int]  # a message's kind, source, exit and round

@@ -13,8 +13,8 @@ import torch
 from orthokeep import progress
 from orthokeep.core.memory.settings import Settings
 from orthokeep.io.files import StrPath
-from orthokeep.layout import read_layout
-from orthokeep.plant.recording import record
+from orthokeep.plant.layout import read_layout
+from orthokeep.plant.simulator.recording import record
 from orthokeep.study.comparison.experiment import Experiment, Training
 from orthokeep.study.comparison.journal import Journal
 from orthokeep.study.comparison.results import MethodResult, Results

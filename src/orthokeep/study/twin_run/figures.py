@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from orthokeep.io.html import Drawing
 from orthokeep.study.twin_run.logbook import Logbook, Series
 from orthokeep.twin.messages import Status
-from orthokeep.twin.wiring import Wiring
+from orthokeep.twin.topology import Wiring
 
 _GREEN, _GREY, _RED = "#0b6e4f", "#55615c", "#d1495b"
 _SIZE = (3.8, 2.3)

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 
 from orthokeep.io.tables import write_table
-from orthokeep.layout import Layout
+from orthokeep.plant.layout import Layout
 from orthokeep.study.twin_run.sources import Truth
 from orthokeep.twin.messages import Event, Status
 

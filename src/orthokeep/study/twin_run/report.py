@@ -5,7 +5,7 @@ from pathlib import Path
 
 from orthokeep.io import html
 from orthokeep.io.files import write_text
-from orthokeep.layout import Feed, Layout, MagneticSorter
+from orthokeep.plant.layout import Feed, Layout, MagneticSorter
 from orthokeep.study.twin_run import figures
 from orthokeep.study.twin_run.logbook import Logbook
 from orthokeep.twin.messages import Event

@@ -9,14 +9,14 @@ from typing import TypedDict
 
 from orthokeep.errors import InputError, listing, warn
 from orthokeep.io.files import StrPath, check_writable
-from orthokeep.layout import Layout, read_layout
+from orthokeep.plant.layout import Layout, read_layout
 from orthokeep.progress import track
 from orthokeep.study.twin_run.logbook import Logbook
 from orthokeep.study.twin_run.report import write_report
 from orthokeep.study.twin_run.sources import Recorded, Simulated, read_samples
-from orthokeep.twin.local import Twin
 from orthokeep.twin.messages import Sample, Status
-from orthokeep.twin.remote import RemoteTwin
+from orthokeep.twin.transport.local import Twin
+from orthokeep.twin.transport.remote import RemoteTwin
 
 
 class Operated(TypedDict):

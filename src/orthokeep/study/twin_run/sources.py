@@ -8,10 +8,10 @@ from pathlib import Path
 
 from orthokeep.errors import InputError, listing, validating
 from orthokeep.io.tables import read_table
-from orthokeep.layout import Conveyor, Layout
-from orthokeep.plant.camera import Renderer
-from orthokeep.plant.instruments import Counters, Operator, Scales
-from orthokeep.plant.simulation import Plant, Second
+from orthokeep.plant.layout import Conveyor, Layout
+from orthokeep.plant.simulator.camera import Renderer
+from orthokeep.plant.simulator.instruments import Counters, Operator, Scales
+from orthokeep.plant.simulator.simulation import Plant, Second
 from orthokeep.twin.messages import Reading, Sample
 
 Truth = dict[tuple[str, int], dict[str, float]]  # kg/s by material, for a node and a step

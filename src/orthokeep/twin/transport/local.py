@@ -8,11 +8,11 @@ import torch
 
 from orthokeep.errors import InputError
 from orthokeep.io.files import StrPath
-from orthokeep.layout import Layout, read_layout
+from orthokeep.plant.layout import Layout, read_layout
 from orthokeep.twin.messages import Message, Reading, Sample, Status
 from orthokeep.twin.node import Node
 from orthokeep.twin.period import Key, Period
-from orthokeep.twin.wiring import Wiring
+from orthokeep.twin.topology import Wiring
 
 
 class Twin:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from orthokeep.twin import sensors
+from orthokeep.twin.estimate import observations as sensors
 from orthokeep.twin.gaussians import Gaussian, Likelihood, identity, zeros
 from orthokeep.twin.state import Watch
 

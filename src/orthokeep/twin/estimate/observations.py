@@ -8,13 +8,13 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from orthokeep.layout import Camera, Scale
+from orthokeep.plant.layout import Camera, Scale
+from orthokeep.twin.estimate.routing import lumpiness
 from orthokeep.twin.gaussians import Gaussian, Likelihood, tensor, zeros
 from orthokeep.twin.machines import Properties
 from orthokeep.twin.messages import Band, Event
-from orthokeep.twin.routing import lumpiness
 from orthokeep.twin.state import Watch
-from orthokeep.twin.wiring import Window
+from orthokeep.twin.topology import Window
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from orthokeep.twin.gaussians import Gaussian, identity, tensor, zeros
 from orthokeep.twin.machines import Machine, Properties
-from orthokeep.twin.wiring import Window
+from orthokeep.twin.topology import Window
 
 _LEAST_OBJECTS = 0.1  # in a step: even a flow that is thought to be zero may bring one
 _TINY = 1e-12

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from orthokeep.twin.estimate.routing import lumpiness
 from orthokeep.twin.gaussians import Gaussian, identity, tensor
 from orthokeep.twin.machines import Properties
-from orthokeep.twin.routing import lumpiness
-from orthokeep.twin.wiring import Window
+from orthokeep.twin.topology import Window
 
 LEVEL_SECONDS, OFFSET_SECONDS = 2000, 20_000  # over which each is forgotten
 _OBJECTS_A_SECOND = 3.0  # of a material, where no flow is expected

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from orthokeep.errors import InputError
-from orthokeep.layout import Conveyor, Custom, Feed, Junction, Layout, MagneticSorter, Siever
-from orthokeep.plant import curves
-from orthokeep.plant.belt import SPEED, Belt
-from orthokeep.plant.items import Item, Placed
+from orthokeep.plant.layout import Conveyor, Custom, Feed, Junction, Layout, MagneticSorter, Siever
+from orthokeep.plant.simulator import curves
+from orthokeep.plant.simulator.belt import SPEED, Belt
+from orthokeep.plant.simulator.items import Item, Placed
 
 _WANDER_SECONDS = 30
 _LOAD_SECONDS = 5

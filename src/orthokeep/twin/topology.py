@@ -6,7 +6,7 @@ from graphlib import TopologicalSorter
 from typing import NamedTuple
 
 from orthokeep.errors import InputError
-from orthokeep.layout import Feed, Layout
+from orthokeep.plant.layout import Feed, Layout
 
 MOST_UNKNOWNS = 400  # steps times materials, which bounds a message and a period's work
 _LEAST_LAG = 2

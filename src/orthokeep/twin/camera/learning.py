@@ -1,34 +1,26 @@
 """What a camera learns from: the totals that gradients point to, and the fusion's residuals."""
 
-from io import BytesIO
 from typing import TYPE_CHECKING
 
 import torch
 
 from orthokeep.errors import InputError, listing
 from orthokeep.io.files import beside
-from orthokeep.twin import sensors
+from orthokeep.twin.camera.detector import WeighedFrames
+from orthokeep.twin.estimate import observations as sensors
+from orthokeep.twin.estimate.quality import HISTORY_SECONDS, Target
 from orthokeep.twin.gaussians import Gaussian, Likelihood
 from orthokeep.twin.messages import Event
-from orthokeep.twin.quality import HISTORY_SECONDS, Target
 from orthokeep.twin.state import Span, Watch
-from orthokeep.vision.data import Sample
-from orthokeep.vision.data.images import open_image
-from orthokeep.vision.devices import seeded
-from orthokeep.vision.inference.detection import detect_sample
-from orthokeep.vision.lesson.lesson import taught
-from orthokeep.vision.lesson.totals import Group, Total, assigned
-from orthokeep.vision.model import Model
 
 if TYPE_CHECKING:
-    from orthokeep.twin.camera import Eye
+    from orthokeep.twin.camera.sensor import Eye
 
 _LESSONS = (150, 300, 600)  # frames. Each lesson starts afresh, with all of them so far.
 _QUIET_SECONDS = 300  # after the last span, until what there is gets learned
 _SPAN_STEPS = 3  # of a residual. In single steps, the conveyor's delay blurs it.
 _VAGUE = 10  # objects a second, as the deviation of a flow of which nothing is known
 _LEAST_FILMED = 0.9  # of a span
-_PICTURE = (720, 720)
 
 
 class Tutor:
@@ -44,7 +36,7 @@ class Tutor:
             for name, flow, precision in rows
             if precision > 0
         }
-        span, known = Span(start=start, end=end, masses=masses), self.base.detector.classes
+        span, known = Span(start=start, end=end, masses=masses), self.base.classes
         new = [n for n, (mass, doubt) in masses.items() if n not in known and mass > 2 * doubt]
         for name in new:
             self._watched(name, Watch(flagged=True))
@@ -60,7 +52,7 @@ class Tutor:
 
     def watch(self, upstream: Gaussian, downstream: Likelihood) -> None:
         """Ask the nodes downstream alone about each declared material that has no class."""
-        node, window, known = self.node, self.node.window, self.base.detector.classes
+        node, window, known = self.node, self.node.window, self.base.classes
         if not node.warmed_up or (node.state.period or 0) % _SPAN_STEPS:
             return
         start = (node.frame.first + window.lag + 1 - _SPAN_STEPS) * window.seconds
@@ -70,7 +62,7 @@ class Tutor:
             before = node.state.watches.get(f"camera.{name}", Watch())
             now = sensors.watched(before, mass and (max(mass[0], 0), mass[1]))
             self._watched(name, now)
-            if mass and (now.flagged or name in self.eye.model.detector.classes):
+            if mass and (now.flagged or name in self.eye.model.classes):
                 span.masses[name] = mass
         if span.masses and self.eye.camera.learn and self.eye.frames(span.start, span.end):
             self._keep(span)
@@ -91,16 +83,6 @@ class Tutor:
         if now >= _LESSONS[-1] or quiet > HISTORY_SECONDS:
             sight.base, sight.spans, sight.taught, self.base = sight.model, [], 0, self.eye.model
 
-    def groups(self) -> list[Group]:
-        return [
-            Group(
-                self.eye.frames(span.start, span.end),
-                {name: Total(*mass) for name, mass in span.masses.items()},
-                counted=False,
-            )
-            for span in self.sight.spans
-        ]
-
     def _keep(self, span: Span) -> None:
         self.sight.spans.append(span)
         self.sight.heard = self._now
@@ -108,7 +90,7 @@ class Tutor:
     def _watched(self, name: str, now: Watch) -> None:
         """Keep the watch for a material of which the camera sees nothing."""
         watches, key = self.node.state.watches, f"camera.{name}"
-        if name in self.eye.model.detector.classes:
+        if name in self.eye.model.classes:
             return
         if now.flagged and not watches.get(key, Watch()).flagged:
             text = f"{self._name} disagrees with the plant: {name} passes, and it sees none"
@@ -116,22 +98,17 @@ class Tutor:
         watches[key] = now
 
     def _lesson(self) -> None:
-        eye, known = self.eye, self.base.detector.classes
-        with seeded(0), torch.enable_grad():
-            samples = assigned(self.base, self.groups())
-            model = taught(self.base, samples, known).model()
+        eye, spans = self.eye, self.sight.spans
+        weighed = [WeighedFrames(eye.frames(one.start, one.end), one.masses) for one in spans]
+        model, new, objects, frames, pictures = self.base.learn(weighed)
         model.save(path := beside(eye.first))
-        new = model.detector.classes[len(known) :]
-        objects = [sum(name in new for name in sample.names) for sample in samples]
-        shown = samples[objects.index(max(objects))]
-        pictures = [_picture(one, shown) for one in (self.base, model)]
         eye.model, self.sight.model, self.sight.weighed = model, path.name, {}
         for span in self.sight.spans:
             self._weigh(span)
         for name in new:
             self.node.state.watches.pop(f"camera.{name}", None)
         text = (
-            f"{self._name} learned {listing(new)} from {sum(objects)} objects in {len(samples)} "
+            f"{self._name} learned {listing(new)} from {objects} objects in {frames} "
             f"frames, and is saved as {path.name}"
         )
         self.node.events.append(Event(kind="learned", text=text, pictures=pictures))
@@ -140,7 +117,7 @@ class Tutor:
         eye = self.eye
         if not (frames := eye.frames(span.start, span.end)):
             return
-        seconds = eye.counts([*map(eye.detected, frames)], frames[0].size[0])
+        seconds = eye.model.count([*map(eye.model.detect, frames)], frames[0])
         filmed = len(frames) / (span.end - span.start)
         for name in span.masses.keys() & seconds[0].keys():
             (mass, deviation), count = span.masses[name], sum(one[name] for one in seconds)
@@ -175,14 +152,3 @@ class Tutor:
 
 def _frames(spans: list[Span]) -> int:
     return round(sum(span.end - span.start for span in spans))
-
-
-def _picture(model: Model, sample: Sample) -> bytes:
-    from orthokeep.vision.runtime.drawing import annotated  # supervision is slow to import
-
-    detector = model.detector
-    found = detect_sample(detector, sample).above(detector.threshold)
-    image = annotated(open_image(sample.image), found, detector.classes)
-    image.thumbnail(_PICTURE)
-    image.save(jpeg := BytesIO(), "JPEG", quality=82)
-    return jpeg.getvalue()

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from orthokeep.errors import InputError, listing
 from orthokeep.io.files import StrPath
-from orthokeep.layout import Layout
+from orthokeep.plant.layout import Layout
 from orthokeep.twin.messages import Reading, Sample, Status
-from orthokeep.twin.wire import Connection, Online, SetPoints, Tick
+from orthokeep.twin.transport.mqtt import Connection, Online, SetPoints, Tick
 
 _STARTING_SECONDS = 120
 _GRACE = 1.5  # times a period's timeout

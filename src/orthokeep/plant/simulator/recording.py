@@ -10,8 +10,8 @@ import yaml
 
 from orthokeep.errors import InputError
 from orthokeep.io.files import StrPath, check_writable
-from orthokeep.layout import Layout, read_layout
-from orthokeep.plant.camera import HEIGHT, WIDTH, Box, frames
+from orthokeep.plant.layout import Layout, read_layout
+from orthokeep.plant.simulator.camera import HEIGHT, WIDTH, Box, frames
 from orthokeep.progress import track
 
 Labels = dict[str, list[tuple[str, Box]]]  # by image name

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from orthokeep.layout import Outlet, SetPoint
+from orthokeep.plant.layout import Outlet, SetPoint
 from orthokeep.twin.gaussians import tensor
 
 _NEXT_TO_NOTHING = 1e-4  # kg/s

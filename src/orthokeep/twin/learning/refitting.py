@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from orthokeep.core.protect import protect
 from orthokeep.core.remember import remember
-from orthokeep.layout import SetPoint
+from orthokeep.plant.layout import SetPoint
 from orthokeep.twin.gaussians import tensor
 from orthokeep.twin.machines import Properties
 from orthokeep.twin.state import Residual

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import pymunk
 from numpy.random import Generator
 
-from orthokeep.plant.items import Item, Placed
+from orthokeep.plant.simulator.items import Item, Placed
 
 SPEED = 1.08  # m/s
 WIDTH = 0.512  # m

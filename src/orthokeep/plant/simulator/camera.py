@@ -9,12 +9,12 @@ import numpy as np
 from PIL import Image, ImageFilter
 
 from orthokeep.errors import InputError
-from orthokeep.layout import Camera, Conveyor, Layout
-from orthokeep.plant import belt
-from orthokeep.plant.items import Placed
-from orthokeep.plant.looks import LOOKS, Surface
-from orthokeep.plant.paint import Plane, coat, mottle, smooth_noise
-from orthokeep.plant.simulation import Plant
+from orthokeep.plant.layout import Camera, Conveyor, Layout
+from orthokeep.plant.simulator import belt
+from orthokeep.plant.simulator.items import Placed
+from orthokeep.plant.simulator.looks import LOOKS, Surface
+from orthokeep.plant.simulator.paint import Plane, coat, mottle, smooth_noise
+from orthokeep.plant.simulator.simulation import Plant
 
 _PIXELS_A_METRE = 1000
 WIDTH, HEIGHT = round(belt.SPEED * _PIXELS_A_METRE), round(belt.WIDTH * _PIXELS_A_METRE)

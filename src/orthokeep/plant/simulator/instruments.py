@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from orthokeep.layout import Conveyor, Layout, Scale
-from orthokeep.plant.simulation import Second
+from orthokeep.plant.layout import Conveyor, Layout, Scale
+from orthokeep.plant.simulator.simulation import Second
 
 
 class Scales:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from orthokeep.layout import Feed
-from orthokeep.twin import priors, quality
-from orthokeep.twin.aligning import widened
-from orthokeep.twin.fusion import moved
+from orthokeep.plant.layout import Feed
+from orthokeep.twin.estimate import priors, quality
+from orthokeep.twin.estimate.aligning import widened
+from orthokeep.twin.estimate.fusion import moved
+from orthokeep.twin.estimate.quality import Target
 from orthokeep.twin.gaussians import Gaussian, identity
 from orthokeep.twin.messages import Event, Gradient, Sample
-from orthokeep.twin.quality import Target
 from orthokeep.twin.state import Step
 
 if TYPE_CHECKING:

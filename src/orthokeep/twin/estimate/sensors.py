@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from orthokeep.layout import Camera, Conveyor
-from orthokeep.twin import sensors
+from orthokeep.plant.layout import Camera, Conveyor
+from orthokeep.twin.estimate import observations as sensors
 from orthokeep.twin.gaussians import Gaussian, Likelihood
 from orthokeep.twin.messages import Band, Reading
 from orthokeep.twin.state import Watch
 
 if TYPE_CHECKING:
-    from orthokeep.twin.camera import Eye
+    from orthokeep.twin.camera.sensor import Eye
     from orthokeep.twin.node import Node
 
 _MOST_READINGS = 10_000  # that wait for a period, of one sensor
@@ -21,7 +21,7 @@ class Instruments:
         self.camera: Camera | None = node.spec.camera if isinstance(node.spec, Conveyor) else None
         self.eye: Eye | None = None
         if self.camera and self.camera.model:
-            from orthokeep.twin import camera  # the only node that needs `vision`
+            from orthokeep.twin.camera import sensor as camera  # the only node that needs `vision`
 
             self.eye = camera.Eye(node, self.camera)
         self.rows: dict[str, list[sensors.Row]] = {}  # by sensor

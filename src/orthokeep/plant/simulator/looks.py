@@ -10,7 +10,7 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import ArrayLike
 
-from orthokeep.plant.paint import Plane, coat, colour, filled, mottle
+from orthokeep.plant.simulator.paint import Plane, coat, colour, filled, mottle
 
 _METAL = (0.76, 0.77, 0.80)
 _WHITE = (0.93, 0.92, 0.89)

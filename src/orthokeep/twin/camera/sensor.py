@@ -2,27 +2,16 @@
 
 import math
 import shutil
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import torch
-
 from orthokeep.errors import InputError
 from orthokeep.io.files import replacing
-from orthokeep.layout import Camera
+from orthokeep.plant.layout import Camera
+from orthokeep.twin.camera.detector import BeltDetector
+from orthokeep.twin.camera.learning import Tutor
 from orthokeep.twin.messages import Event
 from orthokeep.twin.state import Sight
-from orthokeep.twin.tutor import Tutor
-from orthokeep.vision.data import Sample
-from orthokeep.vision.data.images import image_size
-from orthokeep.vision.devices import choose_device
-from orthokeep.vision.families.detector.detector import Detector
-from orthokeep.vision.inference.detection import detect_sample
-from orthokeep.vision.lesson.new_images import new_classes
-from orthokeep.vision.lesson.totals import required_statistics
-from orthokeep.vision.model import Model
-from orthokeep.vision.runtime.mass_flow import Detected, Material, mass_flow
 
 if TYPE_CHECKING:
     from orthokeep.twin.node import Node
@@ -40,21 +29,15 @@ class Eye:
             node.state.sight = Sight(model=self.first.name, base=self.first.name)
         self.sight = node.state.sight
         self.model = self.load(self.sight.model)
-        classes, known = self.model.detector.classes, node.state.materials
-        if strange := new_classes(known, classes, self._key):
+        if strange := self.model.classes_beyond(node.state.materials, self._key):
             node.hear_of(strange)
         self.tutor = Tutor(self)
 
-    def load(self, name: str) -> Model:
+    def load(self, name: str) -> BeltDetector:
         try:
-            model = Model.load(self.first.with_name(name), choose_device(None))
-            if self.camera.learn:
-                required_statistics(model)
+            return BeltDetector.load(self.first.with_name(name), learns=self.camera.learn)
         except InputError as error:
             raise InputError(f"{self._key}: {error}") from error
-        if not isinstance(model.detector, Detector):
-            raise InputError(f"{self._key}: is a classifier, and the camera needs a detector")
-        return model
 
     def look(self, time: float, image: bytes) -> dict[float, dict[str, float]]:
         """The flows of the second before, whose objects at the edge are now whole."""
@@ -62,37 +45,24 @@ class Eye:
         with replacing(self._path(second)) as temporary:
             temporary.write_bytes(image)
         try:
-            (frame,) = self.frames(second, second + 1)
-            seen[second] = list(self.detected(frame))
+            seen[second] = list(self.model.detect(self._path(second)))
         except InputError:
             self._path(second).unlink()
             text = f"{self.node.name}.camera: the frame at {second} s is not an image"
             self.node.events.append(Event(kind="refused", text=text))
             return {}
         self.sight.seen = seen = {at: one for at, one in seen.items() if abs(at - second) <= 2}
+        around = [seen.get(at, []) for at in range(second - 2, second + 1)]
+        counts = self.model.count(around, self._path(second))[1]
         self._forget_frames(second)
         if second - 1 not in seen:
             return {}
-        around = [seen.get(at, []) for at in range(second - 2, second + 1)]
-        counts = self.counts(around, frame.size[0])[1]
         return {second - 1: {name: count * self.mass(name) for name, count in counts.items()}}
 
-    def frames(self, start: float, end: float) -> list[Sample]:
+    def frames(self, start: float, end: float) -> list[Path]:
         """Those in the buffer."""
         paths = map(self._path, range(_second(start), _second(end)))
-        return [Sample(path, image_size(path), (), ()) for path in paths if path.exists()]
-
-    @torch.no_grad()
-    def detected(self, frame: Sample) -> Detected:
-        detector = self.model.detector
-        boxes, classes, _ = detect_sample(detector, frame).above(detector.threshold)
-        names = [detector.classes[index] for index in classes]
-        return list(zip(names, map(tuple, boxes.tolist()), strict=True))
-
-    def counts(self, frames: Sequence[Detected], width: int) -> list[dict[str, float]]:
-        ones = dict.fromkeys(self.model.detector.classes, Material(1))
-        flows = mass_flow(([one for one in own if one[0] in ones] for own in frames), width, ones)
-        return [{name: flow.rate for name, flow in second.items()} for second in flows]
+        return [path for path in paths if path.exists()]
 
     def mass(self, name: str) -> float:
         """The kilograms that one detection stands for."""

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from orthokeep.io import tensorfile
 from orthokeep.io.files import beside
-from orthokeep.layout import Separator
+from orthokeep.plant.layout import Separator
+from orthokeep.twin.estimate.model_drift import in_one_step
 from orthokeep.twin.gaussians import Gaussian, Likelihood, zeros
+from orthokeep.twin.learning.refitting import refitted
 from orthokeep.twin.machines import load_weights
 from orthokeep.twin.messages import Event
-from orthokeep.twin.refitting import refitted
 from orthokeep.twin.state import Practice, Residual
-from orthokeep.twin.suspicion import in_one_step
 
 if TYPE_CHECKING:
     from orthokeep.twin.node import Node

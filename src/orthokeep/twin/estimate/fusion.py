@@ -11,8 +11,8 @@ from functools import cached_property
 
 import torch
 
+from orthokeep.twin.estimate.routing import Routing
 from orthokeep.twin.gaussians import Gaussian, Likelihood, intersection_weights
-from orthokeep.twin.routing import Routing
 
 
 class Inlets:

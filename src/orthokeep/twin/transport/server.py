@@ -10,12 +10,12 @@ import torch
 
 from orthokeep.errors import InputError, listing, warn
 from orthokeep.io.files import StrPath, locked
-from orthokeep.layout import read_layout
+from orthokeep.plant.layout import read_layout
 from orthokeep.twin.messages import Message, Reading, Sample, Status
 from orthokeep.twin.node import Node
 from orthokeep.twin.period import Key, Period
-from orthokeep.twin.wire import Connection, Envelope, SetPoints, Tick
-from orthokeep.twin.wiring import Wiring
+from orthokeep.twin.topology import Wiring
+from orthokeep.twin.transport.mqtt import Connection, Envelope, SetPoints, Tick
 
 _MOST_MAIL = 500  # messages that came before they were waited for
 _FORMER_RUNS = 100

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from numpy.random import Generator
 
-from orthokeep.layout import Material
+from orthokeep.plant.layout import Material
 
 
 @dataclass(frozen=True)

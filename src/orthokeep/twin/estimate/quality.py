@@ -11,11 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from orthokeep.twin.aligning import widened
+from orthokeep.twin.estimate.aligning import widened
+from orthokeep.twin.estimate.routing import by_offsets, lumpiness
 from orthokeep.twin.gaussians import Gaussian, Likelihood, identity, tensor
 from orthokeep.twin.machines import Properties
 from orthokeep.twin.messages import Gradient, Sample
-from orthokeep.twin.routing import by_offsets, lumpiness
 from orthokeep.twin.state import Step
 
 HISTORY_SECONDS = 3600

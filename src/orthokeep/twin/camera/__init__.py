@@ -1,0 +1,1 @@
+"""A camera whose detector turns frames into mass flows, and learns new materials."""

@@ -1,0 +1,1 @@
+"""What carries the nodes' messages: one process, or MQTT."""
