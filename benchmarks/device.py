@@ -24,12 +24,13 @@ from scenarios import Scenarios, write_voc
 
 from orthokeep import load, vision
 from orthokeep.core.memory.memory import statistics_in
+from orthokeep.vision import load_model
 from orthokeep.vision.commands import watch as watching
 from orthokeep.vision.data import arrivals
 from orthokeep.vision.data.images import open_image
 from orthokeep.vision.inference.detection import detect
-from orthokeep.vision.lesson.watch_record import Watched
-from orthokeep.vision.model import Model, load_detector
+from orthokeep.vision.models.model import Model
+from orthokeep.vision.models.watch_record import WatchRecord
 
 CPU = torch.device("cpu")
 KILLS = 50
@@ -79,7 +80,7 @@ class Benchmark:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         session = onnxruntime.InferenceSession(path, options)
-        detector, times, differences = load_detector(self.model, CPU), [], []
+        detector, times, differences = load_model(self.model, device="cpu").adapter, [], []
         for sample in self.film("mixed", "test"):
             image, start = open_image(sample.image), time.perf_counter()
             ours = detect(detector, image).above(detector.threshold)
@@ -132,7 +133,7 @@ class Benchmark:
         learned = len(record.images) if record else 0
         watch(self.out)
         counts = [statistics_in(load(path)).counts for path in (self.out, whole)]
-        images = Watched.read(self.out).images
+        images = WatchRecord.read(self.out).images
         print(f"\nThe model opened after all {KILLS} kills, {writing} of them during a write.")
         print(f"{learned} were learned between kills; at the end {len(images)} of {len(frames)},")
         print(f"{len(set(images))} distinct. Objects by class, with kills and without:", *counts)

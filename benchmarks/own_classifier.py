@@ -20,15 +20,17 @@ import timm
 import torch
 import torch.nn.functional as F
 from common import SEEDS, print_table, spread, timed_command
+from disk_cache import DiskCache
 from torch import Tensor, nn
 
 from orthokeep import vision
+from orthokeep.vision import load_model
 from orthokeep.vision.data import DataSet, hold_out
 from orthokeep.vision.defaults import BACKBONE
-from orthokeep.vision.families.classifier.classifier import Classifier, preparation_of
-from orthokeep.vision.inference.features import shelved, view_features
+from orthokeep.vision.families.classifier.classifier import Classifier
+from orthokeep.vision.families.classifier.preprocessing import preprocessing_of
+from orthokeep.vision.inference.features import view_features
 from orthokeep.vision.inference.views import view_of
-from orthokeep.vision.model import load_detector
 
 OLD, NEW = ["cardboard", "glass", "paper"], ["metal", "plastic"]
 CLASSES = OLD + NEW
@@ -62,7 +64,7 @@ def streaming_lda(x: Tensor, y: Tensor, shrinkage: float) -> Head:
     """Hayes and Kanan's, with the covariance that its running update converges to."""
     means = torch.stack([x[y == k].mean(0) for k in y.unique()])
     covariance = (x - means[y]).T.cov()
-    rows = means @ ((1 - shrinkage) * covariance + shrinkage * torch.eye(x.shape[1])).inverse()
+    rows = means @ ((1 - shrinkage) * covariance + shrinkage * torch.adapter(x.shape[1])).inverse()
     return rows, -(rows * means).sum(1) / 2
 
 
@@ -100,8 +102,10 @@ class Benchmark:
         self.scored = folders["test"] if split == "test" else self.validation
         self.old = [sample for sample in self.training if sample.names[0] in OLD]
         self.model = timm.create_model(BACKBONE, pretrained=True, num_classes=len(OLD)).eval()
-        eye = Classifier(self.model, OLD, preparation_of(self.model), BACKBONE)
-        self.features = cache(lambda sample: view_features(eye, [view_of(eye, sample)])[0][0])
+        adapter = Classifier(self.model, OLD, preprocessing_of(self.model), BACKBONE)
+        self.features = cache(
+            lambda sample: view_features(adapter, [view_of(adapter, sample)])[0][0]
+        )
 
     def table(self, samples: list, classes: list[str] = CLASSES) -> tuple[Tensor, Tensor]:
         labels = torch.tensor([classes.index(sample.names[0]) for sample in samples])
@@ -129,9 +133,9 @@ class Benchmark:
         return {name: random.Random(seed).sample(pool, EACH) for name, pool in pools.items()}
 
     def of_file(self, path: Path) -> float:
-        model = load_detector(path, torch.device("cpu"))
+        model = load_model(path, device="cpu").adapter
         classes = list(dict.fromkeys(model.classes + CLASSES))
-        return self.f1(tuple(model._naming_layer.parameters()), self.scored, classes)
+        return self.f1(tuple(model.class_head.parameters()), self.scored, classes)
 
     def run(self, seed: int) -> dict[str, float]:
         streams, found = self.streams(seed), {}
@@ -173,7 +177,7 @@ class Benchmark:
     @staticmethod
     def adapter(model: nn.Module, classes: list[str]) -> Classifier:
         """What `add_classes` makes of the model, with a name under which its features are kept."""
-        return Classifier(model, classes, preparation_of(model), BACKBONE)
+        return Classifier(model, classes, preprocessing_of(model), BACKBONE)
 
     def minutes(self, seed: int) -> list[float]:
         streams, path = self.streams(seed), self.out / "timed.safetensors"
@@ -192,7 +196,7 @@ def main(data: Path, out: Path, split: str, minutes: bool) -> None:
     if minutes:
         times = [f"{one:.1f}" for one in benchmark.minutes(0)]
         return print_table(["minutes of both `learn`", "of `train` on all"], [times])
-    with shelved(out / "features"):
+    with DiskCache(out / "features"):
         runs = [benchmark.run(seed) for seed in SEEDS]
     gaps = defaultdict(list)
     for run, name in product(runs, runs[0]):

@@ -17,29 +17,30 @@ from statistics import fmean, geometric_mean
 import torch
 from common import print_table, spread
 from matplotlib.figure import Figure
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from orthokeep.core.memory.memory import Memory, header_of, retuned, states_of
 from orthokeep.core.memory.settings import resolve
+from orthokeep.io.tensorfile import write_plain
 from orthokeep.plant.layout import read_layout
 from orthokeep.plant.simulator.recording import record
 from orthokeep.study.comparison import catalogue, runs
-from orthokeep.study.comparison.experiment import Training
-from orthokeep.study.comparison.inputs import Inputs
 from orthokeep.study.comparison.journal import Journal
-from orthokeep.study.comparison.learners import Knobs, Method, Projected, make_method, paper_memory
+from orthokeep.study.comparison.methods import Knobs, Method, Projected, make_method, paper_memory
 from orthokeep.study.comparison.task import Task
 from orthokeep.study.comparison.tuning import tuned
 from orthokeep.study.demonstration.weighing import weigh_minutes
 from orthokeep.vision.data import DataSet
 from orthokeep.vision.devices import seeded
 from orthokeep.vision.inference.detection import score
-from orthokeep.vision.lesson import memory as memorising
-from orthokeep.vision.model import Model
-from orthokeep.vision.training import pipeline as training
-from orthokeep.vision.training.batches import Batches
+from orthokeep.vision.inference.features import FeatureCache
+from orthokeep.vision.models.memory import loss_column, make_memory, memory_settings
+from orthokeep.vision.models.memory import spread as evenly
+from orthokeep.vision.models.model import Model
+from orthokeep.vision.training.pipeline import Recipe, steps_for
 
 BACKBONE, IMAGE_SIZE, CPU = "vgg11-quarter", 270, torch.device("cpu")
+RECIPE = Recipe(BACKBONE, IMAGE_SIZE, 0, CPU)
 STREAMS, LENGTH, TEST, MINUTES = 3, 300, 120, 5
 SAMPLES, CHECKPOINTS, LOW_RANK = 256, 16, 2
 TUNED = ("full", "neig", "lowrank", "fisher", "sgd")
@@ -49,7 +50,7 @@ class Lab:
     def __init__(self, out: Path) -> None:
         torch.set_num_threads(1)
         warnings.filterwarnings("ignore", ".*truncated")
-        self.out, self.journal, self.inputs = out, Journal(out, {}), Inputs()
+        self.out, self.journal = out, Journal(out, {})
         self.old, self.new = DataSet(out / "without-cans"), DataSet(out / "with-cans")
         old, frames = self.old.training(), self.new.training()
         validation, test = self.new.read("val"), self.new.testing()[:TEST]
@@ -65,38 +66,34 @@ class Lab:
     def train(self) -> float:
         """The old task's F1. Weights are kept on the way, for gathering A during training."""
         old = self.tasks[0].old
-        steps = training.steps_for(len(old))
+        steps = steps_for(len(old))
+
+        def keep(detector, step: int) -> None:
+            number, remainder = divmod(step, steps // CHECKPOINTS)
+            if not remainder:
+                write_plain(self.out / f"checkpoint{number - 1}.safetensors", detector.state_dict())
+
         with seeded(0):
-            detector = training.new_detector(old, BACKBONE, IMAGE_SIZE)
-            for step in training.training_steps(
-                detector, Batches(detector, old, training.BATCH_SIZE, 0), steps
-            ):
-                number, remainder = divmod(step, steps // CHECKPOINTS)
-                if not remainder:
-                    weights = {key: w.contiguous() for key, w in detector.state_dict().items()}
-                    save_file(weights, self.out / f"checkpoint{number - 1}.safetensors")
-            training.choose_threshold(detector, self.old.read("val"))
-            settings = memorising.memory_settings("auto", None)
-            memory = memorising.memorise(detector, memorising.spread(old, SAMPLES), settings)
+            detector = RECIPE.train(old, self.old.read("val"), on_step=keep).adapter
+            memory = make_memory(detector, evenly(old, SAMPLES), memory_settings("auto", None))
         Model(detector, memory).save(self.out / "base.safetensors")
         return score(detector, self.old.testing())["f1"]
 
     def retrain(self) -> runs.Point:
-        task, recipe = self.tasks[0], Training(BACKBONE, IMAGE_SIZE, 0, CPU)
-        detector, _ = recipe.run(task.everything(), task.validation)
-        return runs.tested(detector, task, self.inputs, LENGTH)["curve"][0]
+        task = self.tasks[0]
+        with seeded(0):
+            detector = RECIPE.train(task.everything(), task.validation).adapter
+        return runs.tested(detector, task, LENGTH)["curve"][0]
 
     def gathered(self) -> Memory:
         """Each column of A taken at a point of the training, and summed raw, as the paper does."""
-        detector, memory = self.base.detector, None
-        samples = memorising.spread(self.tasks[0].old, SAMPLES)
+        detector, memory = self.base.adapter, None
+        samples = evenly(self.tasks[0].old, SAMPLES)
         for number in range(CHECKPOINTS):
             detector.load_state_dict(load_file(self.out / f"checkpoint{number}.safetensors"))
             own, settings = samples[number::CHECKPOINTS], resolve("full", alpha=1)
             with seeded(number):
-                memory = memorising.memorise(
-                    detector, own, settings, memorising.loss_column, memory
-                )
+                memory = make_memory(detector, own, settings, loss_column, memory)
         header, states = header_of(memory), states_of(memory)
         for name, layer in header.layers.items():  # so that `damping` applies
             states[name] = states[name].normalised(layer.shape).completed(header.settings)
@@ -108,21 +105,21 @@ class Lab:
             memory = self.gathered()
         elif name == "low":
             settings = resolve("lowrank", rank=LOW_RANK, samples=SAMPLES)
-            memory = paper_memory(base.detector, task.old, settings)
+            memory = paper_memory(base.adapter, task.old, settings)
         else:
-            return make_method(name, base, task, self.inputs, 0, self.out)
-        return Projected(replace(base, memory=memory), task, self.inputs, tuned=True)
+            return make_method(name, base, task, 0, self.out)
+        return Projected(replace(base, memory=memory), task.stream, tuned=True)
 
     def tune(self, name: str) -> Knobs:
-        return tuned(name, self.method(name), self.journal)
+        return tuned(name, self.method(name), self.tasks[0], self.journal)
 
     def streams(self, name: str, settings: dict[str, Knobs]) -> dict[str, list[list[runs.Point]]]:
         """For each labelled setting, a curve for each stream."""
         method = self.method(name)
-        before = runs.tested(self.base.detector, self.tasks[0], self.inputs, 0)["curve"][0]
+        before = runs.tested(self.base.adapter, self.tasks[0], 0)["curve"][0]
 
         def curve(knobs: Knobs, task: Task) -> list[runs.Point]:
-            return runs.stream(method.learner(knobs), task, self.inputs, before, name)["curve"]
+            return runs.stream(method.learner(knobs), task, before, name)["curve"]
 
         return {
             label: [
@@ -138,7 +135,7 @@ class Lab:
         for task in self.tasks:
             learner = self.method("auto").learner({})
             runs.learn_all(learner, task, "auto")
-            minutes = weigh_minutes(learner.detector, task, self.inputs, self.new.root, frames)
+            minutes = weigh_minutes(learner.adapter, task, self.new.root, frames)
             errors += [{n: w["measured"] / w["true"] - 1 for n, w in m.items()} for m in minutes]
         return errors
 
@@ -146,7 +143,8 @@ class Lab:
 def job(out: Path, work: str, key: str = "", *arguments: object) -> object:
     lab = Lab(out)
     name = "-".join(filter(None, [work, key]))
-    return lab.journal.once(name, lambda: getattr(lab, work)(*filter(None, [key]), *arguments))
+    with FeatureCache(varied=False):
+        return lab.journal.once(name, lambda: getattr(lab, work)(*filter(None, [key]), *arguments))
 
 
 def film(out: Path, name: str) -> None:

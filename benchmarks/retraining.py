@@ -19,26 +19,25 @@ from unittest.mock import patch
 import torch
 from baselines import BASELINES, Baselines
 from common import SEEDS
+from disk_cache import DiskCache
 from retraining_tables import print_tables
 from scenarios import Scenario, Scenarios, Split
-from trained import Workshop
+from trained import trained
 
 from orthokeep.core.memory import statistics
 from orthokeep.core.memory.memory import Memory, header_of, states_of
 from orthokeep.study.comparison.journal import Journal
 from orthokeep.vision.data import class_names
 from orthokeep.vision.devices import seeded
-from orthokeep.vision.families.detector import correction as correcting
+from orthokeep.vision.families.detector import correction
 from orthokeep.vision.families.detector.detector import Detector
-from orthokeep.vision.head import class_head
+from orthokeep.vision.head import solving
 from orthokeep.vision.inference.detection import detect_sample, score
-from orthokeep.vision.inference.features import shelved
 from orthokeep.vision.lesson.guard import estimate
 from orthokeep.vision.lesson.lesson import Lesson
 from orthokeep.vision.lesson.pseudo_labels import unlabelled_classes
-from orthokeep.vision.model import Model
+from orthokeep.vision.models.model import Model
 from orthokeep.vision.runtime.scoring import Scorer
-from orthokeep.vision.training import pipeline as training
 
 CURVE = (5, 15, 30, 150)
 LONG_CURVE = (150, 300, 600, 1000, 1500, 2000, 2500)
@@ -56,7 +55,7 @@ def scored(detector: Detector, split: Split) -> dict:
 
 
 def lesson_for(model: Model, stream: list, labels: str = "auto") -> Lesson:
-    unlabelled = unlabelled_classes(model.detector.classes, class_names(stream), labels)
+    unlabelled = unlabelled_classes(model.adapter.classes, class_names(stream), labels)
     return Lesson(model, stream, unlabelled)
 
 
@@ -72,18 +71,19 @@ class Benchmark:
     def __init__(self, data: Path, out: Path) -> None:
         self.out, self.journal = out, Journal(out / "results", {})
         self.scenarios = Scenarios(data, out / "films")
-        self.workshop = Workshop(out / "heads", out / "models")
         self.baselines = Baselines(self.journal, self.scenarios, self.base)
 
     def base(self, scenario: Scenario, seed: int) -> Model:
         old, validation = scenario.old, scenario.validation.old_task
-        return self.workshop.base(scenario.base, old, validation, 0 if scenario.shared else seed)
+        seed = 0 if scenario.shared else seed
+        path = self.out / "models" / f"{scenario.base}-{seed}.safetensors"
+        return trained(path, old, validation, seed)
 
     def run(self, name: str, seed: int) -> None:
         scenario = self.scenarios.by_name[name](seed)
         base = self.base(scenario, seed)
         parts = {
-            "before": lambda: scored(base.detector, scenario.test),
+            "before": lambda: scored(base.adapter, scenario.test),
             "learn": partial(self.learned, base, scenario, seed),
             **{kind: partial(self.baseline, kind, base, scenario) for kind in BASELINES},
             "retrained": partial(self.retrained, scenario, seed),
@@ -104,13 +104,13 @@ class Benchmark:
         for stream in scenario.streams:
             lesson = lesson_for(model, stream)
             for count in stops(lesson, stream, counts):
-                curve[count] = score(lesson.detector(), scenario.test.everything)["classes"]["can"]
-            estimates.append(estimate(model, lesson.detector()))
+                curve[count] = score(lesson.adapter(), scenario.test.everything)["classes"]["can"]
+            estimates.append(estimate(model, lesson.adapter()))
             path = self.out / "models" / f"learned-{scenario.retrained}-{seed}.safetensors"
             lesson.model().save(path)
             model = Model.load(path, torch.device("cpu"))
             path.unlink()
-        return scored(model.detector, scenario.test) | {
+        return scored(model.adapter, scenario.test) | {
             "curve": {count: scores["f1"] for count, scores in curve.items()},
             "estimate": {key: sum(one[key] for one in estimates) for key in estimates[0]},
             "bytes": model.memory.nbytes,
@@ -123,11 +123,9 @@ class Benchmark:
     def retrained(self, scenario: Scenario, seed: int) -> dict:
         samples, validation = scenario.retraining_set(), scenario.validation.everything
         seed = 0 if scenario.shared else seed
-        detector, batches = self.workshop.descended(scenario.retrained, samples, seed)
-        batches.capacity = 0  # one pass needs no cache
-        training.solve_classifier(detector, batches)
-        training.choose_threshold(detector, validation)
-        return scored(detector, scenario.test)
+        path = self.out / "models" / f"retrained-{scenario.retrained}-{seed}.safetensors"
+        model = trained(path, samples, validation, seed, with_memory=False)
+        return scored(model.adapter, scenario.test)
 
     def long_stream(self, seed: int) -> dict:
         scenario = self.scenarios.long_stream(seed)
@@ -135,7 +133,7 @@ class Benchmark:
         lesson, curve, ram = lesson_for(self.base(scenario, seed), stream), {}, {}
         with seeded(seed):
             for count in chain(stops(lesson, stream, LONG_CURVE), [len(stream)]):
-                curve[count] = score(lesson.detector(), scenario.test.everything)["f1"]
+                curve[count] = score(lesson.adapter(), scenario.test.everything)["f1"]
                 ram[count] = resident_bytes()
         return {"curve": curve, "ram": ram}
 
@@ -147,23 +145,23 @@ class Benchmark:
         with ExitStack() as patches, seeded(0):
             match variant:
                 case "no class statistics":
-                    model = Model(model.detector, Memory(header_of(memory), states_of(memory)))
+                    model = Model(model.adapter, Memory(header_of(memory), states_of(memory)))
                 case "no projection in the locator":
                     patches.enter_context(patch.object(Memory, "project", lambda _, g: g))
                 case "no filling in":
                     labels = "all"
                 case "steps toward all labels":
-                    patches.enter_context(patch.object(correcting, "_FOUND_IOU", 2))
+                    patches.enter_context(patch.object(correction, "_FOUND_IOU", 2))
                 case "one view":
-                    patches.enter_context(patch.object(class_head, "MOST_VIEWS", 1))
+                    patches.enter_context(patch.object(solving, "MOST_VIEWS", 1))
                 case "no allowance for few objects":
                     patches.enter_context(
-                        patch.object(statistics.Tally, "_allowance", lambda *_: 0)
+                        patch.object(statistics.Tally, "_small_sample_bias", lambda *_: 0)
                     )
             lesson = lesson_for(model, stream, labels)
             for _ in stops(lesson, stream, (15,)):
-                early = score(lesson.detector(), scenario.validation.everything)["f1"]
-            return scored(lesson.detector(), scenario.validation) | {"early": early}
+                early = score(lesson.adapter(), scenario.validation.everything)["f1"]
+            return scored(lesson.adapter(), scenario.validation) | {"early": early}
 
 
 def resident_bytes() -> int:
@@ -189,7 +187,7 @@ def main(data: Path, out: Path, only: list[str] | None, seeds: list[int] | None)
     def chosen(name: str) -> bool:
         return name.startswith(tuple(only or [""]))
 
-    with shelved(out / "features"):
+    with DiskCache(out / "features"):
         for seed in seeds or SEEDS:
             for name in filter(chosen, benchmark.scenarios.by_name):
                 benchmark.run(name, seed)

@@ -16,6 +16,7 @@ from unittest.mock import patch
 
 import torch
 from common import SEEDS, print_table, spread
+from disk_cache import DiskCache
 from scenarios import Scenarios
 
 from orthokeep import vision
@@ -24,7 +25,7 @@ from orthokeep.core.memory.settings import resolve
 from orthokeep.plant.layout import Fault, Layout, Sampling, read_layout
 from orthokeep.plant.simulator.camera import Renderer
 from orthokeep.study.comparison.journal import Journal
-from orthokeep.study.comparison.learners import paper_memory
+from orthokeep.study.comparison.methods import paper_memory
 from orthokeep.study.twin_run.logbook import Logbook
 from orthokeep.study.twin_run.report import write_report
 from orthokeep.study.twin_run.run import operate
@@ -33,11 +34,11 @@ from orthokeep.twin import Twin
 from orthokeep.twin.camera import detector as belt_detector
 from orthokeep.vision.devices import seeded
 from orthokeep.vision.inference.detection import score
-from orthokeep.vision.inference.features import shelved
-from orthokeep.vision.lesson.lesson import taught, with_classes_of
-from orthokeep.vision.lesson.memory import image_loss
-from orthokeep.vision.lesson.steps import Pupil, Rates
-from orthokeep.vision.model import Model
+from orthokeep.vision.lesson.lesson import teach
+from orthokeep.vision.lesson.new_classes import with_classes_of
+from orthokeep.vision.lesson.steps import FixedRateStepper
+from orthokeep.vision.models.memory import image_loss
+from orthokeep.vision.models.model import Model, Rates
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "twin"
 CPU = torch.device("cpu")
@@ -56,8 +57,8 @@ class Benchmark:
         if not (out / "belt.safetensors").exists():
             vision.train(out / "films" / "old", out / "belt.safetensors")
         self.base = Model.load(out / "belt.safetensors", CPU)
-        with shelved(out / "shelf"):
-            self.fisher = paper_memory(self.base.detector, old, resolve("fisher", samples=256))
+        with DiskCache(out / "shelf"):
+            self.fisher = paper_memory(self.base.adapter, old, resolve("fisher", samples=256))
 
     def plant(self, example: str, name: str) -> Layout:
         shutil.rmtree(folder := self.out / name, ignore_errors=True)
@@ -78,7 +79,7 @@ class Benchmark:
 
     def run(self, example: str, seed: int) -> dict:
         layout, boxes, lessons = self.plant(example, f"{example}-{seed}"), {}, []
-        film, lesson = Renderer.frame, belt_detector.taught
+        film, lesson = Renderer.frame, belt_detector.teach
 
         def filmed(*arguments):
             frame = film(*arguments)
@@ -87,14 +88,14 @@ class Benchmark:
 
         def shelving(model, samples, known):
             lessons.append(samples)
-            with shelved(self.out / "shelf"):
+            with DiskCache(self.out / "shelf"):
                 return lesson(model, samples, known)
 
         # The flows are scored after the last lesson, and F1 at that lesson.
         twin, seconds = Twin(layout), 1700 if example == "samples" else CANS_APPEAR + 1200
         with (
             patch.object(Renderer, "frame", filmed),
-            patch.object(belt_detector, "taught", shelving),
+            patch.object(belt_detector, "teach", shelving),
         ):
             book = self.logged(layout, twin, seconds, 10 + seed)
         times = {kind: [] for kind in ("flagged", "learned")}
@@ -107,9 +108,9 @@ class Benchmark:
             for own in [boxes[int(s.image.stem)]]
         ]
         learned = Model.load(layout.path.with_name(f"belt-{len(lessons)}.safetensors"), CPU)
-        with shelved(self.out / "shelf"), seeded(seed):
-            f1 = {"before": self.f1(self.base.detector), "default": self.f1(learned.detector)}
-            f1["boxes"] = self.f1(taught(self.base, labelled, []).detector())
+        with DiskCache(self.out / "shelf"), seeded(seed):
+            f1 = {"before": self.f1(self.base.adapter), "default": self.f1(learned.adapter)}
+            f1["boxes"] = self.f1(teach(self.base, labelled, []).adapter())
             for method in ("fisher", "SGD"):
                 tuned = partial(self.tuned, method, lessons[-1])
                 knobs = self.journal.once(f"{example}-{method}", tuned)
@@ -125,12 +126,12 @@ class Benchmark:
 
     def stepped(self, method: str, samples: list, knobs: dict):
         """As the paper learns, on the labels that the default method assigned."""
-        detector = with_classes_of(self.base.detector, samples)
+        detector = with_classes_of(self.base.adapter, samples)
         memory = fitted(retuned(self.fisher, damping=knobs["damping"]), detector.model)
         project = memory.project if method == "fisher" else lambda gradients: gradients
-        pupil = Pupil(detector, project, Rates.model_validate(knobs))
+        stepper = FixedRateStepper(detector, project, Rates.model_validate(knobs))
         for sample in samples:
-            pupil.step(partial(image_loss, sample=sample))
+            stepper.step(partial(image_loss, sample=sample))
         return detector
 
     def tuned(self, method: str, samples: list) -> dict:

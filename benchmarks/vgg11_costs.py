@@ -9,6 +9,7 @@ import warnings
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import torch
 from common import print_table
 
 from orthokeep.core.memory.columns import eigenpairs
@@ -19,13 +20,12 @@ from orthokeep.core.memory.settings import resolve
 from orthokeep.plant.layout import read_layout
 from orthokeep.plant.simulator.recording import record
 from orthokeep.study.comparison import costs
-from orthokeep.study.comparison.inputs import Inputs
-from orthokeep.study.comparison.learners import Method, Projected, paper_memory
-from orthokeep.study.comparison.task import Task
+from orthokeep.study.comparison.methods import Method, Projected, paper_memory
 from orthokeep.vision.data import DataSet
-from orthokeep.vision.lesson.memory import memorise, memory_settings
-from orthokeep.vision.model import Model
-from orthokeep.vision.training.pipeline import new_detector
+from orthokeep.vision.inference.features import FeatureCache
+from orthokeep.vision.models.memory import make_memory, memory_settings
+from orthokeep.vision.models.model import Model
+from orthokeep.vision.training.pipeline import Recipe
 
 SAMPLES, FEW, STEPS, IMAGE_SIZE = 256, 16, 7, 270
 STILL = {"locating": 0.0, "naming": 0.0, "damping": 1.0}
@@ -34,15 +34,15 @@ STILL = {"locating": 0.0, "naming": 0.0, "damping": 1.0}
 def main(folder: Path) -> None:
     record(read_layout(), folder, {"train": SAMPLES}, seed=0)
     frames = DataSet(folder).training()
-    task, inputs = Task("can", frames, frames[:STEPS], [], []), Inputs()
-    detector, rows = new_detector(frames, "vgg11", IMAGE_SIZE), []
+    stream = frames[:STEPS]
+    detector, rows = Recipe("vgg11", IMAGE_SIZE, 0, torch.device("cpu")).new_detector(frames), []
 
     def measure(name: str, memory: Memory) -> None:
         model = Model(detector, memory)
-        sgd = Method(model, task, inputs)
-        method = sgd if name == "sgd" else Projected(model, task, inputs, tuned=name != "auto")
+        sgd = Method(model, stream)
+        method = sgd if name == "sgd" else Projected(model, stream, tuned=name != "auto")
         learner = method.learner({} if name == "auto" else STILL)
-        cost = costs.measure(learner, sgd.learner(STILL), task.stream)
+        cost = costs.measure(learner, sgd.learner(STILL), stream)
         size, operations = f"{cost['bytes'] / 1e6:,.0f}", f"{cost['operations'] / 1e9:.1f}"
         rows.append(
             [name, size, operations, f"{cost['seconds']:.2f}", f"{cost['against_sgd']:.2f}×"]
@@ -52,7 +52,7 @@ def main(folder: Path) -> None:
     fisher = paper_memory(detector, frames[:FEW], resolve("fisher"))
     measure("sgd", fisher)
     measure("fisher", fisher)
-    measure("auto", memorise(detector, frames[:FEW], memory_settings("auto", None)))
+    measure("auto", make_memory(detector, frames[:FEW], memory_settings("auto", None)))
 
     # The other three are forms of one A. It is converted layer by layer, since two would not fit.
     memory = paper_memory(detector, frames, resolve("full"))
@@ -74,5 +74,5 @@ def main(folder: Path) -> None:
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", ".*truncated")
-    with TemporaryDirectory() as scratch:
+    with TemporaryDirectory() as scratch, FeatureCache(varied=False):
         main(Path(scratch) / "belt")

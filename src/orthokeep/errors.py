@@ -44,6 +44,16 @@ def validating(source: object) -> Iterator[None]:
 
 
 @contextmanager
+def about(source: object) -> Iterator[None]:
+    """Put the name of a file in front of what the block complains of."""
+    with validating(source):
+        try:
+            yield
+        except InputError as error:
+            raise InputError(f"{source}: {error}") from error
+
+
+@contextmanager
 def extra(name: str) -> Iterator[None]:
     """Around the imports that an optional extra provides."""
     try:

@@ -109,7 +109,9 @@ def test_a_small_demo_leaves_a_model_and_a_report(run, tmp_path, monkeypatch):
     monkeypatch.setattr(demonstration, "SIZE", size)
     status, out, _ = run("demo", "--out", tmp_path)
     assert status == 0
-    assert all(word in out for word in ("protected", "unprotected", "measured kg", "report.html"))
+    rows = [line.split()[0] for line in out.splitlines() if line.strip()]
+    assert rows.count("protected") == rows.count("unprotected") == 1
+    assert all(word in out for word in ("measured kg", "report.html"))
     assert vision.inspect(tmp_path / "model.safetensors")["classes"][-1] == "can"
     before, after = (
         load_file(tmp_path / name) for name in ("progress/base.safetensors", "model.safetensors")

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from orthokeep.study.comparison import advice, costs, runs, tuning
-from orthokeep.study.comparison.inputs import Inputs
-from orthokeep.study.comparison.learners import make_method
+from orthokeep.study.comparison.methods import make_method
 from orthokeep.study.comparison.task import make_task
 from orthokeep.vision.data import DataSet, class_names
-from orthokeep.vision.model import Model
+from orthokeep.vision.inference.features import FeatureCache
+from orthokeep.vision.models.model import Model
 
 RATES = {"locating": 0.003, "naming": 0.01}
 
@@ -74,18 +74,25 @@ def test_the_advice_follows_validation_within_the_budget():
 @pytest.fixture
 def make(base_model, scenes, tmp_path):
     base = Model.load(base_model, torch.device("cpu"))
-    task, inputs = make_task(DataSet(scenes), "cross", "new", 40, seed=0), Inputs()
-    return lambda name: make_method(name, base, task, inputs, 50_000, tmp_path)
+    task = make_task(DataSet(scenes), "cross", "new", 40, seed=0)
+
+    def make(name):
+        method = make_method(name, base, task, 50_000, tmp_path)
+        method.task = task
+        return method
+
+    with FeatureCache(varied=False):
+        yield make
 
 
 def after_learning(method, knobs):
     learner = method.learner(knobs)
     assert runs.learn_all(learner, method.task, "")
-    return learner.detector
+    return learner.adapter
 
 
 def old_f1(method, knobs):
-    scores = runs.validated(after_learning(method, knobs), method.task, method.inputs)["classes"]
+    scores = runs.validated(after_learning(method, knobs), method.task)["classes"]
     return (scores["bar"]["f1"] + scores["disc"]["f1"]) / 2
 
 
@@ -100,7 +107,7 @@ def test_sgd_forgets_where_the_default_and_replay_do_not(make):
 def test_the_output_baseline_moves_only_the_new_row(make):
     method = make("output")
     before, after = (
-        d.state_dict() for d in (method.learner(RATES).detector, after_learning(method, RATES))
+        d.state_dict() for d in (method.learner(RATES).adapter, after_learning(method, RATES))
     )
     moved = {key for key in before if not torch.equal(before[key], after[key])}
     assert moved == {"classifier.weight", "classifier.bias"}
@@ -109,7 +116,7 @@ def test_the_output_baseline_moves_only_the_new_row(make):
 
 def test_a_stronger_ewc_penalty_moves_the_weights_less(make):
     method = make("ewc")
-    start = method.base.detector.locator.tower[0].weight
+    start = method.base.adapter.locator.tower[0].weight
     weak, strong = (
         (after_learning(method, RATES | {"strength": s}).locator.tower[0].weight - start).norm()
         for s in (1e-4, 100)

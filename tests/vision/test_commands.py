@@ -17,7 +17,7 @@ import orthokeep
 from orthokeep import vision
 from orthokeep.vision.data import DataSet
 from orthokeep.vision.data.images import SUFFIXES
-from orthokeep.vision.model import Model
+from orthokeep.vision.models.model import Model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*truncated")
 STORED = Path(__file__).parents[1] / "stored"
@@ -71,7 +71,7 @@ def test_remember_changes_the_method_and_not_the_weights(run, base_model, tmp_pa
     assert "skipped images with classes that the model lacks (cross): 4" in err
     before, after = (Model.load(path, torch.device("cpu")) for path in (base_model, out))
     torch.testing.assert_close(
-        before.detector.state_dict(), after.detector.state_dict(), atol=0, rtol=0
+        before.adapter.state_dict(), after.adapter.state_dict(), atol=0, rtol=0
     )
     assert vision.learn(out, tmp_path / "few", out)["method"] == method
 
@@ -190,7 +190,7 @@ def test_bad_input_gets_one_line_and_changes_nothing(
     Path("cut-image/scene2.png").write_bytes(Path("data/scene2.png").read_bytes()[:200])
     if "overflowing" in command:
         model = Model.load("model", torch.device("cpu"))
-        model.detector.classifier.weight.data.fill_(3e37).mul_(torch.randn(256).sign())
+        model.adapter.classifier.weight.data.fill_(3e37).mul_(torch.randn(256).sign())
         model.save("overflowing")
 
     status, out, err = run(*command.split())

@@ -73,10 +73,10 @@ def test_a_full_cache_changes_nothing_but_the_time(scenes, monkeypatch):
     detector, samples = detector_on("resnet18"), DataSet(scenes).training()[:6]
     monkeypatch.setattr(batches, "CACHE_BYTES", 100_000)
     small, roomy = (batches.Batches(detector, samples, 2, seed=0) for _ in range(2))
-    roomy.capacity = 6
+    roomy.cache.room = 10**9
     for _, first, second in zip(range(6), small, roomy, strict=False):
         torch.testing.assert_close(first, second, atol=0.05, rtol=0.02)
-    assert 0 < sum(t.nbytes for maps, _ in small.cache.values() for t in maps) <= 100_000
+    assert 0 <= small.cache.room < 100_000 < 10**9 - roomy.cache.room
 
 
 @pytest.mark.parametrize(("side", "expected"), [(900, 320), (64, 512), (5, 640)])

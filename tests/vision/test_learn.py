@@ -12,17 +12,16 @@ import orthokeep
 from orthokeep import vision
 from orthokeep.core.memory.memory import statistics_in
 from orthokeep.io import tensorfile
-from orthokeep.study.comparison.inputs import Inputs
-from orthokeep.study.comparison.learners import make_method
+from orthokeep.study.comparison.methods import make_method
 from orthokeep.study.comparison.runs import learn_all
 from orthokeep.study.comparison.task import Task
 from orthokeep.vision.data import DataSet, Sample
-from orthokeep.vision.families.adapter import Detections
-from orthokeep.vision.inference.features import shelved, view_features
+from orthokeep.vision.families.types import Detections
+from orthokeep.vision.inference.features import FeatureCache, view_features
 from orthokeep.vision.inference.views import view_of
 from orthokeep.vision.lesson.new_images import choose_stream
-from orthokeep.vision.lesson.pseudo_labels import filled, unlabelled_classes
-from orthokeep.vision.model import Model
+from orthokeep.vision.lesson.pseudo_labels import unlabelled_classes, with_detections
+from orthokeep.vision.models.model import Model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*truncated", "ignore:.*skipped images")
 CPU = torch.device("cpu")
@@ -66,7 +65,7 @@ def test_filling_in_leaves_out_labelled_objects_their_parts_and_labelled_classes
     sample = Sample(None, (200, 200), ("new",), ((10, 10, 50, 50),))
     boxes = [[12, 12, 54, 52], [20, 20, 30, 30], [0, 0, 120, 120], [150, 150, 190, 190]]
     found = Detections(torch.tensor(boxes).float(), torch.tensor([0, 0, 0, 1]), torch.ones(4))
-    result = filled(sample, found, ["a", "b"], ["a"])
+    result = with_detections(sample, found, ["a", "b"], ["a"])
     assert (result.names, result.boxes[1:]) == (("new", "a"), ((0, 0, 120, 120),))
 
 
@@ -103,12 +102,12 @@ def test_images_with_no_objects_teach_only_background(frozen, scenes, tmp_path):
 
 
 def test_a_locator_that_is_right_gets_no_gradient(frozen, scenes):
-    detector = Model.load(frozen, CPU).detector
+    detector = Model.load(frozen, CPU).adapter
     view = view_of(detector, DataSet(scenes).training()[0])
     features, boxes = view_features(detector, [view]), view.objects(detector).boxes
 
     def loss(boxes, complete):
-        return detector._correction(features, detector, boxes, complete).mean()
+        return detector.correction_loss(features, detector, boxes, complete).mean()
 
     assert loss(boxes, complete=False) == loss(boxes[:1], complete=False) == 0
     assert loss(boxes[:1], complete=True) > 10 * loss(boxes, complete=True)
@@ -163,22 +162,27 @@ def test_the_papers_methods_keep_no_statistics(frozen, scenes, tmp_path):
 def test_a_comparisons_default_is_what_learn_does(frozen, scenes, tmp_path):
     stream = choose_stream(DataSet(scenes).training(), "cross", 6, seed=0)
     task = Task("cross", [], stream, [], [])
-    learner = make_method("auto", Model.load(frozen, CPU), task, Inputs(), 0, tmp_path).learner({})
+    learner = make_method("auto", Model.load(frozen, CPU), task, 0, tmp_path).learner({})
     learn_all(learner, task, "")
     vision.learn(frozen, scenes, tmp_path / "new", containing="cross", limit=6)
-    learned = Model.load(tmp_path / "new", CPU).detector
-    torch.testing.assert_close(learner.detector.state_dict(), learned.state_dict())
+    learned = Model.load(tmp_path / "new", CPU).adapter
+    torch.testing.assert_close(learner.adapter.state_dict(), learned.state_dict())
 
 
 @pytest.mark.parametrize("bfloat16", [False, True])
-def test_shelved_features_equal_fresh_ones_whatever_the_labels(frozen, scenes, tmp_path, bfloat16):
-    detector, sample = Model.load(frozen, CPU).detector, DataSet(scenes).training()[0]
+def test_cached_features_equal_fresh_ones_whatever_the_labels(
+    frozen, scenes, bfloat16, monkeypatch
+):
+    detector, sample = Model.load(frozen, CPU).adapter, DataSet(scenes).training()[0]
     views = [view_of(detector, sample, number) for number in range(3)]
-    with shelved(tmp_path), torch.autocast("cpu", enabled=bfloat16):
+    fresh, computed = view_features(detector, views), []
+    detector.backbone.register_forward_hook(lambda _, images, __: computed.append(len(images[0])))
+    with FeatureCache(), torch.autocast("cpu", enabled=bfloat16):
         view_features(detector, [view_of(detector, Sample(sample.image, sample.size, (), ()))])
+        view_features(detector, views)
         kept = view_features(detector, views)
-    assert len(list(tmp_path.iterdir())) == 3
-    torch.testing.assert_close(kept, view_features(detector, views), atol=1e-3, rtol=1e-3)
+    assert computed == [1, 2]
+    torch.testing.assert_close(kept, fresh, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("key", ["counts", "basis", "means"])

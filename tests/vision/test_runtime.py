@@ -11,8 +11,8 @@ from PIL import Image
 from scenes import write_class_folders
 
 from orthokeep import InputError, vision
+from orthokeep.vision import load_model
 from orthokeep.vision.data import video
-from orthokeep.vision.model import load_detector
 
 
 def test_onnx_gives_what_predict_gives_at_any_size(frozen, scenes, tmp_path):
@@ -39,7 +39,7 @@ def test_fixed_shapes_give_the_networks_own_outputs(run, base_model, tmp_path):
     assert status == 0
     assert "pixels [1, 3, 64, 96]" in printed
     assert "probabilities [1, 1000, 2]" in printed
-    pixels, detector = torch.rand(1, 3, 64, 96), load_detector(base_model, torch.device("cpu"))
+    pixels, detector = torch.rand(1, 3, 64, 96), load_model(base_model, device="cpu").adapter
     session = onnxruntime.InferenceSession(str(tmp_path / "m.onnx"))
     corners, objectness, _ = session.run(None, {"pixels": pixels.numpy()})
     with torch.no_grad():

@@ -7,7 +7,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from orthokeep.vision.data import Sample
-from orthokeep.vision.families.adapter import Detections
+from orthokeep.vision.families.types import Detections
 from orthokeep.vision.runtime.scoring import Scorer
 
 

@@ -13,7 +13,8 @@ from orthokeep.io import tensorfile
 from orthokeep.io.files import locked
 from orthokeep.vision.commands import watch as watching
 from orthokeep.vision.data import arrivals
-from orthokeep.vision.lesson.watch_record import Watched
+from orthokeep.vision.lesson import ongoing
+from orthokeep.vision.models.watch_record import WatchRecord
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +38,7 @@ def crosses(model):
 
 
 def test_a_full_disk_loses_no_image_and_learns_none_twice(frozen, inbox, tmp_path, monkeypatch):
-    monkeypatch.setattr(watching, "_TASK", 5)
+    monkeypatch.setattr(ongoing, "TASK", 5)
     out, save = tmp_path / "out.safetensors", tensorfile.save_file
     watch = partial(vision.watch, frozen, inbox, out, limit=8)
 
@@ -50,12 +51,12 @@ def test_a_full_disk_loses_no_image_and_learns_none_twice(frozen, inbox, tmp_pat
         full.setattr(tensorfile, "save_file", once)
         with pytest.raises(InputError, match="No space left"):
             watch()
-    assert len(Watched.read(out).images) == 3
+    assert len(WatchRecord.read(out).images) == 3
     shutil.copy(inbox / "scene1.png", inbox / "a copy.png")
     shutil.copy(inbox / "scene1.xml", inbox / "a copy.xml")
     watch()
     vision.learn(frozen, inbox, whole := tmp_path / "whole.safetensors", limit=1)
-    assert (len(set(Watched.read(out).images)), Watched.read(out).folded) == (8, 6)
+    assert (len(set(WatchRecord.read(out).images)), WatchRecord.read(out).remembered) == (8, 6)
     assert crosses(out) == pytest.approx(16, abs=0.6)  # a view may cut one off
     assert vision.inspect(out)["tasks"] == vision.inspect(whole)["tasks"] == 2
     with pytest.raises(InputError, match="did not start as"):
@@ -117,4 +118,4 @@ def test_what_a_killed_writer_left_is_cleared(tmp_path, monkeypatch):
 
 def test_the_stored_record_opens():
     stored = Path(__file__).parents[1] / "stored" / "watched-v1.safetensors"
-    assert Watched.read(stored) == Watched(-5, (1, -(2**63), 3), 2)
+    assert WatchRecord.read(stored) == WatchRecord(-5, (1, -(2**63), 3), 2)

@@ -5,7 +5,8 @@ import warnings
 
 import typer
 
-from orthokeep.cli import detectors, studies, twins
+from orthokeep.cli import studies, twins, vision
+from orthokeep.cli.threads import share_the_processor
 from orthokeep.errors import ForgettingError, InputError
 from orthokeep.progress import console
 
@@ -16,12 +17,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.add_typer(detectors.app)
+app.add_typer(vision.app)
 app.add_typer(studies.app)
 app.add_typer(twins.app, name="twin")
 
 
 def main() -> None:
+    share_the_processor()
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: _say("warning", message)
         try:

@@ -9,7 +9,9 @@ from orthokeep.core.memory import methods
 
 METHODS = ", ".join(["auto", *methods.NAMES])
 
-ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A model file.")]
+MODELS = "Our own file, an Ultralytics .pt, a timm or transformers folder, or a name on the hub."
+
+ModelFile = Annotated[Path, Argument(metavar="MODEL", help=MODELS)]
 Data = Annotated[
     Path,
     Argument(
@@ -17,7 +19,9 @@ Data = Annotated[
         help="A data set (VOC, YOLO, COCO, CVAT or class folders), one split of it, or its ZIP.",
     ),
 ]
-OutModel = Annotated[Path, Option(metavar="MODEL", help="The model file to write.")]
+OutModel = Annotated[
+    Path, Option(metavar="MODEL", help="Where to write the model, in its own format.")
+]
 Budget = Annotated[
     str | None, Option(metavar="SIZE", help="The most that the memory may take, such as 8MB.")
 ]

@@ -65,6 +65,12 @@ def compare(
     data: options.Data,
     new: Annotated[str, Option(metavar="CLASS", help="The class to leave out, and then learn.")],
     out: Annotated[Path, Option(metavar="DIR", help="For the report. A run there is resumed.")],
+    model: Annotated[
+        Path | None,
+        Option(
+            "--model", metavar="MODEL", help="Start from this model. By default, one is trained."
+        ),
+    ] = None,
     stream: Annotated[
         str, Option(metavar="mixed|new", help="Any images, or only those with the new class.")
     ] = "mixed",
@@ -90,6 +96,7 @@ def compare(
         data,
         out,
         new=new,
+        model=model,
         stream=stream,
         methods=[name.strip() for name in methods.split(",")],
         budget=budget,

@@ -39,6 +39,10 @@ def check_writable(path: Path) -> None:
     """Refuse a destination now, rather than after the work that fills it."""
     if path.is_dir():
         raise InputError(f"{path}: is a folder; give a file name")
+    _check_parent(path)
+
+
+def _check_parent(path: Path) -> None:
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise InputError(f"{path}: cannot write into {folder}")
@@ -54,13 +58,53 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         folder.mkdir()
         yield temporary
-        with temporary.open("rb+") as file:
-            os.fsync(file.fileno())
+        _flush(temporary)
         temporary.replace(path)
     except OSError as error:
         raise InputError(f"{path}: cannot write: {error.strerror or error}") from error
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """The same for a folder. Files of the old one that the block does not write are kept."""
+    path = path.resolve()
+    _check_parent(path)
+    temporary, old = path.with_name(f"{_scratch_name(path)}{uuid.uuid4().hex}"), _set_aside(path)
+    try:
+        temporary.mkdir(parents=True)
+        yield temporary
+        written = {one.name for one in temporary.iterdir()}
+        for one in temporary.rglob("*"):
+            if one.is_file():
+                _flush(one)
+        if path.exists():
+            shutil.copytree(
+                path,
+                temporary,
+                symlinks=True,
+                ignore=lambda folder, _: written if Path(folder) == path else (),
+                dirs_exist_ok=True,
+            )
+            shutil.rmtree(old, ignore_errors=True)
+            path.rename(old)
+        temporary.rename(path)
+        shutil.rmtree(old, ignore_errors=True)
+    except OSError as error:
+        raise InputError(f"{path}: cannot write: {error.strerror or error}") from error
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+
+
+def _set_aside(path: Path) -> Path:
+    """Where a folder lies for the moment in which it is replaced."""
+    return path.parent / f".{path.name}.replaced"
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
 
 
 def _scratch_name(path: Path) -> str:
@@ -75,7 +119,8 @@ def write_text(path: Path, text: str) -> None:
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Be the only writer of `path`. The system frees the lock if the process dies."""
-    check_writable(path)
+    path = path.resolve() if path.is_dir() else path  # "." has no name
+    _check_parent(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(path.with_name(f".{path.name}.lock"))
     try:
@@ -83,7 +128,9 @@ def locked(path: Path) -> Iterator[None]:
     except Timeout as error:
         raise InputError(f"{path}: another orthokeep is writing it") from error
     try:
-        for left in path.parent.glob(f"{_scratch_name(path)}*"):  # by a writer that was killed
+        if _set_aside(path).is_dir() and not path.exists():  # by a writer that was killed
+            _set_aside(path).rename(path)
+        for left in path.parent.glob(f"{_scratch_name(path)}*"):
             shutil.rmtree(left, ignore_errors=True)
         yield
     finally:

@@ -64,6 +64,13 @@ def read(path: Path, name: str, newest_version: int) -> Section:
     return section
 
 
+def section_names(path: Path) -> set[str]:
+    with _opened(path) as file:
+        keys = file.metadata() or {}
+        named = {key.removeprefix(_PREFIX) for key in keys if key.startswith(_PREFIX)}
+        return named | {key.partition("/")[0] for key in file.keys() if "/" in key}  # noqa: SIM118
+
+
 def read_plain(path: Path) -> dict[str, Tensor]:
     """All the tensors of a file that another program wrote."""
     with _opened(path) as file:

@@ -1,4 +1,4 @@
-"""Detectors and classifiers that keep learning: our own in model files, and the user's."""
+"""Detectors and classifiers that keep learning: our own, and those of other libraries."""
 
 from typing import TYPE_CHECKING
 
@@ -6,12 +6,16 @@ from orthokeep.lazy import lazy_names
 
 if TYPE_CHECKING:
     from orthokeep.vision.commands.add_classes import add_classes
-    from orthokeep.vision.commands.evaluate import evaluate, inspect
+    from orthokeep.vision.commands.evaluate import evaluate
     from orthokeep.vision.commands.export import export
-    from orthokeep.vision.commands.learn import learn, remember, train
-    from orthokeep.vision.commands.predict import predict, weigh
+    from orthokeep.vision.commands.inspect import inspect
+    from orthokeep.vision.commands.learn import learn
+    from orthokeep.vision.commands.predict import frames, predict, weigh
+    from orthokeep.vision.commands.remember import remember
+    from orthokeep.vision.commands.train import train
     from orthokeep.vision.commands.watch import watch
     from orthokeep.vision.families.adapter import Adapter
+    from orthokeep.vision.models.loading import load_model
     from orthokeep.vision.runtime.mass_flow import Material, mass_flow
 
 __all__ = [
@@ -20,8 +24,10 @@ __all__ = [
     "add_classes",
     "evaluate",
     "export",
+    "frames",
     "inspect",
     "learn",
+    "load_model",
     "mass_flow",
     "predict",
     "remember",
@@ -33,13 +39,17 @@ __all__ = [
 __getattr__, __dir__ = lazy_names(
     __name__,
     {
-        "families.adapter": ["Adapter"],
         "commands.add_classes": ["add_classes"],
+        "commands.evaluate": ["evaluate"],
         "commands.export": ["export"],
-        "runtime.mass_flow": ["Material", "mass_flow"],
-        "commands.predict": ["predict", "weigh"],
-        "commands.learn": ["learn", "remember", "train"],
-        "commands.evaluate": ["evaluate", "inspect"],
+        "commands.inspect": ["inspect"],
+        "commands.learn": ["learn"],
+        "commands.predict": ["frames", "predict", "weigh"],
+        "commands.remember": ["remember"],
+        "commands.train": ["train"],
         "commands.watch": ["watch"],
+        "families.adapter": ["Adapter"],
+        "models.loading": ["load_model"],
+        "runtime.mass_flow": ["Material", "mass_flow"],
     },
 )

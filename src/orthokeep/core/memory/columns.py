@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from orthokeep.core.layer import Shape
+from orthokeep.core.memory.eigen import eigh
 
 CHUNK = 2**13  # parameters converted to float64 at a time
 ZERO = 1e-13  # of the largest eigenvalue; below it lies rounding noise
@@ -24,7 +25,7 @@ def gram_of(columns: Tensor) -> Tensor:
 
 def gram_eigenpairs(gram: Tensor) -> tuple[Tensor, Tensor]:
     """The eigenvalues that are not zero, descending, and their eigenvectors as rows."""
-    values, vectors = torch.linalg.eigh(gram)
+    values, vectors = eigh(gram)
     kept = values > ZERO * values[-1:]
     return values[kept].flip(0), vectors.T[kept].flip(0)
 

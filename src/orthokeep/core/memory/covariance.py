@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from orthokeep.core.memory.base import Ram
+from orthokeep.core.memory.eigen import eigh
 from orthokeep.core.memory.settings import Settings
 from orthokeep.core.memory.spectrum import Spectrum
 
@@ -53,7 +54,7 @@ class Covariance:
             return Spectrum.of(self.sum, dtype)
         sketch = self.sum.double()
         core = self.probes.double().T @ sketch
-        values, vectors = torch.linalg.eigh((core + core.mT) / 2)
+        values, vectors = eigh((core + core.mT) / 2)
         real = values > _NOISE * torch.finfo(dtype).eps * values[:, -1:]
         weighted = vectors * values.rsqrt().where(real, 0)[:, None]
         values, basis, _ = Spectrum.spanned((sketch @ weighted).mT, dtype)

@@ -1,7 +1,7 @@
 """The memory of a whole model, and its file."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -143,6 +143,12 @@ def fitted(memory: Memory, model: nn.Module) -> Memory:
         for name, layer in memory._header.layers.items()
     }
     return Memory(memory._header, states)
+
+
+def with_free(memory: Memory, names: Iterable[str]) -> Memory:
+    """With more parameters, which need no protection."""
+    free = [*memory._header.free, *sorted(set(names) - memory._names)]
+    return Memory(memory._header.model_copy(update={"free": free}), memory._states)
 
 
 def retuned(memory: Memory, **settings: float) -> Memory:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from orthokeep.core.memory.base import half, share, unit_scale, worth_keeping
 from orthokeep.core.memory.columns import ZERO, with_zeros
+from orthokeep.core.memory.eigen import eigh
 
 
 class Spectrum(NamedTuple):
@@ -81,7 +82,7 @@ class Spectrum(NamedTuple):
 
 def _eigenpairs(matrix: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Descending, with the vectors as rows, and without those that are noise in `dtype`."""
-    values, vectors = torch.linalg.eigh(matrix)
+    values, vectors = eigh(matrix)
     values = values.flip(1)
     real = values > max(torch.finfo(dtype).eps, ZERO) * values[:, :1]
     rank = int(real.any(0).sum())

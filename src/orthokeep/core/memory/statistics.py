@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from orthokeep.core.memory.eigen import eigh
 from orthokeep.errors import InputError
 from orthokeep.io import tensorfile
 
@@ -121,7 +122,7 @@ class Tally:
 
     def statistics(self, *, keeps_rows: bool = False) -> Statistics:
         means, covariance = self._moments()
-        values, vectors = torch.linalg.eigh(covariance)
+        values, vectors = eigh(covariance)
         return Statistics(
             counts=self.counts.float(),
             noise=self.noise.float(),
@@ -147,12 +148,12 @@ class Tally:
         inverse = torch.linalg.inv(covariance + alpha * torch.eye(len(covariance)))
         rows = offsets @ inverse
         biases = -(rows * (centre + offsets / 2)).sum(1)
-        biases += self._allowance(inverse, covariance)
+        biases += self._small_sample_bias(inverse, covariance)
         biases[~seen] = biases[seen].min() - _NEVER
         layer.weight.copy_(F.pad(rows, (0, layer.in_features - len(centre))) / TEMPERATURE)
         layer.bias.copy_(biases / TEMPERATURE)
 
-    def _allowance(self, inverse: Tensor, covariance: Tensor) -> Tensor:
+    def _small_sample_bias(self, inverse: Tensor, covariance: Tensor) -> Tensor:
         """Half the squared distance by which each mean is expected to be off.
 
         That noise puts a mean of few objects further from every object, so that a class with a few

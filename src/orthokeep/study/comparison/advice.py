@@ -42,7 +42,7 @@ def recommend(
         f"Within {decimal(budget)}, use {chosen}: {catalogue.describe(chosen)}. With {size} of "
         f"memory and no old image, it takes F1 from {before:.3f} to {best['f1']:.3f}."
     )
-    command = ["orthokeep", "learn", str(model), "NEW_DATA", "--out", "learned.safetensors"]
+    command = ["orthokeep", "learn", str(model), "NEW_DATA", "--out", f"learned{model.suffix}"]
     text += _rivals(methods, best["validation_f1"] or 0.0)
     return {"method": chosen, "text": text, "command": shlex.join(command)}
 

@@ -8,15 +8,19 @@ from pathlib import Path
 from orthokeep.errors import InputError, listing
 from orthokeep.io.files import StrPath, check_writable
 from orthokeep.study.comparison import catalogue
-from orthokeep.study.comparison.experiment import Experiment, Training
+from orthokeep.study.comparison.experiment import Experiment
 from orthokeep.study.comparison.journal import Journal
 from orthokeep.study.comparison.results import Results
 from orthokeep.study.comparison.task import Task, make_task
 from orthokeep.vision import defaults
-from orthokeep.vision.data import DataSet
+from orthokeep.vision.data import DataSet, class_names
 from orthokeep.vision.devices import choose_device, seeded
-from orthokeep.vision.lesson.memory import check_budget, memory_settings
-from orthokeep.vision.training.pipeline import fitting_image_size, new_model
+from orthokeep.vision.families.adapter import Adapter
+from orthokeep.vision.lesson.new_classes import new_classes
+from orthokeep.vision.models.loading import ModelSource, open_model
+from orthokeep.vision.models.memory import check_budget, memory_settings
+from orthokeep.vision.models.storage import fingerprint
+from orthokeep.vision.training.pipeline import Recipe, fitting_image_size
 
 
 def compare(
@@ -24,6 +28,7 @@ def compare(
     out: StrPath,
     *,
     new: str,
+    model: ModelSource | None = None,
     stream: str = "mixed",
     methods: Collection[str] = catalogue.DEFAULT,
     budget: int | str = "8MB",
@@ -38,25 +43,45 @@ def compare(
     Calling it again with the same folder resumes, or adds methods.
 
     Args:
+        model: One of any family that lacks the class, to start from in place of that training.
         stream: "mixed" for any images, or "new" for only those that show the new class.
         methods: Names of methods. "default" and "all" stand for several.
         limit: The stream's length; by default 300 mixed images or 150 new ones.
     """
     asked = _expand([methods] if isinstance(methods, str) else methods)
-    settings, place, out = memory_settings("auto", budget), choose_device(device), Path(out)
+    place, out = choose_device(device), Path(out)
     check_writable(out / "report.html")
-    task = make_task(DataSet(data), new, stream, limit, seed)
-    size = fitting_image_size(task.old) if image_size is None and task.has_boxes else image_size
+    if model is not None and (backbone, image_size) != (defaults.BACKBONE, None):
+        raise InputError("a model that is given takes no backbone or image size")
+    given = None if model is None else open_model(model, device, with_memory=False).adapter
+    settings = memory_settings("auto", budget, given.traits.schedule if given else None)
+    dataset = DataSet(data).requiring(boxes=given.traits.has_boxes) if given else DataSet(data)
+    task = make_task(dataset, new, stream, limit, seed)
     setup = {"new class": new, "stream": stream, "stream length": len(task.stream), "seed": seed}
-    setup |= {"backbone": backbone, "image size": size, "budget": settings.budget}
+    if given:
+        _refuse_other_classes(given, task, data)
+        recipe = Recipe(given.network_summary()[0], None, seed, given.device, task.has_boxes)
+        setup |= {"model": fingerprint(given)}
+    else:
+        size = fitting_image_size(task.old) if image_size is None and task.has_boxes else image_size
+        recipe = Recipe(backbone, size, seed, place, task.has_boxes)
     with seeded(seed):
-        untrained = new_model(task.old, backbone, size, place, boxes=task.has_boxes)
-        check_budget(untrained, task.old, settings)
-    journal = Journal(out / "progress", setup | {"data set": _fingerprint(task)})
-    experiment = Experiment(task, Training(backbone, size, seed, place), settings, journal)
+        check_budget(given or recipe.untrained(task.old), task.old, settings)
+    setup |= {"backbone": recipe.backbone, "image size": recipe.image_size}
+    setup |= {"budget": settings.budget, "data set": _fingerprint(task)}
+    journal = Journal(out / "progress", setup)
+    experiment = Experiment(task, recipe, settings, journal, given)
     names = [name for name in catalogue.ALL if name in asked or journal.has(name)]
-    found = {name: journal.once(name, partial(experiment.result, name)) for name in names}
-    return experiment.publish(found, Path(data).resolve().name, stream, out)
+    with experiment.cache:
+        found = {name: journal.once(name, partial(experiment.result, name)) for name in names}
+        return experiment.publish(found, Path(data).resolve().name, stream, out)
+
+
+def _refuse_other_classes(given: Adapter, task: Task, data: StrPath) -> None:
+    if task.new in given.classes:
+        raise InputError(f"the model already has the class {task.new!r}, which was to be new")
+    if unknown := new_classes(given.classes, class_names(task.old), data):
+        raise InputError(f"{data}: has {listing(unknown)} too, and the model does not")
 
 
 def _expand(methods: Collection[str]) -> set[str]:

@@ -9,7 +9,7 @@ from typing import TypedDict
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from orthokeep.study.comparison.learners import Learner
+from orthokeep.study.comparison.methods import Learner
 from orthokeep.vision.data import Sample
 
 
@@ -48,16 +48,23 @@ def measure(learner: Learner, sgd: Learner, samples: Sequence[Sample]) -> Cost:
     Reading an image and a frozen backbone's work are not counted, unless the learner makes views
     of its own.
     """
-    times, device = [], sgd.detector.device
+    times, device = [], sgd.adapter.device
     for sample in samples:
         sgd.step(sample)  # prepares the image
         times.append((_seconds(learner, sample, device), _seconds(sgd, sample, device)))
     with FlopCounterMode(display=False, custom_mapping=_MORE_OPERATIONS) as counter:
         learner.step(samples[0])
     own, plain = map(median, zip(*times, strict=True))
+    operations = counter.get_total_flops()
+    if learner.lesson and sgd.adapter.traits.schedule:  # its steps wait until all images are in
+        start = time.perf_counter()
+        with FlopCounterMode(display=False, custom_mapping=_MORE_OPERATIONS) as counter:
+            learner.lesson.adapter()
+        own += (time.perf_counter() - start) / len(learner.lesson.seen)
+        operations += counter.get_total_flops() // len(learner.lesson.seen)
     return {
         "bytes": learner.nbytes,
-        "operations": counter.get_total_flops(),
+        "operations": operations,
         "seconds": own,
         "against_sgd": own / plain,
     }

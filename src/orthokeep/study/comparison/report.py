@@ -14,8 +14,9 @@ from orthokeep.study.comparison.results import Results
 from orthokeep.study.comparison.runs import Run, shown_frames
 from orthokeep.study.comparison.task import Task
 from orthokeep.vision.data.images import open_image
-from orthokeep.vision.families.adapter import Detections
-from orthokeep.vision.inference.views import box_scale, scaled
+from orthokeep.vision.data.scaling import scaled
+from orthokeep.vision.families.types import Detections
+from orthokeep.vision.inference.views import box_scale
 from orthokeep.vision.runtime.drawing import annotated
 
 _FRAME_SIDE = 720
@@ -63,4 +64,4 @@ def _frames(task: Task, run: Run) -> Iterator[str]:
         boxes, indices, scores = (torch.tensor([one[part] for one in found]) for part in range(3))
         boxes = boxes.view(-1, 4) * box_scale(sample.size, _FRAME_SIDE)
         image = open_image(sample.image).resize(scaled(sample.size, _FRAME_SIDE))
-        yield html.photo(annotated(image, Detections(boxes, indices.long(), scores), classes))
+        yield html.photo(annotated(image, Detections(boxes, indices.long(), scores).named(classes)))

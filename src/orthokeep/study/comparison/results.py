@@ -7,7 +7,7 @@ from typing import TypedDict
 from orthokeep.io.files import write_text
 from orthokeep.io.tables import write_table
 from orthokeep.study.comparison.costs import Cost
-from orthokeep.study.comparison.learners import Knobs
+from orthokeep.study.comparison.methods import Knobs
 from orthokeep.study.comparison.runs import Outcome, Point, Run
 
 VERSION = 1

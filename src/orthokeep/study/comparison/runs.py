@@ -4,14 +4,19 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import TypedDict
 
+import torch
+
 from orthokeep.core import metrics
 from orthokeep.progress import track
-from orthokeep.study.comparison.inputs import Inputs
-from orthokeep.study.comparison.learners import Learner
+from orthokeep.study.comparison.methods import Learner
 from orthokeep.study.comparison.task import Task
-from orthokeep.vision.data import class_names
+from orthokeep.vision.data import Sample, class_names
 from orthokeep.vision.devices import seeded
 from orthokeep.vision.families.adapter import Adapter
+from orthokeep.vision.families.types import Detections
+from orthokeep.vision.inference.detection import detect_in
+from orthokeep.vision.inference.features import rough_features, view_features
+from orthokeep.vision.inference.views import view_of
 from orthokeep.vision.runtime.scoring import Scorer, Scores
 
 EVERY = 15  # images between evaluations, as in the paper
@@ -46,31 +51,36 @@ def shown_frames(task: Task) -> list[int]:
     return showing[:: max(len(showing) // _SHOWN, 1)][:_SHOWN]
 
 
-def tested(detector: Adapter, task: Task, inputs: Inputs, images: int) -> Run:
+@torch.no_grad()
+def detections(adapter: Adapter, samples: Sequence[Sample]) -> list[Detections]:
+    # Running a learning backbone again at every evaluation is most of a comparison's time.
+    features = view_features if adapter.frozen_key else rough_features
+    return [detect_in(adapter, features(adapter, [view_of(adapter, s)]), s.size) for s in samples]
+
+
+def tested(adapter: Adapter, task: Task, images: int) -> Run:
     """A run of one point."""
-    found = inputs.detect(detector, task.test)
-    scores = Scorer(detector.classes, task.test, found).scores(detector.threshold)
+    found = detections(adapter, task.test)
+    scores = Scorer(adapter.classes, task.test, found).scores(adapter.threshold)
     old = task.without_new(task.test)
     on_old = [one for one, s in zip(found, task.test, strict=True) if task.new not in s.names]
-    old_scores = Scorer(detector.classes, old, on_old).scores(detector.threshold)["classes"]
+    old_scores = Scorer(adapter.classes, old, on_old).scores(adapter.threshold)["classes"]
     old_task = {name: old_scores[name]["f1"] for name in class_names(old)}
     shown = [
-        list(zip(*(part.tolist() for part in found[index].above(detector.threshold)), strict=True))
+        list(zip(*(part.tolist() for part in found[index].above(adapter.threshold)), strict=True))
         for index in shown_frames(task)
     ]
     point: Point = {**scores, "images": images, "old_task": old_task}
     return {"curve": [point], "diverged": False, "shown": shown}
 
 
-def stream(
-    learner: Learner, task: Task, inputs: Inputs, before: Point, label: str, every: int = EVERY
-) -> Run:
+def stream(learner: Learner, task: Task, before: Point, label: str, every: int = EVERY) -> Run:
     curve, finite = [before], True
     with seeded(0):
         for count, sample in enumerate(track(task.stream, label), 1):
             finite = finite and learner.step(sample)
             if count % every == 0 or count == len(task.stream):
-                last = tested(learner.detector, task, inputs, count)
+                last = tested(learner.adapter, task, count)
                 curve += last["curve"]
     return {"curve": curve, "diverged": not finite, "shown": last["shown"]}
 
@@ -81,9 +91,9 @@ def learn_all(learner: Learner, task: Task, label: str) -> bool:
         return all(map(learner.step, track(task.stream, label)))
 
 
-def validated(detector: Adapter, task: Task, inputs: Inputs) -> Scores:
-    found = inputs.detect(detector, task.validation)
-    return Scorer(detector.classes, task.validation, found).scores(detector.threshold)
+def validated(adapter: Adapter, task: Task) -> Scores:
+    found = detections(adapter, task.validation)
+    return Scorer(adapter.classes, task.validation, found).scores(adapter.threshold)
 
 
 def outcome(curve: Sequence[Point], new: str, *, streamed: bool = True) -> Outcome:

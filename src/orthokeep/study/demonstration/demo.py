@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from multiprocessing import get_context
 from pathlib import Path
 from typing import TypedDict
@@ -15,15 +15,15 @@ from orthokeep.core.memory.settings import Settings
 from orthokeep.io.files import StrPath
 from orthokeep.plant.layout import read_layout
 from orthokeep.plant.simulator.recording import record
-from orthokeep.study.comparison.experiment import Experiment, Training
+from orthokeep.study.comparison.experiment import Experiment
 from orthokeep.study.comparison.journal import Journal
 from orthokeep.study.comparison.results import MethodResult, Results
 from orthokeep.study.comparison.task import Task
 from orthokeep.study.demonstration.weighing import Weight, weigh_minutes
 from orthokeep.vision.data import DataSet
 from orthokeep.vision.devices import choose_device, seeded
-from orthokeep.vision.lesson.lesson import folded
-from orthokeep.vision.lesson.memory import memory_settings
+from orthokeep.vision.models.memory import memory_settings
+from orthokeep.vision.training.pipeline import Recipe
 
 _NEW = "can"
 _IMAGE_SIZE = 320
@@ -55,25 +55,24 @@ def demo(out: StrPath = "demo", *, seed: int = 0, device: str | None = None) -> 
     """
     out, place = Path(out), choose_device(device)
     journal = Journal(out / "progress", {"seed": seed, "demo": repr(SIZE)})
-    training = Training("tiny", _IMAGE_SIZE, seed, place, SIZE.steps)
+    recipe = Recipe("tiny", _IMAGE_SIZE, seed, place, steps=SIZE.steps)
     settings = memory_settings("auto", None).model_copy(update={"samples": SIZE.remembered})
     every = SIZE.stream // SIZE.evaluations
 
     with ProcessPoolExecutor(1, get_context("spawn"), progress.silence) as helper:
         task = _film(out / "without-cans", out / "with-cans", seed, helper)
-        experiment = Experiment(task, training, settings, journal)
-        baseline = helper.submit(_unprotected, task, training, settings, journal, every)
-        with _one_thread():
-            protected, detector = experiment.test("auto", experiment.method("auto"), {}, every)
+        experiment = Experiment(task, recipe, settings, journal)
+        baseline = helper.submit(_unprotected, task, recipe, settings, journal, every)
+        with _one_thread(), experiment.cache:
+            protected, learner = experiment.test("auto", experiment.method("auto"), {}, every)
         found = {"auto": protected, "unprotected": baseline.result()}
 
+    assert learner.lesson
     with seeded(seed):
-        model = folded(replace(experiment.base, detector=detector), task.stream)
-    model.save(out / "model.safetensors")
-    results = experiment.publish(found, "simulated belt", "mixed", out)
-    (weights,) = weigh_minutes(
-        detector, task, experiment.inputs, out / "with-cans", task.test[-60:]
-    )
+        learner.lesson.model().save(out / "model.safetensors")
+    with experiment.cache:
+        results = experiment.publish(found, "simulated belt", "mixed", out)
+        (weights,) = weigh_minutes(learner.adapter, task, out / "with-cans", task.test[-60:])
     return {"results": results, "minute": weights}
 
 
@@ -94,10 +93,9 @@ def _film(before: Path, after: Path, seed: int, helper: Executor) -> Task:
 
 
 def _unprotected(
-    task: Task, training: Training, settings: Settings, journal: Journal, every: int
+    task: Task, recipe: Recipe, settings: Settings, journal: Journal, every: int
 ) -> MethodResult:
-    with _one_thread():
-        experiment = Experiment(task, training, settings, journal)
+    with _one_thread(), (experiment := Experiment(task, recipe, settings, journal)).cache:
         return experiment.test("unprotected", experiment.method("unprotected"), {}, every)[0]
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TypedDict
 
 from orthokeep.study.comparison import runs
-from orthokeep.study.comparison.inputs import Inputs
 from orthokeep.study.comparison.task import Task
 from orthokeep.vision.data import Sample
 from orthokeep.vision.families.adapter import Adapter
@@ -23,7 +22,7 @@ class Weight(TypedDict):
 
 
 def weigh_minutes(
-    detector: Adapter, task: Task, inputs: Inputs, recording: Path, frames: Sequence[Sample]
+    adapter: Adapter, task: Task, recording: Path, frames: Sequence[Sample]
 ) -> list[dict[str, Weight]]:
     """Each material's kilograms in each minute of these consecutive frames.
 
@@ -37,16 +36,16 @@ def weigh_minutes(
         return sum(float(rows[sample.image.name][name]) for sample in samples)
 
     def sense(samples: Sequence[Sample], materials: dict[str, Material]) -> list[dict[str, Flow]]:
-        found = (one.above(detector.threshold) for one in inputs.detect(detector, samples))
+        found = (one.above(adapter.threshold) for one in runs.detections(adapter, samples))
         named = (
-            [(detector.classes[i], box) for i, box in zip(classes, boxes.tolist(), strict=True)]
+            [(adapter.classes[i], box) for i, box in zip(classes, boxes.tolist(), strict=True)]
             for boxes, classes, _ in found
         )
         return list(mass_flow(named, samples[0].size[0], materials))
 
     weighed, materials = task.stream[:_CALIBRATION_SECONDS], {}
-    counts = sense(weighed, dict.fromkeys(detector.classes, Material(1)))
-    for name, scores in runs.validated(detector, task, inputs)["classes"].items():
+    counts = sense(weighed, dict.fromkeys(adapter.classes, Material(1)))
+    for name, scores in runs.validated(adapter, task)["classes"].items():
         mass = true_mass(name, weighed) / max(sum(second[name].rate for second in counts), 1)
         materials[name] = Material(mass, _SPREAD * mass, scores["precision"], scores["recall"])
 

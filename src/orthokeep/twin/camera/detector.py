@@ -11,13 +11,12 @@ from orthokeep.errors import InputError
 from orthokeep.twin.messages import Band
 from orthokeep.vision.data import Sample
 from orthokeep.vision.data.images import image_size, open_image
+from orthokeep.vision.data.totals import Group, Total
 from orthokeep.vision.devices import choose_device, seeded
-from orthokeep.vision.families.detector.detector import Detector
-from orthokeep.vision.inference.detection import detect_sample
-from orthokeep.vision.lesson.lesson import taught
-from orthokeep.vision.lesson.new_images import new_classes
-from orthokeep.vision.lesson.totals import Group, Total, assigned, required_statistics
-from orthokeep.vision.model import Model
+from orthokeep.vision.lesson.lesson import teach
+from orthokeep.vision.lesson.new_classes import new_classes
+from orthokeep.vision.lesson.totals import assigned, required_statistics
+from orthokeep.vision.models.model import Model
 from orthokeep.vision.runtime.mass_flow import Detected, Material, mass_flow
 
 _PICTURE = (720, 720)
@@ -49,7 +48,7 @@ class BeltDetector:
         model = Model.load(path, choose_device(None))
         if learns:
             required_statistics(model)
-        if not isinstance(model.detector, Detector):
+        if not model.adapter.traits.has_boxes:
             raise InputError("is a classifier, and the camera needs a detector")
         return cls(model)
 
@@ -58,18 +57,15 @@ class BeltDetector:
 
     @property
     def classes(self) -> Sequence[str]:
-        return self.model.detector.classes
+        return self.model.classes
 
     def classes_beyond(self, materials: Sequence[str], source: str) -> list[str]:
         """Its classes that are not among `materials`. One that is misspelt is an `InputError`."""
         return new_classes(materials, self.classes, source)
 
-    @torch.no_grad()
     def detect(self, frame: Path) -> Detected:
-        detector = self.model.detector
-        boxes, classes, _ = detect_sample(detector, _unlabelled(frame)).above(detector.threshold)
-        names = [detector.classes[index] for index in classes]
-        return list(zip(names, map(tuple, boxes.tolist()), strict=True))
+        found = self.model(frame)
+        return list(zip(found.names, map(tuple, found.boxes.tolist()), strict=True))
 
     def count(self, frames: Sequence[Detected], like: Path) -> list[dict[str, float]]:
         """The objects of each class in consecutive frames, which are as wide as the frame `like`.
@@ -93,7 +89,7 @@ class BeltDetector:
         ]
         with seeded(0), torch.enable_grad():
             samples = assigned(self.model, groups)
-            after = BeltDetector(taught(self.model, samples, self.classes).model())
+            after = BeltDetector(teach(self.model, samples, self.classes).model())
         new = list(after.classes[len(self.classes) :])
         objects = [sum(name in new for name in sample.names) for sample in samples]
         shown = samples[objects.index(max(objects))]
@@ -103,9 +99,7 @@ class BeltDetector:
     def _picture(self, sample: Sample) -> bytes:
         from orthokeep.vision.runtime.drawing import annotated  # supervision is slow to import
 
-        detector = self.model.detector
-        found = detect_sample(detector, sample).above(detector.threshold)
-        image = annotated(open_image(sample.image), found, detector.classes)
+        image = annotated(open_image(sample.image), self.model(sample.image))
         image.thumbnail(_PICTURE)
         image.save(jpeg := BytesIO(), "JPEG", quality=82)
         return jpeg.getvalue()

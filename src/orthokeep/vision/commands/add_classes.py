@@ -1,39 +1,32 @@
-"""`remember` and `add_classes` for a model that the user holds in Python."""
+"""`add_classes`: `learn` for a model in Python, which returns the model and writes nothing."""
 
 from collections.abc import Sequence
 from typing import TypeVar
 
-from torch import nn
-
-from orthokeep.core.memory.memory import Memory, header_of, statistics_in
-from orthokeep.core.memory.settings import Settings
-from orthokeep.core.modes import unwrapped
-from orthokeep.errors import InputError, listing, warn
+from orthokeep.core.memory.memory import Memory
+from orthokeep.errors import InputError, warn
 from orthokeep.io.files import StrPath
-from orthokeep.vision.data import DataSet, Sample, class_names
+from orthokeep.vision.commands.learn import guarded_lesson
 from orthokeep.vision.devices import seeded
-from orthokeep.vision.families.adapter import Adapter, Solvable
-from orthokeep.vision.families.classifier.classifier import Transform
-from orthokeep.vision.families.registry import adapted, outputs_of
-from orthokeep.vision.head import class_head
-from orthokeep.vision.lesson.guard import Checker, allowed_forgetting, estimate
-from orthokeep.vision.lesson.lesson import taught
-from orthokeep.vision.lesson.memory import memorise
-from orthokeep.vision.lesson.new_images import Stream
-from orthokeep.vision.lesson.old_images import old_scene, predicted
-from orthokeep.vision.model import Model
+from orthokeep.vision.families.adapter import Adapter
+from orthokeep.vision.families.types import Transform
+from orthokeep.vision.lesson.guard import allowed_forgetting, estimate
+from orthokeep.vision.lesson.new_images import NewImages
+from orthokeep.vision.models.loading import Held, open_model, path_of
+from orthokeep.vision.models.model import Model
 
-Given = TypeVar("Given", bound=nn.Module | Adapter)
+Given = TypeVar("Given", bound=Held | Model)
 
 
 def add_classes(
     model: Given,
-    memory: Memory,
+    memory: Memory | None,
     data: StrPath,
     *,
     classes: Sequence[str] | None = None,
     transform: Transform | None = None,
     labels: str = "auto",
+    old: StrPath | None = None,
     check: StrPath | None = None,
     max_forgetting: float | None = None,
     seed: int = 0,
@@ -43,11 +36,13 @@ def add_classes(
     It learns as `learn` does. Neither the model nor the memory is changed.
 
     Args:
-        model: A timm or torchvision classifier, FCOS, RetinaNet, Faster R-CNN, or an `Adapter`.
+        model: A model of any family, an `Adapter`, or what `load_model` gave.
+        memory: What `remember` returned. With None, the model's own serves, or one is made.
         data: A folder for each class, or for a detector a data set with boxes.
         classes: A name for each of the model's outputs, if the memory has none.
         transform: A classifier's own way from a PIL image to its input.
         labels: As for `learn`. Only the new classes need boxes.
+        old: Unlabelled photos of the old scene, which the lesson then protects too.
         check: A data set on which to measure the old classes' F1, before and after.
         max_forgetting: The most that this F1 may fall, by default 0.05.
 
@@ -55,90 +50,18 @@ def add_classes(
         ForgettingError: If it falls further.
     """
     allowed = allowed_forgetting(check, max_forgetting)
-    adapter = adapted(model, classes or memory.classes or None, transform)
-    _refuse_another_models(memory, adapter)
-    old, stream = Model(adapter, memory), Stream.read(adapter, data, labels=labels, seed=seed)
-    checker = None if check is None else Checker(check, adapter, allowed)
+    if path_of(model):
+        raise InputError(f"{model}: add_classes takes a model in Python; for a file, use learn")
+    start = open_model(model, classes=classes, transform=transform, memory=memory)
+    images = NewImages.read(start.adapter, data, labels=labels, seed=seed)
     with seeded(seed):
-        new = taught(old, stream.samples, stream.unlabelled).detector()
-    if checker:
-        checker.passed(new)
-    elif (likely := estimate(old, new)["forgetting"] or 0) > allowed:
-        warn(f"the old classes' F1 has likely fallen by {likely:.2f}; measure it with check=")
+        lesson, checked = guarded_lesson(start, images, old, check, allowed)
+        new = lesson.adapter()
+        if not checked and (likely := estimate(lesson.old, new)["forgetting"] or 0) > allowed:
+            warn(f"the old classes' F1 has likely fallen by {likely:.2f}; measure it with check=")
+        if isinstance(model, Model):
+            return lesson.model()  # type: ignore[return-value]
     if isinstance(model, Adapter):
-        _set_up_like(new.model, model.model)
+        new.returned_as(model.model)
         return new  # type: ignore[return-value]
-    return _set_up_like(new.model, unwrapped(model))  # type: ignore[return-value]
-
-
-def memory_of(
-    model: nn.Module | Adapter,
-    data: StrPath,
-    settings: Settings,
-    classes: Sequence[str] | None,
-    transform: Transform | None,
-    previous: Memory | None,
-) -> Memory:
-    if previous and not classes and not isinstance(model, Adapter):
-        classes = _continued(previous.classes, outputs_of(unwrapped(model)), data)
-    adapter = adapted(model, classes, transform)
-    statistics = statistics_in(previous) if previous else None
-    if previous:
-        samples = _as_learned(adapter, data)
-        if statistics and isinstance(adapter, Solvable):
-            tally = class_head.tally_of(adapter, samples, statistics)
-            statistics = tally.statistics(keeps_rows=statistics.keeps_rows)
-    else:
-        samples, self_labelled = old_scene(adapter, data)
-        if isinstance(adapter, Solvable) and settings.method == "input":
-            statistics = class_head.remembered(adapter, samples, self_labelled=self_labelled)
-    return memorise(
-        adapter, samples, settings, previous=previous, statistics=statistics, named=True
-    )
-
-
-def _as_learned(adapter: Adapter, data: StrPath) -> list[Sample]:
-    """With the classes that the labels do not name filled in."""
-    stream = Stream.read(adapter, data, labels="new")
-    if stream.new:
-        raise InputError(f"{data}: the model has no output for {listing(stream.new)}")
-    return predicted(adapter, stream.samples, stream.unlabelled)
-
-
-def _continued(known: Sequence[str], outputs: int, data: StrPath) -> list[str]:
-    """The names after `add_classes` on `data`."""
-    new = [name for name in class_names(DataSet(data).training()) if name not in known]
-    known = known or [str(index) for index in range(outputs - len(new))]
-    return [*known, *new]
-
-
-def _refuse_another_models(memory: Memory, adapter: Adapter) -> None:
-    statistics, count = statistics_in(memory), len(adapter.classes)
-    remembered = len(statistics.counts) if statistics else len(memory.classes) or count
-    if remembered != count:
-        raise InputError(
-            f"the memory is of a model with {remembered} class outputs, and this one has {count}; "
-            "after add_classes, bring it up to date with remember(..., previous=memory)"
-        )
-    if statistics and not (
-        isinstance(adapter, Solvable) and statistics.size <= adapter._naming_layer.in_features
-    ):
-        raise InputError("the memory is of another model: its class statistics do not fit")
-    if memory.method != "input" and any(len(one.weight) > count for one in adapter.class_layers()):
-        raise InputError(
-            f"a {memory.method} memory cannot follow class rows that repeat for each anchor; make "
-            "one with the method auto or input"
-        )
-    protected = header_of(memory).parameter_names()
-    for name, parameter in adapter.model.named_parameters():
-        parameter.requires_grad_(parameter.requires_grad and name in protected)
-    if not all(layer.weight.requires_grad for layer in adapter.class_layers()):
-        raise InputError("the memory is of another model, or was made with the class layer frozen")
-
-
-def _set_up_like(new: nn.Module, old: nn.Module) -> nn.Module:
-    for own, theirs in zip(new.modules(), old.modules(), strict=True):
-        own.training = theirs.training
-    for parameter, before in zip(new.parameters(), old.parameters(), strict=True):
-        parameter.requires_grad_(before.requires_grad)
-    return new
+    return new.returned_as(model)

@@ -48,7 +48,7 @@ class DataSet:
     """The root of a data set, or the folder of one split. A split is read when asked for."""
 
     def __init__(self, root: StrPath) -> None:
-        self.root = root_of(root)
+        self.source, self.root = root, root_of(root)
         if not self.root.is_dir():
             cause = "not a folder or a ZIP file" if self.root.exists() else "no such folder"
             raise InputError(f"{self.root}: {cause}")
@@ -65,6 +65,18 @@ class DataSet:
                 "images for each class"
             )
         self.splits = {canonical(name): read for name, read in splits.items()}
+
+    def requiring(self, *, boxes: bool) -> "DataSet":
+        """Itself, if it has boxes for a detector, or class folders for a classifier."""
+        if self.has_boxes and not boxes:
+            raise InputError(
+                f"{self.source}: has boxes, but a classifier needs a folder for each class"
+            )
+        if boxes and not self.has_boxes:
+            raise InputError(
+                f"{self.source}: found no Pascal VOC, YOLO, COCO or CVAT boxes for a detector"
+            )
+        return self
 
     def read(self, *preferred: str) -> list[Sample]:
         """The first of the `preferred` splits that exists."""

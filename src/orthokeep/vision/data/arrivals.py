@@ -2,17 +2,22 @@
 
 import time
 from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
 
 from orthokeep.errors import InputError, warn
 from orthokeep.vision.data import Sample, canonical, split_folders
 from orthokeep.vision.data.formats import coco, cvat, folders, voc, yolo
 from orthokeep.vision.data.images import files_in, image_size, open_image
-from orthokeep.vision.lesson.watch_record import digest
 
 SETTLING_SECONDS = 2.0
 
 _Stamp = tuple[tuple[int, int], ...]  # the sizes and times of an image and its label
+
+
+def digest(path: Path) -> int:
+    """Of a file's content, in 64 bits."""
+    return int.from_bytes(sha256(path.read_bytes()).digest()[:8], "little", signed=True)
 
 
 class Arrivals:

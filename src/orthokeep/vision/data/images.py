@@ -4,12 +4,17 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from os import PathLike
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from orthokeep.errors import InputError
+from orthokeep.io.files import StrPath
+
+Frame = NDArray[np.uint8] | Image.Image | StrPath
 
 SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 _QUARTER_TURNS = {5, 6, 7, 8}  # the EXIF orientations that swap width and height
@@ -55,9 +60,31 @@ def open_image(path: Path, scale: float = 1) -> Image.Image:
     """The upright image in 8-bit RGB. A JPEG may come as small as `scale`, which is faster."""
     with _opened(path) as stored:
         stored.draft(None, (math.ceil(scale * stored.width), math.ceil(scale * stored.height)))
-        if stored.mode == "F":
-            raise ValueError("floating-point pixels have no known range; save 8 or 16 bits")
-        image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        return image.convert("RGB")
+        return _upright_rgb(stored).copy()  # which outlives the file
+
+
+def as_image(frame: object) -> Image.Image:
+    """A `Frame` as an upright image in 8-bit RGB."""
+    if isinstance(frame, str | PathLike):
+        return open_image(Path(frame))
+    if isinstance(frame, Image.Image):
+        return _upright_rgb(frame)
+    if not isinstance(frame, np.ndarray):
+        raise InputError(f"a frame is an array, a PIL image or a path, not {type(frame).__name__}")
+    if frame.dtype != np.uint8 or frame.shape[2:] != (3,) or not frame.size:
+        raise InputError(
+            f"a frame must be uint8 with the shape (height, width, 3), in RGB order, not "
+            f"{frame.dtype} with the shape {frame.shape}"
+        )
+    return Image.fromarray(frame)
+
+
+def _upright_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "F":
+        raise InputError("floating-point pixels have no known range; save 8 or 16 bits")
+    image.load()
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return image if image.mode == "RGB" else image.convert("RGB")

@@ -1,17 +1,30 @@
 """A totals file: counts or masses for groups of images."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
 
 from orthokeep.errors import InputError, warn
 from orthokeep.io.tables import Row, Table, read_table
 from orthokeep.vision.data import Sample
 from orthokeep.vision.data.images import SUFFIXES, files_in, image_size, in_natural_order
-from orthokeep.vision.lesson.totals import Group, Total
 
 _WEIGHING_NOISE = 0.05
 _UNBELIEVABLE = 5  # times the median for an image
 _LEAST_TO_COMPARE = 4  # groups
+
+
+class Total(NamedTuple):
+    amount: float
+    deviation: float = 0.0
+
+
+@dataclass(frozen=True)
+class Group:
+    images: list[Sample]
+    totals: Mapping[str, Total]  # of a class that is not named, nothing is known
+    counted: bool  # or else weighed, and the mass of one object is found too
 
 
 @dataclass

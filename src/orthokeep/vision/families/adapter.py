@@ -1,63 +1,37 @@
-"""What differs between families of models. All the rest of learning is shared."""
+"""The one seam between a family of models and the commands, which all families share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
-from typing import Any, ClassVar, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
+from torchvision.transforms.functional import pil_to_tensor
 from typing_extensions import Self
 
-from orthokeep.core.modes import training_repeatably
+from orthokeep.core.modes import training_repeatably, unwrapped
+from orthokeep.errors import InputError
+from orthokeep.io.tensorfile import Section
+from orthokeep.vision.families.growing import HANDICAP, ClassLayer, grow
+from orthokeep.vision.families.types import Example, Loss, Objects, Term, Traits, Transform
 
-ClassLayer = nn.Linear | nn.Conv2d
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
-_NEW_CLASS_HANDICAP = 4.0
 _LONGEST_SIDE = 2048  # an image is scaled down to this before a model scales it its own way
 
 
-class Objects(NamedTuple):
-    boxes: Tensor  # (objects, 4): x0, y0, x1, y1
-    classes: Tensor  # (objects,): indices into the model's classes
-
-
-class Detections(NamedTuple):
-    boxes: Tensor
-    classes: Tensor
-    scores: Tensor
-
-    def above(self, threshold: float) -> "Detections":
-        return Detections(*(part[self.scores >= threshold] for part in self))
-
-
-class Term(NamedTuple):
-    """One part of the loss."""
-
-    total: Tensor
-    targets: int = 1  # how many it sums over
-    outputs: Tensor | None = None  # of the network, from which it was computed, if they are known
-
-    def mean(self) -> Tensor:
-        return self.total / max(self.targets, 1)
-
-
-class Loss(NamedTuple):
-    """A term is None where it takes no steps."""
-
-    locating: Term | None
-    naming: Term | None = None
-
-    def mean(self) -> Tensor:
-        return torch.stack([term.mean() for term in self if term]).sum()
-
-
 class Adapter(ABC):
-    """Lets `remember` and `add_classes` work on a family of models.
+    """Lets every command work on a family of models.
 
-    A subclass says where the class outputs are, which parts learn, and how to get a loss and
+    A subclass must say where the class outputs are, which parts learn, and how to get a loss and
     detections. It is handed one image at a time, with the model in the mode that the call needs.
+    The four abstract methods, `prepare`, `add_classes` and `copy` are public. The other members
+    have defaults, and are there for the families that come with orthokeep.
 
     Attributes:
         model: The user's model.
@@ -68,12 +42,8 @@ class Adapter(ABC):
     model: nn.Module
     classes: list[str]
     threshold: float = 0.5
-
-    # Names with an underscore are for orthokeep's own use, here and in its subclasses.
-    _background: ClassVar[int] = 1  # how many of the first outputs may be no class at all
-    _stride: ClassVar[int] = 1  # the input's sides are multiples of this
-    _mirrors: ClassVar[tuple[int, ...]] = (0,)  # the axes along which a view may be mirrored
-    _stepped_views: ClassVar[int] = 4  # of an image, where the class outputs take steps
+    traits: Traits = Traits()
+    file_section: ClassVar[str | None] = None  # the name under which our own file holds the family
 
     def __init__(self, model: nn.Module, classes: Sequence[str]) -> None:
         self.model, self.classes = model, list(classes)
@@ -88,7 +58,7 @@ class Adapter(ABC):
 
     @abstractmethod
     def loss(self, inputs: Any, boxes: Tensor, classes: Tensor) -> tuple[Tensor | None, Tensor]:
-        """The loss of locating the objects, and that of naming them. Their scale is free."""
+        """The loss of locating the objects, and that of classifying them. Their scale is free."""
 
     @abstractmethod
     def detect(self, inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -101,84 +71,175 @@ class Adapter(ABC):
     def add_classes(self, names: Sequence[str]) -> None:
         """Give each an output that starts below the average class, and so wins nowhere."""
         for layer in self.class_layers():
-            grow(layer, len(self.classes), len(names), handicap=_NEW_CLASS_HANDICAP)
+            grow(layer, len(self.classes), len(names), handicap=HANDICAP)
         self.classes += names
-
-    @property
-    def device(self) -> torch.device:
-        return self.class_layers()[0].weight.device
 
     def copy(self) -> Self:
         """One that can learn by itself."""
         return deepcopy(self)
 
     @property
-    def _frozen_name(self) -> str | None:
-        """Names what `prepare` computes, if that is a list of tensors which is worth keeping."""
-        return None
+    def device(self) -> torch.device:
+        return self.class_layers()[0].weight.device
 
-    def _longer_side(self, size: tuple[int, int]) -> int:
+    # What input it takes.
+
+    def input_side(self, size: tuple[int, int]) -> int:
+        """The longer side to which an image of this width and height is scaled."""
         return min(max(size), _LONGEST_SIDE)
 
-    def _terms(self, inputs: Any, objects: Objects) -> Loss:
+    def prepare_images(self, images: Sequence[Image.Image]) -> Any:
+        """`prepare` for pictures of one size. A family that resizes pictures can start here."""
+        return self.prepare(torch.stack([*map(pil_to_tensor, images)]).to(self.device) / 255)
+
+    @property
+    def frozen_key(self) -> str | None:
+        """Names what `prepare` computes, if that is a list of tensors which no lesson changes."""
+        return None
+
+    def network_summary(self) -> tuple[str, int]:
+        """The network's name and the longer side of its input, for `inspect`."""
+        return type(self.model).__name__, self.input_side((_LONGEST_SIDE, _LONGEST_SIDE))
+
+    # How it learns.
+
+    def real_classes(self) -> list[str]:
+        """Without the outputs that stand for no kind of object, which messages leave out."""
+        return self.classes[self.traits.background :]
+
+    def solvable(self) -> "Solvable | None":
+        """Itself, if its class head can be solved from class statistics."""
+        return None
+
+    def loss_terms(self, inputs: Any, objects: Objects) -> Loss:
+        """`loss` in training mode. A family that knows its outputs adds them to each term."""
         with training_repeatably(self.model):
             terms = self.loss(inputs, *objects)
         return Loss(*(Term(t) if t is not None and t.requires_grad else None for t in terms))
 
-    def _probe(self, inputs: Any, objects: Objects) -> Tensor:
-        """For one image, a random signed sum of the outputs that matter.
+    def memory_probe(self, inputs: Any, objects: Objects) -> Tensor:
+        """For one image, a sum with random signs of the outputs that must not move.
 
-        Its gradient is a Gauss-Newton column. Unlike the loss's gradient, it does not vanish on the
-        images that the model gets right, which are the ones to keep. A cross-entropy's curvature is
-        close to the size of its gradient there, which stands in for it.
+        The memory is made of its gradients. Unlike the loss's gradient, they do not vanish on the
+        images that the model gets right, which are the ones to keep. Each output is weighted by the
+        root of the loss's curvature in it, for which a cross-entropy's gradient stands in.
         """
         with _outputs_of(self.class_layers()) as outputs:
-            locating, naming = self._terms(inputs, objects)
-        assert naming
-        deltas = torch.autograd.grad(naming.total, outputs, retain_graph=True)
+            localisation, classification = self.loss_terms(inputs, objects)
+        assert classification
+        deltas = torch.autograd.grad(classification.total, outputs, retain_graph=True)
         weighted = [(x * d.abs().sqrt()).flatten() for x, d in zip(outputs, deltas, strict=True)]
-        return signed_sum(torch.cat(weighted)) + (locating.total if locating else 0)
+        return signed_sum(torch.cat(weighted)) + (localisation.total if localisation else 0)
+
+    def epoch_loss(self, batch: Sequence[Example], old: Self) -> Tensor:
+        """One step's loss, for a family with a `Schedule`. `old` is as before the lesson."""
+        raise NotImplementedError
+
+    # How a registered family is recognised, opened and saved.
+
+    @classmethod
+    def recognises_model(cls, model: object) -> bool:
+        return False
+
+    @classmethod
+    def from_model(
+        cls, model: Any, classes: Sequence[str] | None, transform: Transform | None
+    ) -> Self:
+        """On a copy of a model that it recognises. Without `classes`, they are the model's own."""
+        raise NotImplementedError
+
+    def returned_as(self, given: Any) -> Any:
+        """Its model, as the kind of object that it was made from, and in that one's modes."""
+        old = unwrapped(given)
+        for own, theirs in zip(self.model.modules(), old.modules(), strict=True):
+            own.training = theirs.training
+        for parameter, before in zip(self.model.parameters(), old.parameters(), strict=True):
+            parameter.requires_grad_(before.requires_grad)
+        return self.model
+
+    @classmethod
+    def recognises_file(cls, path: Path) -> bool:
+        """Whether another library saved a model of this family there. It must be quick."""
+        return False
+
+    @classmethod
+    def read_file(cls, path: Path) -> Self:
+        raise NotImplementedError
+
+    def write_file(self, path: Path) -> None:
+        """In its library's own format, for a family whose traits name one."""
+        raise NotImplementedError
+
+    def file_header(self) -> dict[str, Any] | None:
+        """All that `from_section` needs to build the network again. None if only code can."""
+        return None
+
+    @classmethod
+    def from_section(cls, section: Section) -> Self:
+        """From that header and the model's weights."""
+        raise NotImplementedError
+
+    def onnx_graph(self, frame_size: tuple[int, int], *, fixed: bool) -> "ModelProto":
+        raise InputError(f"export {self.network_summary()[0]} with its own library")
 
 
 class Solvable(Adapter):
-    """A model that names objects with one linear layer, which class statistics can solve."""
+    """A model that classifies with one linear layer, which class statistics can solve."""
 
-    _background = 0
-    _damping: ClassVar[float] = 0.1  # of the solution; see `Tally.solve_into`
+    head_damping: ClassVar[float] = 0.1  # of the solution; see `Tally.solve_into`
+    trained_elsewhere: ClassVar[bool] = False  # so its rows may know more than a few labels do
+
+    def solvable(self) -> Self:
+        return self
 
     @property
-    def _naming_layer(self) -> nn.Linear:
+    def class_head(self) -> nn.Linear:
         (layer,) = self.class_layers()
         assert isinstance(layer, nn.Linear)
         return layer
 
     @abstractmethod
-    def _described(self, inputs: Any, boxes: Sequence[Tensor], *, exactly: bool = False) -> Tensor:
-        """That layer's input for the boxes of every image, by default set a little off."""
+    def box_features(
+        self, inputs: Any, boxes: Sequence[Tensor], *, exactly: bool = False
+    ) -> Tensor:
+        """The class head's input for the boxes of every image, by default shifted a little."""
 
-    def _useful_features(self, across: float) -> int:
+    def useful_features(self, across: float) -> int:
         """How many of those inputs tell of objects that are so many pixels across."""
-        return self._naming_layer.in_features
+        return self.class_head.in_features
 
-    def _correction(self, inputs: Any, old: Self, boxes: Tensor, complete: bool) -> Loss:
-        """What is left for steps to learn once that layer is solved."""
+    def correction_loss(self, inputs: Any, old: Self, boxes: Tensor, complete: bool) -> Loss:
+        """What is left for steps to learn once the class head is solved."""
         return Loss(None)
+
+
+def learning_parameters(adapter: Adapter) -> dict[str, Tensor]:
+    return {name: p for name, p in adapter.model.named_parameters() if p.requires_grad}
 
 
 def signed_sum(outputs: Tensor) -> Tensor:
     return (outputs * torch.randn_like(outputs).sign()).sum()[None]
 
 
-@torch.no_grad()
-def grow(layer: ClassLayer, classes: int, more: int, each: int = 1, handicap: float = 0) -> None:
-    """Add classes like the average one, to a layer whose rows are (anchors, classes, each)."""
-    for name, below in (("weight", 0), ("bias", handicap)):
-        if (old := getattr(layer, name)) is not None:
-            rows = old.unflatten(0, (-1, classes, each))
-            new = (rows.mean(1, keepdim=True) - below).repeat_interleave(more, 1)
-            setattr(layer, name, nn.Parameter(torch.cat([rows, new], 1).flatten(0, 2)))
-    size = "out_features" if isinstance(layer, nn.Linear) else "out_channels"
-    setattr(layer, size, len(layer.weight))
+def output_names(count: int, given: Sequence[str] | None, own: Sequence[str] = ()) -> list[str]:
+    """For `count` class outputs: the names given, or else the model's own, or else numbers."""
+    if given is None:
+        return list(own) if len(own) == count else [str(index) for index in range(count)]
+    if isinstance(given, str) or len(given) != count:
+        raise InputError(
+            f"the model has {count} class outputs, but {len(given)} classes are named; give a "
+            "name for each output, also for a detector's background"
+        )
+    return list(given)
+
+
+def load_weights(adapter: Adapter, section: Section) -> None:
+    try:
+        adapter.model.load_state_dict(section.tensors)
+    except RuntimeError as error:
+        raise InputError(
+            f"damaged: its weights do not fit {adapter.network_summary()[0]}"
+        ) from error
 
 
 @contextmanager

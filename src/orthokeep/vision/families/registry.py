@@ -1,73 +1,64 @@
-"""Choosing the adapter for a user's model."""
+"""Finding the family of a model or a file.
 
+Every module below this folder is imported once, and a family enters by its `@register`.
+"""
+
+import pkgutil
 from collections.abc import Sequence
-from copy import deepcopy
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
-from torch import nn
-from torchvision.models.detection import FCOS, FasterRCNN, RetinaNet
 
-from orthokeep.core.modes import unwrapped
 from orthokeep.errors import InputError
 from orthokeep.vision.families.adapter import Adapter
-from orthokeep.vision.families.classifier.classifier import (
-    Classifier,
-    Transform,
-    last_linear,
-    preparation_of,
-)
-from orthokeep.vision.families.torchvision import SingleStage, TwoStage
+from orthokeep.vision.families.types import Transform
+
+Family = TypeVar("Family", bound=type[Adapter])
+
+_registered: list[type[Adapter]] = []
+
+
+def register(family: Family) -> Family:
+    _registered.append(family)
+    return family
+
+
+@cache
+def families() -> list[type[Adapter]]:
+    """Classifiers come last, since any network may be one."""
+    for module in pkgutil.walk_packages([str(Path(__file__).parent)], f"{__package__}."):
+        import_module(module.name)
+    return sorted(_registered, key=lambda family: (not family.traits.has_boxes, family.__name__))
+
+
+def family_of_file(path: Path) -> type[Adapter] | None:
+    """The family whose library saved it, if it is not one of our own files."""
+    return next((family for family in families() if family.recognises_file(path)), None)
 
 
 def adapted(
-    model: nn.Module | Adapter, classes: Sequence[str] | None, transform: Transform | None
+    model: Any, classes: Sequence[str] | None = None, transform: Transform | None = None
 ) -> Adapter:
-    """An adapter on a copy of the model, in which only the parts that learn need gradients.
-
-    Without `classes`, the outputs have the names that a timm model carries, or their numbers.
-    """
+    """An adapter on a copy of a model that is held in Python."""
     if isinstance(model, Adapter):
         adapter = model.copy()
+    elif family := next((one for one in families() if one.recognises_model(model)), None):
+        adapter = family.from_model(model, classes, transform)
     else:
-        adapter = _recognised(deepcopy(unwrapped(model)), classes, transform)
-    if transform and not isinstance(adapter, Classifier):
+        raise InputError(f"a model is a path or a PyTorch model, not {type(model).__name__}")
+    if transform and adapter.traits.has_boxes:
         raise InputError("a transform is for a classifier; a detector prepares its own images")
     if any(parameter.dtype != torch.float32 for parameter in adapter.model.parameters()):
         raise InputError("the model must be in float32; call model.float() first")
+    return ready(adapter)
+
+
+def ready(adapter: Adapter) -> Adapter:
+    """In evaluation mode, with gradients only for the parts that learn."""
     adapter.model.eval().requires_grad_(False)
     for part in adapter.learning():
         part.requires_grad_()
     return adapter
-
-
-def outputs_of(model: nn.Module) -> int:
-    """The number of its class outputs, with the background's where it has one."""
-    family = _detector_family(model)
-    return family.outputs_of(model) if family else last_linear(model).out_features
-
-
-def _detector_family(model: nn.Module) -> type[SingleStage] | type[TwoStage] | None:
-    if isinstance(model, FCOS | RetinaNet):
-        return SingleStage
-    if isinstance(model, FasterRCNN):
-        if model.roi_heads.has_mask() or model.roi_heads.has_keypoint():
-            raise InputError(f"{type(model).__name__} needs more than boxes to learn a class")
-        return TwoStage
-    return None
-
-
-def _recognised(
-    model: nn.Module, classes: Sequence[str] | None, transform: Transform | None
-) -> Adapter:
-    count = outputs_of(model)
-    if classes is None:
-        own = getattr(model, "pretrained_cfg", {}).get("label_names") or []
-        classes = own if len(own) == count else [str(index) for index in range(count)]
-    if isinstance(classes, str) or len(classes) != count:
-        raise InputError(
-            f"the model has {count} class outputs, but {len(classes)} classes are named; give a "
-            "name for each output, also for a detector's background"
-        )
-    if family := _detector_family(model):
-        return family(model, classes)
-    return Classifier(model, classes, transform or preparation_of(model))

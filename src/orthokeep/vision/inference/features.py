@@ -1,75 +1,113 @@
-"""Running the backbone, or reading what a frozen one gave before."""
+"""A model's inputs for views of images, and the one cache that keeps them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from contextvars import ContextVar
+from contextlib import nullcontext
+from contextvars import ContextVar, Token
 from dataclasses import replace
-from hashlib import sha256
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from PIL import Image
 from torch import Tensor
+from torchvision.transforms.functional import pil_to_tensor
+from typing_extensions import Self
 
-from orthokeep.io.files import replacing
 from orthokeep.vision.data import Sample
 from orthokeep.vision.devices import fast_arithmetic
-from orthokeep.vision.families.adapter import Adapter, Solvable
+from orthokeep.vision.families.adapter import Adapter
 from orthokeep.vision.inference.views import View
 
-_shelf: ContextVar[Path | None] = ContextVar("shelf", default=None)
+CACHE_BYTES = 3 * 10**9
+
+Key = tuple[str | None, View]  # the adapter's `frozen_key`, and a view without its labels
+
+_active: "ContextVar[FeatureCache | None]" = ContextVar("feature cache", default=None)
 
 
-@contextmanager
-def shelved(folder: Path) -> Iterator[None]:
-    """Keep frozen backbones' features in `folder`, in 16 bits, for runs that share images."""
-    token = _shelf.set(folder)
-    try:
-        yield
-    finally:
-        _shelf.reset(token)
-
-
-def features_of(detector: Adapter, pixels: Sequence[Tensor]) -> Any:
-    return detector.prepare(torch.stack(list(pixels)).to(detector.device) / 255)
-
-
-def pixels_of(views: Sequence[View]) -> list[Tensor]:
-    if len(views) == 1:
-        return [views[0].pixels()]
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return list(pool.map(View.pixels, views))
-
-
-def view_features(detector: Adapter, views: Sequence[View]) -> Any:
+def view_features(adapter: Adapter, views: Sequence[View]) -> Any:
     """What the model's `prepare` makes of them. The views must share their canvas."""
-    folder = _shelf.get()
-    if folder is None or not detector._frozen_name:
-        return features_of(detector, pixels_of(views))
-    with torch.autocast("cpu", enabled=False):  # the shelf is the same whoever asks first
-        kept = [_from_shelf(detector, view, folder) for view in views]
-        return [
-            torch.cat(maps).to(detector.device).float().movedim(-1, 1)
-            for maps in zip(*kept, strict=True)
-        ]
+    return _through(_active.get(), adapter, views)
 
 
-def rough_features(detector: Solvable, views: Sequence[View]) -> list[Tensor]:
-    """Computed in bfloat16 where that is faster, which is off by about a hundredth."""
-    with fast_arithmetic(detector.device):
-        return [maps.float() for maps in view_features(detector, views)]
+def rough_features(adapter: Adapter, views: Sequence[View]) -> Any:
+    """For our own families in bfloat16 where that is faster, which is off by about a hundredth."""
+    if not adapter.solvable():
+        return view_features(adapter, views)
+    with fast_arithmetic(adapter.device):
+        return [maps.float() for maps in view_features(adapter, views)]
 
 
-def _from_shelf(detector: Adapter, view: View, folder: Path) -> list[Tensor]:
-    image = view.sample.image.resolve()
-    unlabelled = replace(view, sample=Sample(image, view.sample.size, (), ()))
-    key = repr((detector._frozen_name, unlabelled, image.stat().st_size))
-    path = folder / f"{sha256(key.encode()).hexdigest()[:32]}.safetensors"
-    if not path.exists():
-        levels = enumerate(features_of(detector, [view.pixels()]))
-        tensors = {str(i): maps.movedim(1, -1).half().cpu().contiguous() for i, maps in levels}
-        with replacing(path) as temporary:
-            save_file(tensors, temporary)
-    return [maps for _, maps in sorted(load_file(path).items())]
+class FeatureCache:
+    """Keeps a frozen backbone's features, or else the scaled pixels, up to so many bytes.
+
+    What does not fit is computed again each time. Inside `with cache:`, `view_features` goes
+    through it. All the models that share one must share their frozen weights.
+    """
+
+    def __init__(
+        self, nbytes: int = CACHE_BYTES, dtype: torch.dtype = torch.float32, *, varied: bool = True
+    ) -> None:
+        """Features are rounded to `dtype`. Without `varied`, augmented views are not kept."""
+        self.room, self.dtype, self.varied = nbytes, dtype, varied
+        self._outer = _active.get()
+        self._kept: dict[Key, list[Tensor]] = {}
+        self._tokens: list[Token[FeatureCache | None]] = []
+
+    def __enter__(self) -> Self:
+        self._tokens.append(_active.set(self))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _active.reset(self._tokens.pop())
+
+    def get(self, key: Key) -> list[Tensor] | None:
+        return self._kept.get(key)
+
+    def put(self, key: Key, tensors: list[Tensor]) -> None:
+        if (nbytes := sum(tensor.nbytes for tensor in tensors)) <= self.room:
+            self._kept[key], self.room = tensors, self.room - nbytes
+
+    def features(self, adapter: Adapter, views: Sequence[View]) -> Any:
+        if not self.varied and any(view.light is not None for view in views):
+            return _through(self._outer, adapter, views)
+        keys = [(adapter.frozen_key, _without_labels(view)) for view in views]
+        found = {key: tensors for key in keys if (tensors := self.get(key))}
+        if missing := [key for key in dict.fromkeys(keys) if key not in found]:
+            fresh = self._computed(adapter, [view for _, view in missing])
+            for key, tensors in zip(missing, fresh, strict=True):
+                found[key] = tensors
+                self.put(key, tensors)
+        device = adapter.device
+        parts = [torch.cat(one).to(device) for one in zip(*map(found.get, keys), strict=True)]
+        if not adapter.frozen_key:
+            return adapter.prepare(parts[0] / 255)
+        return [one.float() if one.is_floating_point() else one for one in parts]
+
+    def _computed(self, adapter: Adapter, views: Sequence[View]) -> list[list[Tensor]]:
+        if not adapter.frozen_key:
+            return [[pil_to_tensor(picture)[None]] for picture in _pictures(views)]
+        # What is kept must not depend on the precision of whoever asks first.
+        rough = self.dtype == torch.bfloat16
+        with torch.no_grad(), nullcontext() if rough else torch.autocast("cpu", enabled=False):
+            parts = _through(self._outer, adapter, views)
+        return [[self._copy(part[row : row + 1]) for part in parts] for row in range(len(views))]
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
+        return tensor.to("cpu", dtype, copy=True)
+
+
+def _through(cache: FeatureCache | None, adapter: Adapter, views: Sequence[View]) -> Any:
+    return cache.features(adapter, views) if cache else adapter.prepare_images(_pictures(views))
+
+
+def _pictures(views: Sequence[View]) -> list[Image.Image]:
+    if len(views) == 1:
+        return [views[0].picture()]
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return list(pool.map(View.picture, views))
+
+
+def _without_labels(view: View) -> View:
+    return replace(view, sample=Sample(view.sample.image, view.sample.size, (), ()))

@@ -6,19 +6,16 @@ from typing import TypedDict
 
 import torch
 
-from orthokeep.core.memory.memory import statistics_in
 from orthokeep.core.memory.movement import likely_loss, movement
 from orthokeep.errors import ForgettingError, InputError, listing
 from orthokeep.io.files import StrPath
 from orthokeep.progress import track
 from orthokeep.vision import defaults
-from orthokeep.vision.data import Sample, class_names
-from orthokeep.vision.families.adapter import Adapter, Solvable
+from orthokeep.vision.data import DataSet, Sample, class_names
+from orthokeep.vision.families.adapter import Adapter, learning_parameters
 from orthokeep.vision.inference.detection import detect_sample
-from orthokeep.vision.kinds import data_for
 from orthokeep.vision.lesson.pseudo_labels import without_objects
-from orthokeep.vision.lesson.steps import learning_parameters
-from orthokeep.vision.model import Model
+from orthokeep.vision.models.model import Model
 from orthokeep.vision.runtime.scoring import Scorer
 
 
@@ -35,15 +32,12 @@ class Check(TypedDict):
 
 
 def estimate(old: Model, new: Adapter) -> Estimate:
-    statistics, before = statistics_in(old.memory), learning_parameters(old.detector)
-    forgetting = None
-    if statistics and not old.rates:
-        assert isinstance(old.detector, Solvable)
-        assert isinstance(new, Solvable)
-        solved = old.detector._naming_layer
-        before = {name: p for name, p in before.items() if p is not solved.weight}
-        forgetting = likely_loss(statistics, solved, new._naming_layer)
-    moved = movement(old.memory, before, learning_parameters(new))
+    before, forgetting = learning_parameters(old.adapter), None
+    was, now = old.adapter.solvable(), new.solvable()
+    if old.statistics and was and now and not old.rates:
+        before = {name: p for name, p in before.items() if p is not was.class_head.weight}
+        forgetting = likely_loss(old.statistics, was.class_head, now.class_head)
+    moved = movement(old.required_memory, before, learning_parameters(new))
     return {"moved": moved, "forgetting": forgetting}
 
 
@@ -57,12 +51,12 @@ def allowed_forgetting(check: StrPath | None, most: float | None) -> float:
     return most
 
 
-class Checker:
-    """Scores the old detector at once, so that a bad data set is refused before any learning."""
+class Guard:
+    """Scores the old model at once, so that a bad data set is refused before any learning."""
 
     def __init__(self, data: StrPath, old: Adapter, allowed: float) -> None:
         self.data, self.classes, self.allowed = data, old.classes, allowed
-        self.samples = data_for(old, data).testing()
+        self.samples = DataSet(data).requiring(boxes=old.traits.has_boxes).testing()
         if set(old.classes).isdisjoint(class_names(self.samples)):
             raise InputError(f"{data}: shows none of the model's classes, {listing(old.classes)}")
         self.before = _old_class_f1(old, self.samples, self.classes)
@@ -77,7 +71,7 @@ class Checker:
         return {"before": self.before, "after": after}
 
 
-def _old_class_f1(detector: Adapter, samples: Sequence[Sample], old: Sequence[str]) -> float:
+def _old_class_f1(adapter: Adapter, samples: Sequence[Sample], old: Sequence[str]) -> float:
     """Detections of other classes' objects are left out.
 
     A model stops mistaking those once it has learned them, and that gain would hide a loss.
@@ -85,7 +79,7 @@ def _old_class_f1(detector: Adapter, samples: Sequence[Sample], old: Sequence[st
     found = []
     for sample in track(samples, "Checking"):
         others = [b for name, b in zip(sample.names, sample.boxes, strict=True) if name not in old]
-        detections = detect_sample(detector, sample)
+        detections = detect_sample(adapter, sample)
         found.append(without_objects(detections, torch.tensor(others).view(-1, 4)))
-    scores = Scorer(detector.classes, samples, found).scores(detector.threshold)["classes"]
+    scores = Scorer(adapter.classes, samples, found).scores(adapter.threshold)["classes"]
     return fmean(scores[name]["f1"] for name in class_names(samples) if name in old)

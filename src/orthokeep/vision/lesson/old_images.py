@@ -1,73 +1,164 @@
 """The images that a memory is made from, labelled by their files or by the model itself."""
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
+from orthokeep.core.memory.memory import header_of
+from orthokeep.core.memory.settings import Settings
+from orthokeep.core.memory.statistics import Statistics
 from orthokeep.errors import InputError, listing, warn
 from orthokeep.io.files import StrPath
-from orthokeep.progress import track
 from orthokeep.vision.data import DataSet, NoLabelsError, Sample, class_names, root_of
 from orthokeep.vision.data.formats import folders
 from orthokeep.vision.families.adapter import Adapter
-from orthokeep.vision.families.classifier.classifier import Classifier
-from orthokeep.vision.inference.detection import detect_sample
-from orthokeep.vision.kinds import data_for
-from orthokeep.vision.lesson.memory import MOST_SAMPLES, spread
-from orthokeep.vision.lesson.new_images import new_classes
-from orthokeep.vision.lesson.pseudo_labels import filled
+from orthokeep.vision.head import solving
+from orthokeep.vision.lesson.new_classes import new_classes
+from orthokeep.vision.lesson.pseudo_labels import pseudo_labelled
+from orthokeep.vision.models.memory import (
+    MOST_SAMPLES,
+    loss_column,
+    make_memory,
+    memory_settings,
+    output_column,
+    spread,
+)
+from orthokeep.vision.models.model import Model
+
+_MOST_WITH_A_LESSON = 200  # old photos, each of which costs as much time and RAM as a new one
 
 
-def old_scene(
-    model: Adapter, data: StrPath, needed: Collection[str] = ()
-) -> tuple[list[Sample], bool]:
-    """The images, and whether the labels are the model's own predictions.
-
-    Labels, if there are any, must show the `needed` classes.
-    """
-    if labelled := _labelled(model, data):
-        return _of_known_classes(model, labelled, data, needed), False
-    images = spread(folders.unlabelled(root_of(data)), MOST_SAMPLES)
-    if not images:
-        raise InputError(f"{data}: has no images")
-    samples = predicted(model, images, model.classes)
-    if not (shown := class_names(samples)):
+def read_old_images(adapter: Adapter, data: StrPath) -> tuple[list[Sample], bool]:
+    """For `remember`: the images, and whether the labels are the model's own predictions."""
+    if labelled := _labelled(adapter, data):
+        # A detector whose class head is solved would stop finding a class that they do not show.
+        needed = adapter.classes if adapter.solvable() and adapter.traits.has_boxes else []
+        return _of_known_classes(adapter, labelled, data, needed), False
+    samples = pseudo_labelled(adapter, spread(_photos(data), MOST_SAMPLES), adapter.classes)
+    if not class_names(samples):
         raise InputError(f"{data}: the model finds no object in these images")
-    if absent := [name for name in model.classes[model._background :] if name not in shown]:
+    if absent := _absent(adapter, samples):
         warn(f"{data}: the model finds no {listing(absent)} here, so those are less protected")
     return samples, True
 
 
-def predicted(model: Adapter, samples: list[Sample], unlabelled: list[str]) -> list[Sample]:
-    """With the model's detections of the `unlabelled` classes added."""
-    if not unlabelled:
-        return samples
-    return [
-        filled(one, detect_sample(model, one).above(model.threshold), model.classes, unlabelled)
-        for one in track(samples, "Labelling")
-    ]
+def read_old_photos(folder: StrPath | None) -> list[Sample]:
+    """For `--old`. Any labels are not read."""
+    photos = [] if folder is None else _photos(folder)
+    if len(photos) > _MOST_WITH_A_LESSON:
+        warn(
+            f"{folder}: using {_MOST_WITH_A_LESSON} of its {len(photos)} images, evenly spaced; "
+            "`remember` takes more"
+        )
+    return spread(photos, _MOST_WITH_A_LESSON)
 
 
-def _labelled(model: Adapter, data: StrPath) -> list[Sample]:
+def remembering(
+    model: Model,
+    samples: Sequence[Sample],
+    settings: Settings,
+    *,
+    self_labelled: bool,
+    named: bool = False,
+) -> Model:
+    """With a new memory of these images."""
+    adapter, statistics = model.adapter, None
+    solvable = adapter.solvable() if adapter.frozen_key and settings.method == "input" else None
+    if solvable and class_names(samples):
+        statistics = solving.statistics_of(solvable, samples, self_labelled=self_labelled)
+    memory = make_memory(adapter, samples, settings, statistics=statistics, named=named)
+    return replace(model, memory=memory, rates=None)
+
+
+def remembering_too(
+    model: Model, samples: Sequence[Sample], statistics: Statistics | None
+) -> Model:
+    """With these images added to its memory, as one more task."""
+    column, previous = loss_column if model.rates else output_column, model.required_memory
+    settings = header_of(previous).settings
+    memory = make_memory(model.adapter, samples, settings, column, previous, statistics)
+    return replace(model, memory=memory)
+
+
+def ready_for_a_lesson(
+    model: Model,
+    new_images: Sequence[Sample],
+    unlabelled: Collection[str],
+    photos: Sequence[Sample],
+) -> Model:
+    """With the old `photos` in its memory. If it has none, one is made from what there is."""
+    adapter = model.adapter
+    samples = pseudo_labelled(adapter, photos, adapter.classes)
+    if model.memory:
+        return remembering_too(model, samples, model.statistics) if samples else model
+    if not samples and not adapter.traits.has_boxes:
+        raise InputError(
+            "this classifier has no memory, and the new images show none of its old classes; give "
+            "--old with unlabelled images of those, or run `remember` first"
+        )
+    settings = memory_settings("auto", None, adapter.traits.schedule)
+    if adapter.solvable() and samples:
+        model = remembering(model, samples, settings, self_labelled=True)
+    else:
+        samples += [
+            _known_only(adapter, s) for s in pseudo_labelled(adapter, new_images, unlabelled)
+        ]
+        model = replace(model, memory=make_memory(adapter, samples, settings))
+    _say_what_is_unprotected(_absent(adapter, samples), with_photos=bool(photos))
+    return model
+
+
+def _say_what_is_unprotected(absent: list[str], *, with_photos: bool) -> None:
+    if not with_photos:
+        classes = f"{listing(absent)}, which it does not find in them, nor " if absent else ""
+        warn(
+            "the model had no memory, so one was made from the new images and its own detections. "
+            f"That cannot protect {classes}scenes that look different; to protect those, give "
+            "--old with unlabelled photos of the old scene"
+        )
+    elif absent:
+        warn(f"the model finds no {listing(absent)} in the old photos, so those are less protected")
+
+
+def _known_only(adapter: Adapter, sample: Sample) -> Sample:
+    kept = [index for index, name in enumerate(sample.names) if name in adapter.classes]
+    names, boxes = (tuple(part[index] for index in kept) for part in (sample.names, sample.boxes))
+    return replace(sample, names=names, boxes=boxes)  # type: ignore[arg-type]
+
+
+def _absent(adapter: Adapter, samples: Sequence[Sample]) -> list[str]:
+    shown = class_names(samples)
+    return [name for name in adapter.real_classes() if name not in shown]
+
+
+def _photos(data: StrPath) -> list[Sample]:
+    root = root_of(data)
+    if not (images := folders.unlabelled(root)):
+        raise InputError(f"{data}: {'has no images' if root.exists() else 'no such folder'}")
+    return images
+
+
+def _labelled(adapter: Adapter, data: StrPath) -> list[Sample]:
     """Empty if there are no labels. Folders are labels only if one is named for a known class."""
     try:
         dataset = DataSet(data)
     except NoLabelsError:
         return []
     if dataset.has_boxes:
-        return data_for(model, data).training()
-    samples = dataset.training() if isinstance(model, Classifier) else []
-    return [] if set(model.classes).isdisjoint(class_names(samples)) else samples
+        return dataset.requiring(boxes=adapter.traits.has_boxes).training()
+    samples = [] if adapter.traits.has_boxes else dataset.training()
+    return [] if set(adapter.classes).isdisjoint(class_names(samples)) else samples
 
 
 def _of_known_classes(
-    model: Adapter, everything: list[Sample], data: StrPath, needed: Collection[str]
+    adapter: Adapter, everything: list[Sample], data: StrPath, needed: Collection[str]
 ) -> list[Sample]:
-    known = set(model.classes)
+    known = set(adapter.classes)
     samples = [sample for sample in everything if known.issuperset(sample.names)]
-    unknown = listing(new_classes(model.classes, class_names(everything), data))
+    unknown = listing(new_classes(adapter.classes, class_names(everything), data))
     if not class_names(samples):
         raise InputError(
-            f"{data}: no usable image shows any of the model's classes, {listing(model.classes)}"
+            f"{data}: no usable image shows any of the model's classes, {listing(adapter.classes)}"
             + (f"; it has {unknown}" if unknown else "")
         )
     if absent := set(needed).difference(class_names(samples)):

@@ -1,4 +1,4 @@
-"""Which known classes a stream leaves unlabelled, and filling them in."""
+"""Pseudo-labels: the model's own detections, in place of labels that the images lack."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -8,19 +8,25 @@ from torch import Tensor
 from torchvision.ops import box_area, nms
 
 from orthokeep.errors import InputError
+from orthokeep.progress import track
 from orthokeep.vision.data import Sample
-from orthokeep.vision.families.adapter import Detections
+from orthokeep.vision.families.adapter import Adapter
+from orthokeep.vision.families.types import Detections
+from orthokeep.vision.inference.detection import detect_sample
 
 _SAME_IOU = 0.4
 _TWICE_IOU = 0.7
 _PART_OF = 0.8  # of its own area inside a labelled box
 
 
-def unlabelled_classes(known: Sequence[str], named: Collection[str], labels: str) -> list[str]:
+def unlabelled_classes(
+    known: Sequence[str], named: Collection[str], labels: str, *, all_in: bool = True
+) -> list[str]:
     """The `known` classes that may be in the images without a label.
 
     `named` are the classes that the labels name. Labels that bring no new class, and name either
-    nothing or most of the known classes, are a correction: what they leave out is not there.
+    nothing or most of the known classes, are a correction: what they leave out is not there. That
+    is guessed only once the labels are `all_in`, since the first few cannot show it.
     """
     if labels not in ("auto", "all", "new"):
         raise InputError(f"labels must be auto, all or new, not {labels!r}")
@@ -30,10 +36,23 @@ def unlabelled_classes(known: Sequence[str], named: Collection[str], labels: str
     if labels == "new":
         return list(known) if set(named).difference(known) else unnamed
     correction = set(known).issuperset(named) and (not named or len(named) > len(unnamed))
-    return [] if correction else unnamed
+    return [] if correction and all_in else unnamed
 
 
-def filled(
+def pseudo_labelled(
+    adapter: Adapter, samples: Sequence[Sample], unlabelled: Collection[str]
+) -> list[Sample]:
+    """With the model's detections of the `unlabelled` classes added."""
+    if not unlabelled:
+        return list(samples)
+    classes, threshold = adapter.classes, adapter.threshold
+    return [
+        with_detections(one, detect_sample(adapter, one).above(threshold), classes, unlabelled)
+        for one in track(samples, "Labelling")
+    ]
+
+
+def with_detections(
     sample: Sample, found: Detections, classes: Sequence[str], unlabelled: Collection[str]
 ) -> Sample:
     """With the detections of `unlabelled` classes added, except those of a labelled object."""

@@ -1,6 +1,6 @@
 """One step for each image, in a direction that the memory allows.
 
-By default there is no learning rate, because the step is sized in the network's outputs instead of
+There is no learning rate, because the step is sized in the network's outputs instead of
 its weights. With g the gradient in the weights and δ the gradient in the outputs, a step of −η·Pg
 lowers the loss by η·gᵀPg. Setting
 
@@ -19,41 +19,31 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from pydantic import BaseModel, NonNegativeFloat
 from torch import Tensor
 
-from orthokeep.vision.families.adapter import Adapter, Loss, Term
+from orthokeep.vision.families.adapter import Adapter, learning_parameters
+from orthokeep.vision.families.types import Loss, Term
+from orthokeep.vision.models.model import Rates
 
 Gradients = dict[str, Tensor]
 Projection = Callable[[Gradients], Gradients]
 
-_OUTPUT_RATES = (0.1, 4.0)  # for locating and for naming
+_OUTPUT_RATES = (0.1, 4.0)  # for localisation and for classification
 _LOSS_SHARES = (0.05, 1.0)
 _AVERAGING = 10
 
 
-class Rates(BaseModel, frozen=True):
-    """Fixed learning rates, as the paper has them, for the two terms of the loss."""
+class Stepper:
+    """Changes `adapter` in place, one image at a time."""
 
-    locating: NonNegativeFloat
-    naming: NonNegativeFloat
-
-
-def learning_parameters(detector: Adapter) -> dict[str, Tensor]:
-    return {name: p for name, p in detector.model.named_parameters() if p.requires_grad}
-
-
-class Pupil:
-    """Changes `detector` in place, one image at a time."""
-
-    def __init__(self, detector: Adapter, project: Projection, rates: Rates | None) -> None:
-        self.detector, self.project, self.rates = detector, project, rates
-        self.scout = detector if rates else detector.copy()  # takes the steps
+    def __init__(self, adapter: Adapter, project: Projection) -> None:
+        self.adapter, self.project = adapter, project
+        self.moving = self._moving_copy()  # takes the steps, of which `adapter` is the average
         self.steps = 0
 
     def step(self, loss_of: Callable[[Any], Loss]) -> bool:
         """Returns false, and changes nothing, if the loss is not finite."""
-        loss, parameters = loss_of(self.scout), learning_parameters(self.scout)
+        loss, parameters = loss_of(self.moving), learning_parameters(self.moving)
         if not any(loss):
             return True
         if not loss.mean().isfinite():
@@ -64,19 +54,15 @@ class Pupil:
             for direction, size in moves:
                 for name, part in direction.items():
                     parameters[name].sub_(part, alpha=size)
-            if self.scout is not self.detector:
-                for name, average in learning_parameters(self.detector).items():
+            if self.moving is not self.adapter:
+                for name, average in learning_parameters(self.adapter).items():
                     average.lerp_(parameters[name], min(_AVERAGING / self.steps, 1))
         return True
 
-    def _moves(
-        self, loss: Loss, parameters: dict[str, Tensor]
-    ) -> Iterator[tuple[Gradients, float]]:
-        if rates := self.rates:
-            pairs = zip(loss, (rates.locating, rates.naming), strict=True)
-            total = torch.stack([rate * term.mean() for term, rate in pairs if term]).sum()
-            yield self.project(_gradients(total, parameters)), 1.0
-            return
+    def _moving_copy(self) -> Adapter:
+        return self.adapter.copy()
+
+    def _moves(self, loss: Loss, parameters: Gradients) -> Iterator[tuple[Gradients, float]]:
         for term, rate, share in zip(loss, _OUTPUT_RATES, _LOSS_SHARES, strict=True):
             if term is None:
                 continue
@@ -85,6 +71,21 @@ class Pupil:
             slope = float(sum((gradients[name] * allowed[name]).sum() for name in gradients))
             if slope > 0:
                 yield allowed, _wanted_fall(term, rate, share) / slope
+
+
+class FixedRateStepper(Stepper):
+    """Plain steps with no averaging, for a model in which `compare` has stored tuned rates."""
+
+    def __init__(self, adapter: Adapter, project: Projection, rates: Rates) -> None:
+        super().__init__(adapter, project)
+        self.rates = rates.locating, rates.naming
+
+    def _moving_copy(self) -> Adapter:
+        return self.adapter
+
+    def _moves(self, loss: Loss, parameters: Gradients) -> Iterator[tuple[Gradients, float]]:
+        terms = [rate * term.mean() for term, rate in zip(loss, self.rates, strict=True) if term]
+        yield self.project(_gradients(torch.stack(terms).sum(), parameters)), 1.0
 
 
 def _wanted_fall(term: Term, rate: float, share: float) -> float:

@@ -5,24 +5,25 @@ Instead, each class is a Gaussian over the detections' features. A new class is 
 size follows its totals from group to group, which expectation maximisation finds.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from orthokeep.core.memory.memory import statistics_in
+from orthokeep.core.memory.eigen import eigh
 from orthokeep.core.memory.statistics import Statistics
 from orthokeep.errors import InputError
 from orthokeep.progress import track
 from orthokeep.vision.data import Sample
+from orthokeep.vision.data.totals import Group, Total
 from orthokeep.vision.families.adapter import Solvable
 from orthokeep.vision.inference.detection import detect_in
 from orthokeep.vision.inference.features import view_features
 from orthokeep.vision.inference.views import view_of
-from orthokeep.vision.model import Model
+from orthokeep.vision.models.model import Model
 
 _ROUNDS = 30
 _DAMPING = 0.01  # of the covariance
@@ -34,21 +35,9 @@ _LEAST_GROUPS, _LEAST_CORRELATION = 4, 0.4
 _SUREST = 20.0  # log-odds, which a total can still overrule
 
 
-class Total(NamedTuple):
-    amount: float
-    deviation: float = 0.0
-
-
-@dataclass(frozen=True)
-class Group:
-    images: list[Sample]
-    totals: Mapping[str, Total]  # of a class that is not named, nothing is known
-    counted: bool  # or else weighed, and the mass of one object is found too
-
-
 def required_statistics(model: Model) -> Statistics:
     """They are what tells a new object from the old ones."""
-    if statistics := statistics_in(model.memory):
+    if statistics := model.statistics:
         return statistics
     raise InputError(
         "learning from totals needs a model with class statistics: a pretrained backbone, and the "
@@ -58,15 +47,15 @@ def required_statistics(model: Model) -> Statistics:
 
 def assigned(model: Model, groups: Sequence[Group]) -> list[Sample]:
     """The images, with each detection as an object of the class that it most likely is."""
-    detector, statistics = model.detector, required_statistics(model)
-    assert isinstance(detector, Solvable)
+    adapter, statistics = model.adapter.solvable(), required_statistics(model)
+    assert adapter
     if not (groups := [group for group in groups if group.images]):
         raise InputError("the totals have no images")
     named = {name for group in groups for name, total in group.totals.items() if total.amount > 0}
-    classes = detector.classes + sorted(named.difference(detector.classes))
+    classes = adapter.classes + sorted(named.difference(adapter.classes))
     images = [(index, image) for index, group in enumerate(groups) for image in group.images]
     samples, features = zip(
-        *(_detected(detector, image) for _, image in track(images, "Detecting")), strict=True
+        *(_detected(adapter, image) for _, image in track(images, "Detecting")), strict=True
     )
     sizes = torch.tensor([len(sample.names) for sample in samples])
     if sizes.sum() < 2:
@@ -93,18 +82,18 @@ def assigned(model: Model, groups: Sequence[Group]) -> list[Sample]:
 
 
 @torch.no_grad()
-def _detected(detector: Solvable, image: Sample) -> tuple[Sample, Tensor]:
-    inputs = view_features(detector, [view_of(detector, image)])
-    boxes, classes, _ = detect_in(detector, inputs, image.size).above(detector.threshold)
-    names = tuple(detector.classes[index] for index in classes)
+def _detected(adapter: Solvable, image: Sample) -> tuple[Sample, Tensor]:
+    inputs = view_features(adapter, [view_of(adapter, image)])
+    boxes, classes, _ = detect_in(adapter, inputs, image.size).above(adapter.threshold)
+    names = tuple(adapter.classes[index] for index in classes)
     sample = replace(image, names=names, boxes=tuple(map(tuple, boxes.tolist())))
-    boxes = view_of(detector, sample).objects(detector).boxes
-    return sample, detector._described(inputs, [boxes], exactly=True)
+    boxes = view_of(adapter, sample).objects(adapter).boxes
+    return sample, adapter.box_features(inputs, [boxes], exactly=True)
 
 
 def _whitened(statistics: Statistics, features: Tensor) -> tuple[Tensor, Tensor]:
     """The features and the old classes' means, where the classes' covariance is the identity."""
-    values, vectors = torch.linalg.eigh(statistics.covariance())
+    values, vectors = eigh(statistics.covariance())
     whitening = vectors / (values.clamp(min=0) + _DAMPING * values.mean() + 1e-12).sqrt()
     return features[:, : statistics.size] @ whitening.float(), statistics.means @ whitening.float()
 
@@ -187,7 +176,7 @@ class _Mixture(NamedTuple):
         ways = [torch.linalg.solve(density.T @ density + ridge, density.T @ odd)]
         ways += [(density - density.mean(0)).T @ odd]
         if density.shape[1] == 1:
-            axes = torch.linalg.eigh(odd.T @ odd).eigenvectors.T[-_AXES:]
+            axes = eigh(odd.T @ odd)[1].T[-_AXES:]
             ways += [*axes[:, None], *-axes[:, None]]
             ways += [odd[self.said == k].mean(0, keepdim=True) for k in self.said.unique()]
         for way in ways:

@@ -1,1 +1,1 @@
-"""What is done with detections: scoring, drawing, mass flow and ONNX. It needs no torch."""
+"""What is done with detections: scoring, drawing and mass flow. It needs no torch."""

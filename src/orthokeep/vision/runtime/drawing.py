@@ -1,13 +1,12 @@
 """Annotated images."""
 
 import warnings
-from collections.abc import Sequence
 
 import numpy as np
 from matplotlib import font_manager
 from PIL import Image, ImageFont
 
-from orthokeep.vision.families.adapter import Detections
+from orthokeep.vision.runtime.found import Found
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "OpenCV")  # supervision draws just as well without it
@@ -19,11 +18,11 @@ _PALETTE = sv.ColorPalette.from_hex(
 )
 
 
-def annotated(image: Image.Image, found: Detections, classes: Sequence[str]) -> Image.Image:
+def annotated(image: Image.Image, found: Found) -> Image.Image:
     unit = max(*image.size, 400) / 400
     font_size, padding = max(round(7 * unit), 11), round(1.5 * unit)
-    boxes, indices, scores = (part.numpy() for part in found)
-    labels = [f"{classes[i]} {score:.2f}" for i, score in zip(indices, scores, strict=True)]
+    boxes, indices = found.boxes, found.class_ids
+    labels = [f"{name} {score:.2f}" for name, score in zip(found.names, found.scores, strict=True)]
     font = font_manager.findfont("DejaVu Sans")  # Pillow's own font has no accents
     widths = np.array([*map(ImageFont.truetype(font, font_size).getlength, labels)]) + 2 * padding
     # A label stands on its box, and moves in where the image ends.

@@ -73,7 +73,7 @@ def _joined(before: list[_Piece], after: list[_Piece], edge: int) -> list[_Piece
 
     def shared(pair: tuple[_Piece, _Piece]) -> float:
         overlap = min(p.bottom for p in pair) - max(p.top for p in pair)
-        return overlap / max(min(p.bottom - p.top for p in pair), 1)
+        return overlap / min(p.bottom - p.top for p in pair) if overlap > 0 else 0
 
     cut = product(
         [piece for piece in before if piece.end >= edge - _EDGE],

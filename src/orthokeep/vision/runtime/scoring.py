@@ -6,12 +6,9 @@ from statistics import fmean
 from typing import TypedDict
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
-from torchvision.ops import box_iou
+from numpy.typing import ArrayLike, NDArray
 
 from orthokeep.vision.data import Sample, class_names
-from orthokeep.vision.families.adapter import Detections
 
 _IOU = 0.5
 _MAP_DETECTIONS = 100  # for each image and class, as COCO counts them
@@ -46,6 +43,15 @@ class _Image:
     match: NDArray[np.int64]  # for each detection, the object of its own class, or −1
 
 
+def _iou(first: NDArray[np.float32], second: NDArray[np.float32]) -> NDArray[np.float32]:
+    """The area that each pair of boxes shares, over the area that it covers."""
+    low = np.maximum(first[:, None, :2], second[:, :2])
+    high = np.minimum(first[:, None, 2:], second[:, 2:])
+    shared = (high - low).clip(0).prod(2)
+    own, other = ((boxes[:, 2:] - boxes[:, :2]).prod(1) for boxes in (first, second))
+    return shared / (own[:, None] + other - shared)
+
+
 def _match(overlap: NDArray[np.float32]) -> NDArray[np.int64]:
     """Let each detection in turn take the free object that it overlaps most."""
     overlap, match = overlap.copy(), np.full(len(overlap), -1)
@@ -60,16 +66,21 @@ class Scorer:
     """Detections matched to the truth once, to be scored at any threshold."""
 
     def __init__(
-        self, classes: Sequence[str], samples: Sequence[Sample], found: Sequence[Detections]
+        self,
+        classes: Sequence[str],
+        samples: Sequence[Sample],
+        found: Sequence[Sequence[ArrayLike]],
     ) -> None:
+        """For each sample, `found` has boxes, class indices and scores, the surest first."""
         self.present = class_names(samples)
         self.labels = [*classes, *(name for name in self.present if name not in classes)]
         self.images = []
-        for sample, (boxes, indices, scores) in zip(samples, found, strict=True):
+        for sample, detections in zip(samples, found, strict=True):
+            boxes, indices, scores = map(np.asarray, detections)
             truth = np.array([self.labels.index(name) for name in sample.names], dtype=np.int64)
-            overlap = box_iou(boxes, torch.tensor(sample.boxes).float().view(-1, 4)).numpy()
-            match = _match(overlap * (indices.numpy()[:, None] == truth))
-            self.images.append(_Image(truth, indices.numpy(), scores.numpy(), overlap, match))
+            overlap = _iou(boxes, np.array(sample.boxes, np.float32).reshape(-1, 4))
+            match = _match(overlap * (indices[:, None] == truth))
+            self.images.append(_Image(truth, indices, scores, overlap, match))
         self._truth = np.concatenate([image.truth for image in self.images])
         self._classes = np.concatenate([image.classes for image in self.images])
         self._scores = np.concatenate([image.scores for image in self.images])

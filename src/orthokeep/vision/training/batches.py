@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from orthokeep.vision.data import Sample
-from orthokeep.vision.families.adapter import Objects
 from orthokeep.vision.families.detector.backbones import STRIDES
 from orthokeep.vision.families.detector.detector import Detector
-from orthokeep.vision.inference.features import features_of, pixels_of, view_features
+from orthokeep.vision.families.types import Objects
+from orthokeep.vision.inference.features import CACHE_BYTES, FeatureCache
 from orthokeep.vision.inference.views import canvas_for, view_of
 
-CACHE_BYTES = 3 * 10**9
 _MOST_VIEWS = 8
 
 Batch = tuple[list[Tensor], list[Objects]]  # feature maps, and each image's objects
@@ -36,11 +35,11 @@ class Batches:
         per_pixel = (
             sum(2 * n / stride**2 for n, stride in levels) if detector.backbone.frozen else 3
         )
-        self.capacity = int(CACHE_BYTES / (per_pixel * self.canvas[0] * self.canvas[1]))
-        self.views = min(max(self.capacity // len(samples), 1), _MOST_VIEWS)
+        capacity = int(CACHE_BYTES / (per_pixel * self.canvas[0] * self.canvas[1]))
+        self.views = min(max(capacity // len(samples), 1), _MOST_VIEWS)
         self.keys = [(index, view) for index in range(len(samples)) for view in range(self.views)]
         self.repeats = list(_earlier_copies(samples))
-        self.cache: dict[_Key, tuple[list[Tensor], Objects]] = {}
+        self.cache = FeatureCache(CACHE_BYTES, torch.bfloat16)
 
     def __iter__(self) -> Iterator[Batch]:
         rng = random.Random(self.seed)
@@ -55,34 +54,12 @@ class Batches:
             yield self._batch(keys[start : start + self.size])
 
     def _batch(self, keys: list[_Key]) -> Batch:
-        missing = [key for key in keys if key not in self.cache]
-        fresh = dict(zip(missing, self._prepare(missing), strict=True))
-        if len(self.cache) + len(fresh) <= self.capacity:
-            self.cache.update(fresh)
-        tensors, truth = zip(*(fresh.get(key) or self.cache[key] for key in keys), strict=True)
-        device = self.detector.device
-        if self.detector.backbone.frozen:
-            levels = zip(*tensors, strict=True)
-            features = [torch.stack(maps).to(device).float().movedim(-1, 1) for maps in levels]
-        else:
-            features = features_of(self.detector, [pixels for (pixels,) in tensors])
-        return features, list(truth)
-
-    def _prepare(self, keys: list[_Key]) -> list[tuple[list[Tensor], Objects]]:
-        if not keys:
-            return []
         detector = self.detector
         views = [
             view_of(detector, self.samples[i], self.repeats[i] * self.views + view, self.canvas)
             for i, view in keys
         ]
-        if detector.backbone.frozen:
-            features = view_features(detector, views)
-            levels = [maps.movedim(1, -1).to("cpu", torch.bfloat16) for maps in features]
-            kept = [list(maps) for maps in zip(*levels, strict=True)]
-        else:
-            kept = [[pixels] for pixels in pixels_of(views)]
-        return [(own, view.objects(detector)) for own, view in zip(kept, views, strict=True)]
+        return self.cache.features(detector, views), [view.objects(detector) for view in views]
 
 
 def _earlier_copies(samples: Sequence[Sample]) -> Iterator[int]:

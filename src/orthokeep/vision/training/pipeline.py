@@ -1,38 +1,151 @@
-"""Training a detector on a whole data set."""
+"""Training a model on a whole data set."""
 
 import math
-from collections.abc import Iterator, Sequence
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.optim import AdamW, Optimizer
 
+from orthokeep.core.memory.settings import Settings
 from orthokeep.core.memory.statistics import Statistics
 from orthokeep.errors import InputError
-from orthokeep.progress import track
 from orthokeep.vision.data import Sample, class_names
 from orthokeep.vision.devices import fast_arithmetic
-from orthokeep.vision.families.adapter import Adapter, Solvable
-from orthokeep.vision.families.classifier.classifier import Classifier, timm_classifier
+from orthokeep.vision.families.adapter import Adapter, Solvable, learning_parameters
+from orthokeep.vision.families.classifier.classifier import Classifier
 from orthokeep.vision.families.detector.backbones import STRIDES, make_backbone
 from orthokeep.vision.families.detector.detector import Detector
-from orthokeep.vision.head import class_head
+from orthokeep.vision.head import solving
 from orthokeep.vision.inference.detection import scorer_for
-from orthokeep.vision.lesson.steps import learning_parameters
+from orthokeep.vision.models.memory import check_budget, image_loss
 from orthokeep.vision.runtime.scoring import Scores
 from orthokeep.vision.training.batches import Batches
+from orthokeep.vision.training.loop import descend
 from orthokeep.vision.training.muon import Muon
 
 BATCH_SIZE = 8
 _EPOCHS = 12
 _SMALL_SET_EPOCHS, _SMALL_SET_IMAGES = 60, 8000  # a small set is repeated, up to either limit
 _LEAST_STEPS = 200
-_WARM_UP = 0.05
-_LONGEST_GRADIENT = 5.0
 _WEIGHT_DECAY = 0.05
 _LABEL_SMOOTHING = 0.2  # a linear layer on fixed features overfits without it
 _IMAGE_SIZES = (320, 640)
 _SMALL_OBJECT_PIXELS = 16
+_FINE_TUNING_RATE = 1e-3
+
+StepHook = Callable[[Adapter, int], object]
+
+
+class Trained(NamedTuple):
+    adapter: Adapter
+    statistics: Statistics | None  # from which its class head was solved
+    validation: Scores
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to train a model of our own. The caller seeds torch."""
+
+    backbone: str
+    image_size: int | None
+    seed: int  # of the images' order
+    device: torch.device
+    has_boxes: bool = True  # or else it is a classifier
+    steps: int | None = None  # by default, as many as suit the data
+
+    def __post_init__(self) -> None:
+        if self.image_size is not None and self.image_size < STRIDES[-1]:
+            least = STRIDES[-1]
+            raise InputError(f"the image size must be at least {least}, not {self.image_size}")
+
+    def train(
+        self,
+        samples: Sequence[Sample],
+        validation: Sequence[Sample],
+        memory: Settings | None = None,
+        on_step: StepHook | None = None,
+    ) -> Trained:
+        """If a `memory` is to be made afterwards, a budget that is too small is refused first."""
+        adapter: Adapter
+        if self.has_boxes:
+            adapter = detector = self.new_detector(samples)
+        else:
+            adapter = classifier = self.new_classifier(samples)
+        if memory:
+            check_budget(adapter, samples, memory)
+        if self.has_boxes:
+            statistics = self._fit_detector(detector, samples, on_step)
+        else:
+            statistics = _solve_class_head(classifier, samples)
+        return Trained(adapter, statistics, _choose_threshold(adapter, validation))
+
+    def untrained(self, samples: Sequence[Sample]) -> Adapter:
+        return self.new_detector(samples) if self.has_boxes else self.new_classifier(samples)
+
+    def new_detector(self, samples: Sequence[Sample]) -> Detector:
+        size = self.image_size or fitting_image_size(samples)
+        backbone = make_backbone(self.backbone, download=True)
+        return Detector(backbone, class_names(samples), size).to(self.device)
+
+    def new_classifier(self, samples: Sequence[Sample]) -> Classifier:
+        if len(classes := class_names(samples)) < 2:
+            folder = samples[0].image.parent
+            raise InputError(f"{folder}: a classifier needs two class folders or more")
+        classifier = Classifier.from_timm(
+            self.backbone, classes, download=True, image_size=self.image_size
+        )
+        classifier.model.to(self.device)
+        return classifier
+
+    def _fit_detector(
+        self, detector: Detector, samples: Sequence[Sample], on_step: StepHook | None
+    ) -> Statistics | None:
+        """On a frozen backbone the class head is then solved, which classifies better."""
+        batches = Batches(detector, samples, BATCH_SIZE, self.seed)
+        endless = iter(batches)
+        smoothing = _LABEL_SMOOTHING if detector.backbone.frozen else 0.0
+
+        def next_loss() -> Tensor:
+            with fast_arithmetic(detector.device):
+                return detector.batch_loss(*next(endless), smoothing).mean()
+
+        detector.train()
+        steps = self.steps or steps_for(len(samples))
+        for step in descend(next_loss, *_optimizers(detector), steps):
+            if on_step:
+                on_step(detector, step)
+        if not detector.eval().backbone.frozen:
+            return None
+        tally = solving.empty_tally(detector, samples)
+        for features, truth in batches.each_once():
+            solving.count(detector, tally, features, truth, batches.views)
+        tally.solve_into(detector.class_head, detector.head_damping)
+        return tally.statistics()
+
+
+def fine_tune(
+    adapter: Adapter, samples: Sequence[Sample], validation: Sequence[Sample], seed: int
+) -> None:
+    """Train the parts that learn of any family's model, from the weights that it has."""
+    if adapter.traits.has_boxes:
+        rng, schedule = random.Random(seed), adapter.traits.schedule
+
+        def next_loss() -> Tensor:
+            batch = rng.choices(samples, k=BATCH_SIZE)
+            return torch.stack([image_loss(adapter, sample).mean() for sample in batch]).mean()
+
+        optimizer = AdamW(learning_parameters(adapter).values(), weight_decay=_WEIGHT_DECAY)
+        rate = schedule.rate if schedule else _FINE_TUNING_RATE
+        for _ in descend(next_loss, [optimizer], rate, steps_for(len(samples))):
+            pass
+    if (solvable := adapter.solvable()) and adapter.frozen_key:
+        _solve_class_head(solvable, samples)
+    _choose_threshold(adapter, validation)
 
 
 def fitting_image_size(samples: Sequence[Sample]) -> int:
@@ -47,81 +160,15 @@ def fitting_image_size(samples: Sequence[Sample]) -> int:
     return math.ceil(min(wanted, largest) / STRIDES[-1]) * STRIDES[-1]
 
 
-def new_detector(samples: Sequence[Sample], backbone: str, image_size: int | None) -> Detector:
-    size = image_size or fitting_image_size(samples)
-    return Detector(make_backbone(backbone, download=True), class_names(samples), size)
-
-
-def new_model(
-    samples: Sequence[Sample],
-    backbone: str,
-    image_size: int | None,
-    device: torch.device,
-    *,
-    boxes: bool,
-) -> Solvable:
-    """A detector, or for images without `boxes` a classifier."""
-    if image_size is not None and image_size < STRIDES[-1]:
-        raise InputError(f"the image size must be at least {STRIDES[-1]}, not {image_size}")
-    if boxes:
-        return new_detector(samples, backbone, image_size).to(device)
-    if len(classes := class_names(samples)) < 2:
-        raise InputError(f"{samples[0].image.parent}: a classifier needs two class folders or more")
-    classifier = timm_classifier(backbone, classes, download=True, image_size=image_size)
-    classifier.model.to(device)
-    return classifier
-
-
 def steps_for(images: int) -> int:
     seen = max(_EPOCHS * images, min(_SMALL_SET_EPOCHS * images, _SMALL_SET_IMAGES))
     return max(seen // BATCH_SIZE, _LEAST_STEPS)
 
 
-def fit(
-    detector: Solvable, samples: Sequence[Sample], seed: int, steps: int | None = None
-) -> Statistics | None:
-    """Train. On a frozen backbone the classifier is then solved, which names objects better.
-
-    Returns the statistics that it was solved from.
-    """
-    if not isinstance(detector, Detector):  # then that layer is all that learns
-        tally = class_head.tally_of(detector, samples)
-        tally.solve_into(detector._naming_layer, detector._damping)
-        return tally.statistics()
-    batches = Batches(detector, samples, BATCH_SIZE, seed)
-    for _ in training_steps(detector, batches, steps or steps_for(len(samples))):
-        pass
-    return solve_classifier(detector, batches) if detector.backbone.frozen else None
-
-
-def solve_classifier(detector: Detector, batches: Batches) -> Statistics:
-    tally = class_head.empty_tally(detector, batches.samples)
-    for features, truth in batches.each_once():
-        class_head.count(detector, tally, features, truth, batches.views)
-    tally.solve_into(detector.classifier)
+def _solve_class_head(adapter: Solvable, samples: Sequence[Sample]) -> Statistics:
+    tally = solving.tally_of(adapter, samples)
+    tally.solve_into(adapter.class_head, adapter.head_damping)
     return tally.statistics()
-
-
-def training_steps(detector: Detector, source: Batches, steps: int) -> Iterator[int]:
-    """Train, yielding the number of each finished step."""
-    optimizers, peak = _optimizers(detector)
-    smoothing = _LABEL_SMOOTHING if detector.backbone.frozen else 0.0
-    batches = iter(source)
-    for step in track(range(1, steps + 1), "Training"):
-        detector.train()
-        with fast_arithmetic(detector.device):
-            loss = detector.batch_loss(*next(batches), smoothing).mean()
-        if not loss.isfinite():
-            raise InputError(f"the loss is not finite at training step {step}")
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(detector.parameters(), _LONGEST_GRADIENT)
-        done = step / (steps + 1)
-        for optimizer in optimizers:
-            optimizer.param_groups[0]["lr"] = peak * min(done / _WARM_UP, 1 - done)
-            with fast_arithmetic(detector.device):
-                optimizer.step()
-        detector.eval().zero_grad()
-        yield step
 
 
 def _optimizers(detector: Detector) -> tuple[list[Optimizer], float]:
@@ -134,9 +181,9 @@ def _optimizers(detector: Detector) -> tuple[list[Optimizer], float]:
     return [Muon(hidden, _WEIGHT_DECAY), adam], 5e-3
 
 
-def choose_threshold(detector: Adapter, validation: Sequence[Sample]) -> Scores:
-    """Set the detector's threshold, and return the validation scores that it gives."""
-    scorer = scorer_for(detector, validation)
-    if not isinstance(detector, Classifier):
-        detector.threshold = scorer.best_threshold()
-    return scorer.scores(detector.threshold)
+def _choose_threshold(adapter: Adapter, validation: Sequence[Sample]) -> Scores:
+    """Set a detector's threshold, and return the validation scores that it gives."""
+    scorer = scorer_for(adapter, validation)
+    if adapter.traits.has_boxes:
+        adapter.threshold = scorer.best_threshold()
+    return scorer.scores(adapter.threshold)

@@ -1,57 +1,51 @@
 """An image classifier, which learns as a detector of one object that fills the image."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from copy import deepcopy
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import timm
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from pydantic import BaseModel, PositiveFloat, PositiveInt
+from pydantic import BaseModel, Field
 from torch import Tensor, nn
 from torchvision.transforms.functional import to_pil_image
+from typing_extensions import Self
 
-from orthokeep.errors import InputError
-from orthokeep.vision.families.adapter import Detections, Loss, Objects, Solvable, Term, signed_sum
+from orthokeep.core.modes import unwrapped
+from orthokeep.errors import InputError, about
+from orthokeep.io import tensorfile
+from orthokeep.vision.families.adapter import Solvable, load_weights, output_names, signed_sum
+from orthokeep.vision.families.classifier import timm_folder
+from orthokeep.vision.families.classifier.export import classifier_graph
+from orthokeep.vision.families.classifier.preprocessing import Preprocessing, preprocessing_of
+from orthokeep.vision.families.rebuilding import same_network
+from orthokeep.vision.families.registry import register
+from orthokeep.vision.families.types import Detections, Loss, Objects, Term, Traits, Transform
 
-Transform = Callable[[Image.Image], Tensor]
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 _EVERYWHERE = (0.0, 0.0, 1e9, 1e9)  # a box, which is clipped to the image like any other
 
 
-class Preparation(BaseModel, frozen=True):
-    """How an image becomes the input, in timm's terms. The defaults are torchvision's."""
-
-    input_size: tuple[Literal[3], PositiveInt, PositiveInt] = (3, 224, 224)
-    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bilinear"
-    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
-    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
-    crop_pct: PositiveFloat = 0.875
-    crop_mode: Literal["center", "squash", "border"] = "center"
-
-    def __call__(self, image: Image.Image) -> Tensor:
-        return timm.data.transforms_factory.create_transform(**dict(self))(image)
+class _Header(BaseModel):
+    backbone: str
+    classes: Annotated[list[str], Field(min_length=1)]
+    preparation: Preprocessing
 
 
-def last_linear(model: nn.Module) -> nn.Linear:
-    layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
-    if not layers or layers[-1].bias is None:
-        raise _unsupported(model)
-    return layers[-1]
-
-
-def _unsupported(model: nn.Module) -> InputError:
-    return InputError(
-        f"{type(model).__name__} is not FCOS, RetinaNet, Faster R-CNN or a classifier that ends in "
-        "one Linear layer with a bias; write an orthokeep.vision.Adapter for it"
-    )
-
-
+@register
 class Classifier(Solvable):
-    """Only the last layer learns."""
+    """Any network that ends in one linear layer. Only that layer learns."""
 
     threshold = 0.0
-    _damping = 0.3
+    traits = Traits(has_boxes=False, background=0)
+    file_section = "classifier"
+    head_damping = 0.3
+    trained_elsewhere = True
 
     def __init__(
         self,
@@ -60,12 +54,38 @@ class Classifier(Solvable):
         transform: Transform,
         name: str | None = None,
     ) -> None:
-        """`name` is the timm model's, if this is one that a model file can hold."""
+        """`name` is the timm model's, if timm builds this network from that name alone."""
         super().__init__(model, classes)
         self.transform, self.name = transform, name
 
+    @classmethod
+    def from_timm(
+        cls,
+        name: str,
+        classes: Sequence[str],
+        *,
+        download: bool,
+        image_size: int | None = None,
+        preprocessing: Preprocessing | None = None,
+    ) -> Self:
+        """Its last layer is new, and its other weights are frozen."""
+        if not timm.is_model(name):
+            raise InputError(f"backbone {name!r} is not a timm model, which a classifier needs")
+        try:
+            model: Any = timm.create_model(name, pretrained=download, num_classes=len(classes))
+        except Exception as error:  # timm and the hub's client share no base class
+            raise InputError(f"backbone {name!r} cannot be loaded: {error}") from error
+        preprocessing = preprocessing or preprocessing_of(model)
+        if image_size not in (None, side := preprocessing.input_size[1]):
+            if model.pretrained_cfg.get("fixed_input_size"):
+                raise InputError(f"{name} takes only the image size {side}")
+            size = 3, image_size, image_size
+            preprocessing = preprocessing.model_copy(update={"input_size": size})
+        _last_linear(model.eval().requires_grad_(False)).requires_grad_()
+        return cls(model, classes, preprocessing, name)
+
     def class_layers(self) -> list[nn.Linear]:
-        return [last_linear(self.model)]
+        return [_last_linear(self.model)]
 
     learning = class_layers
 
@@ -75,69 +95,121 @@ class Classifier(Solvable):
                 module.num_classes = len(self.classes) + len(names)  # type: ignore[assignment]
         super().add_classes(names)
 
-    @torch.no_grad()
     def prepare(self, images: Tensor) -> list[Tensor]:
+        return self.prepare_images([*map(to_pil_image, (255 * images).round().byte().cpu())])
+
+    @torch.no_grad()
+    def prepare_images(self, images: Sequence[Image.Image]) -> list[Tensor]:
         """What enters the last layer."""
-        pictures = map(to_pil_image, (255 * images).round().byte().cpu())
-        batch = torch.stack([*map(self.transform, pictures)]).to(self.device)
+        head = self.class_head
+        batch = torch.stack([*map(self.transform, images)]).to(head.weight.device)
         calls: list[tuple[Any, ...]] = []
-        with self._naming_layer.register_forward_hook(lambda *call: calls.append(call)):
+        with head.register_forward_hook(lambda *call: calls.append(call)):
             logits = self.model(batch)
         if len(calls) != 1 or not _same(logits, calls[0][2]):
             raise _unsupported(self.model)
         return [calls[0][1][0].flatten(1)]
 
     def loss(self, inputs: list[Tensor], boxes: Tensor, classes: Tensor) -> tuple[None, Tensor]:
-        return None, self._terms(inputs, Objects(boxes, classes)).mean()
+        return None, self.loss_terms(inputs, Objects(boxes, classes)).mean()
 
     def detect(self, inputs: list[Tensor]) -> Detections:
-        scores, classes = self._naming_layer(inputs[0]).softmax(1).max(1)
+        scores, classes = self.class_head(inputs[0]).softmax(1).max(1)
         return Detections(scores.new_tensor([_EVERYWHERE]), classes, scores)
 
     @property
-    def _frozen_name(self) -> str:
+    def frozen_key(self) -> str:
         return f"{self.name} {self.transform!r}"
 
-    def _terms(self, inputs: list[Tensor], objects: Objects) -> Loss:
-        logits = self._naming_layer(inputs[0])
+    def network_summary(self) -> tuple[str, int]:
+        blank = self.transform(Image.new("RGB", (256, 256)))
+        return self.name or type(self.model).__name__, max(blank.shape[1:])
+
+    def loss_terms(self, inputs: list[Tensor], objects: Objects) -> Loss:
+        logits = self.class_head(inputs[0])
         return Loss(None, Term(F.cross_entropy(logits, objects.classes), 1, logits))
 
-    def _probe(self, inputs: list[Tensor], objects: Objects) -> Tensor:
-        return signed_sum(self._naming_layer(inputs[0]))
+    def memory_probe(self, inputs: list[Tensor], objects: Objects) -> Tensor:
+        return signed_sum(self.class_head(inputs[0]))
 
-    def _described(
+    def box_features(
         self, inputs: list[Tensor], boxes: Sequence[Tensor], *, exactly: bool = False
     ) -> Tensor:
         return inputs[0]
 
+    @classmethod
+    def recognises_model(cls, model: object) -> bool:
+        return isinstance(model, nn.Module)
+
+    @classmethod
+    def from_model(
+        cls, model: nn.Module, classes: Sequence[str] | None, transform: Transform | None
+    ) -> Self:
+        model = deepcopy(unwrapped(model))
+        own = getattr(model, "pretrained_cfg", {}).get("label_names") or []
+        names = output_names(_last_linear(model).out_features, classes, own)
+        return cls(model, names, transform or preprocessing_of(model))
+
+    @classmethod
+    def recognises_file(cls, path: Path) -> bool:
+        return timm_folder.is_one(path)
+
+    @classmethod
+    def read_file(cls, path: Path) -> Self:
+        config, weights = timm_folder.read(path)
+        names = config.label_names or output_names(config.num_classes, None)
+        header = {"backbone": config.architecture, "classes": names}
+        with about(path / timm_folder.CONFIG):
+            section = tensorfile.Section(
+                1, header | {"preparation": config.pretrained_cfg}, weights
+            )
+            classifier = cls.from_section(section)
+            config.check_arguments(classifier.model)
+        return classifier
+
+    def file_header(self) -> dict[str, Any] | None:
+        name = self.name or self._timm_name()
+        if name is None or not isinstance(self.transform, Preprocessing):
+            return None
+        return _Header(backbone=name, classes=self.classes, preparation=self.transform).model_dump()
+
+    def _timm_name(self) -> str | None:
+        """Of a timm model that was held in Python, unless it was built with other arguments."""
+        name = getattr(self.model, "pretrained_cfg", {}).get("architecture")
+        if not name or not timm.is_model(name):
+            return None
+        with torch.random.fork_rng([]):
+            stock = timm.create_model(name, num_classes=len(self.classes))
+        return name if same_network(stock, self.model) else None
+
+    @classmethod
+    def from_section(cls, section: tensorfile.Section) -> Self:
+        header = _Header.model_validate(section.header)
+        classifier = cls.from_timm(
+            header.backbone, header.classes, download=False, preprocessing=header.preparation
+        )
+        load_weights(classifier, section)
+        return classifier
+
+    def onnx_graph(self, frame_size: tuple[int, int], *, fixed: bool) -> "ModelProto":
+        if not isinstance(self.transform, Preprocessing):
+            raise InputError("ONNX cannot hold a transform of your own")
+        return classifier_graph(self.model, self.transform, self.classes, fixed=fixed)
+
+
+def _last_linear(model: nn.Module) -> nn.Linear:
+    layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    if not layers or layers[-1].bias is None:
+        raise _unsupported(model)
+    return layers[-1]
+
+
+def _unsupported(model: nn.Module) -> InputError:
+    return InputError(
+        f"{type(model).__name__} is neither a detector that orthokeep knows nor a classifier that "
+        "ends in one Linear layer with a bias; write an orthokeep.vision.Adapter for it"
+    )
+
 
 def _same(output: object, logits: Tensor) -> bool:
     return isinstance(output, Tensor) and output.data_ptr() == logits.data_ptr()
-
-
-def timm_classifier(
-    name: str,
-    classes: Sequence[str],
-    *,
-    download: bool,
-    image_size: int | None = None,
-    preparation: Preparation | None = None,
-) -> Classifier:
-    """Its last layer is new, and its other weights are frozen."""
-    if not timm.is_model(name):
-        raise InputError(f"backbone {name!r} is not a timm model, which a classifier needs")
-    try:
-        model = timm.create_model(name, pretrained=download, num_classes=len(classes))
-    except Exception as error:  # timm and the hub's client share no base class
-        raise InputError(f"backbone {name!r} cannot be loaded: {error}") from error
-    preparation = preparation or preparation_of(model)
-    if image_size not in (None, preparation.input_size[1]):
-        if model.pretrained_cfg.get("fixed_input_size"):  # type: ignore[operator, union-attr]
-            raise InputError(f"{name} takes only the image size {preparation.input_size[1]}")
-        preparation = preparation.model_copy(update={"input_size": (3, image_size, image_size)})
-    last_linear(model.eval().requires_grad_(False)).requires_grad_()
-    return Classifier(model, classes, preparation, name)
-
-
-def preparation_of(model: nn.Module) -> Preparation:
-    return Preparation.model_validate(getattr(model, "pretrained_cfg", {}))

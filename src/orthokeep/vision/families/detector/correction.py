@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.ops import box_iou
 
-from orthokeep.vision.families.adapter import Term
 from orthokeep.vision.families.detector.locator import Cells
 from orthokeep.vision.families.detector.losses import locating_term, owners_of
+from orthokeep.vision.families.types import Term
 
 _FOUND_IOU = 0.6
 _ABOUT_IOU = 0.4  # with an object, for a cell's box to be a claim about that object

@@ -1,70 +1,45 @@
-"""The detector: find objects of any class, then name each from the features inside its box.
-
-Keeping the two apart is what makes a new class cheap. The locator mostly finds the new objects
-already, and naming them is one linear layer, which can be solved from class statistics.
-"""
+"""The adapter of our own detector."""
 
 from collections.abc import Sequence
 from copy import deepcopy
+from typing import TYPE_CHECKING, Annotated, Any
 
 import torch
 import torch.nn.functional as F
+from pydantic import BaseModel, Field, PositiveInt
 from torch import Tensor, nn
-from torchvision.ops import nms
+from typing_extensions import Self
 
-from orthokeep.vision.families.adapter import Detections, Loss, Objects, Solvable, Term, signed_sum
-from orthokeep.vision.families.detector.backbones import STRIDES, Backbone
+from orthokeep.io.tensorfile import Section
+from orthokeep.vision.families.adapter import Solvable, load_weights, signed_sum
+from orthokeep.vision.families.detector.backbones import STRIDES, make_backbone
 from orthokeep.vision.families.detector.correction import correcting_term
-from orthokeep.vision.families.detector.locator import Locator, cell_centres
+from orthokeep.vision.families.detector.export import detector_graph
 from orthokeep.vision.families.detector.losses import jittered, locating_loss, weighted_outputs
+from orthokeep.vision.families.detector.network import Network, pooled
+from orthokeep.vision.families.registry import register
+from orthokeep.vision.families.types import Loss, Objects, Term, Traits
 
-_FAINTEST = 0.02  # objectness below which a cell proposes nothing
-MOST_PROPOSALS = 1000
-MOST_DETECTIONS = 300
-SAME_OBJECT_IOU = 0.5
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
 _LEAST_CELLS = 2
 
 
-def _pool(level: Tensor, stride: int, boxes: Tensor) -> Tensor:
-    """Average a (channels, height, width) map over each box, most heavily at its middle."""
-    middles = (boxes[:, :2] + boxes[:, 2:]) / 2
-    spreads = ((boxes[:, 2:] - boxes[:, :2]) / 4).clamp(min=stride / 3)
-
-    def weights(axis: int, count: int) -> Tensor:
-        offsets = cell_centres(count, stride, boxes.device) - middles[:, axis, None]
-        bell = (-0.5 * (offsets / spreads[:, axis, None]) ** 2).softmax(1)
-        return bell * (bell > 1e-8)  # its tails are subnormal, and slow on some CPUs
-
-    window = weights(1, level.shape[1])[:, :, None] * weights(0, level.shape[2])[:, None]
-    return F.layer_norm(window.flatten(1) @ level.flatten(1).T, [int(level.shape[0])])
+class _Header(BaseModel):
+    backbone: str
+    classes: Annotated[list[str], Field(min_length=1)]
+    image_size: PositiveInt
+    threshold: Annotated[float, Field(ge=0, le=1)]
 
 
-def pooled(features: Sequence[Tensor], boxes: Sequence[Tensor]) -> Tensor:
-    """The classifier's input for the boxes of every image."""
-    levels = [
-        torch.cat([_pool(one, stride, own) for one, own in zip(maps, boxes, strict=True)])
-        for maps, stride in zip(features, STRIDES, strict=True)
-    ]
-    return torch.cat(levels, 1)
-
-
-class Detector(nn.Module, Solvable):
+@register
+class Detector(Network, Solvable):
     """It is its own adapter."""
 
-    _stride = STRIDES[-1]
-    _mirrors = (0, 1)  # which suits a camera that looks down
-    _stepped_views = 1
-
-    def __init__(self, backbone: Backbone, classes: Sequence[str], image_size: int) -> None:
-        super().__init__()
-        self.classes = list(classes)
-        self.image_size = image_size  # of the longer side, in pixels
-        self.threshold = 0.5
-        self.backbone = backbone
-        self.locator = Locator(backbone.channels)
-        self.classifier = nn.Linear(sum(backbone.channels), len(classes))
-        self.to(memory_format=torch.channels_last)
-        self.eval()  # only the training loop uses batch statistics
+    # Mirroring top to bottom suits a camera that looks down.
+    traits = Traits(background=0, stride=STRIDES[-1], mirrors=(0, 1), stepped_views=1)
+    file_section = "detector"
 
     @property
     def model(self) -> nn.Module:  # type: ignore[override]
@@ -83,15 +58,13 @@ class Detector(nn.Module, Solvable):
         """A detector that can learn by itself. A frozen backbone is shared."""
         return deepcopy(self, {id(self.backbone): self.backbone} if self.backbone.frozen else {})
 
-    def classify(self, features: Sequence[Tensor], boxes: Sequence[Tensor]) -> Tensor:
-        """Class logits for the boxes of every image, in one (boxes, classes) tensor."""
-        return self.classifier(pooled(features, boxes)).float()
-
     def loss(
         self, inputs: Sequence[Tensor], boxes: Tensor, classes: Tensor
     ) -> tuple[Tensor, Tensor]:
-        locating, naming = (t.mean() for t in self._terms(inputs, Objects(boxes, classes)) if t)
-        return locating, naming
+        localisation, classification = (
+            t.mean() for t in self.loss_terms(inputs, Objects(boxes, classes)) if t
+        )
+        return localisation, classification
 
     def batch_loss(
         self, features: Sequence[Tensor], truth: Sequence[Objects], smoothing: float = 0.0
@@ -99,51 +72,61 @@ class Detector(nn.Module, Solvable):
         cells = self.locator(features)
         logits = self.classify(features, [jittered(objects.boxes) for objects in truth])
         classes = torch.cat([objects.classes for objects in truth])
-        naming = F.cross_entropy(logits, classes, reduction="sum", label_smoothing=smoothing)
-        return Loss(locating_loss(cells, truth), Term(naming, len(classes), logits))
-
-    @torch.no_grad()
-    def detect(self, inputs: Sequence[Tensor]) -> Detections:
-        """Everything in one image that might be an object, the surest first."""
-        cells = self.locator(inputs)
-        objectness, chosen = cells.objectness[0].sigmoid().sort(descending=True)
-        count = min(int((objectness > _FAINTEST).sum()), MOST_PROPOSALS)
-        boxes, objectness = cells.boxes()[0, chosen[:count]], objectness[:count]
-        kept = nms(boxes, objectness, SAME_OBJECT_IOU)[:MOST_DETECTIONS]
-        probability, classes = self.classify(inputs, [boxes[kept]]).softmax(1).max(1)
-        # The root keeps a new class's share of the probability from pushing objects below the
-        # threshold, which was chosen before that class existed.
-        scores, order = (objectness[kept] * probability.sqrt()).sort(descending=True)
-        return Detections(boxes[kept][order], classes[order], scores)
+        entropy = F.cross_entropy(logits, classes, reduction="sum", label_smoothing=smoothing)
+        return Loss(locating_loss(cells, truth), Term(entropy, len(classes), logits))
 
     @property
-    def _frozen_name(self) -> str | None:
+    def frozen_key(self) -> str | None:
         return self.backbone.name if self.backbone.frozen else None
 
-    def _longer_side(self, size: tuple[int, int]) -> int:
+    def input_side(self, size: tuple[int, int]) -> int:
         return self.image_size
 
-    def _terms(self, inputs: Sequence[Tensor], objects: Objects) -> Loss:
+    def loss_terms(self, inputs: Sequence[Tensor], objects: Objects) -> Loss:
         return self.batch_loss(inputs, [objects])
 
-    def _probe(self, inputs: Sequence[Tensor], objects: Objects) -> Tensor:
+    def memory_probe(self, inputs: Sequence[Tensor], objects: Objects) -> Tensor:
         located = weighted_outputs(self.locator(inputs), objects.boxes)
         logits = self.classify(inputs, [jittered(objects.boxes)])
         return signed_sum(torch.cat([located, logits.flatten()]))
 
-    def _described(
+    def box_features(
         self, inputs: Sequence[Tensor], boxes: Sequence[Tensor], *, exactly: bool = False
     ) -> Tensor:
         return pooled(inputs, boxes if exactly else [*map(jittered, boxes)])
 
-    def _useful_features(self, across: float) -> int:
-        """Small objects are named without the coarsest level, which shows their neighbours."""
+    def useful_features(self, across: float) -> int:
+        """Small objects are classified without the coarsest level, which shows their neighbours."""
         channels = self.backbone.channels
         return sum(channels if across >= _LEAST_CELLS * STRIDES[-1] else channels[:-1])
 
-    def _correction(
+    def correction_loss(
         self, inputs: Sequence[Tensor], old: "Detector", boxes: Tensor, complete: bool
     ) -> Loss:
         with torch.no_grad():
             before = old.locator(inputs)
         return Loss(correcting_term(self.locator(inputs), before, old.threshold, boxes, complete))
+
+    def network_summary(self) -> tuple[str, int]:
+        return self.backbone.name, self.image_size
+
+    def file_header(self) -> dict[str, Any]:
+        return _Header(
+            backbone=self.backbone.name,
+            classes=self.classes,
+            image_size=self.image_size,
+            threshold=self.threshold,
+        ).model_dump()
+
+    @classmethod
+    def from_section(cls, section: Section) -> Self:
+        header = _Header.model_validate(section.header)
+        detector = cls(
+            make_backbone(header.backbone, download=False), header.classes, header.image_size
+        )
+        detector.threshold = header.threshold
+        load_weights(detector, section)
+        return detector
+
+    def onnx_graph(self, frame_size: tuple[int, int], *, fixed: bool) -> "ModelProto":
+        return detector_graph(self, frame_size, fixed=fixed)

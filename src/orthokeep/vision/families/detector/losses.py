@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.ops import box_area, generalized_box_iou_loss
 
-from orthokeep.vision.families.adapter import Objects, Term
 from orthokeep.vision.families.detector.backbones import STRIDES
 from orthokeep.vision.families.detector.locator import Cells
+from orthokeep.vision.families.types import Objects, Term
 
 # An object belongs to the levels on which it is this many cells across. The ranges of
 # neighbouring levels overlap, so that no object depends on a sharp guess of its size.

@@ -1,7 +1,6 @@
 """The record, inside a model file, of the images that `watch` has learned."""
 
 from dataclasses import dataclass
-from hashlib import sha256
 from pathlib import Path
 
 import torch
@@ -12,24 +11,19 @@ from orthokeep.io import tensorfile
 SECTION, _VERSION = "watched", 1
 
 
-def digest(path: Path) -> int:
-    """Of a file's content, in 64 bits."""
-    return int.from_bytes(sha256(path.read_bytes()).digest()[:8], "little", signed=True)
-
-
 @dataclass(frozen=True)
-class Watched:
-    origin: int  # the digest of the model file from which watching began
+class WatchRecord:
+    origin: int  # the digest of the model from which watching began
     images: tuple[int, ...] = ()  # their digests, in the order learned
-    folded: int = 0  # how many of them are in the layers' memory too
+    remembered: int = 0  # how many of them are in the layers' memory too
 
     def section(self) -> tensorfile.Section:
-        header = {"origin": str(self.origin), "folded": self.folded}
+        header = {"origin": str(self.origin), "folded": self.remembered}
         images = torch.tensor(self.images, dtype=torch.int64)
         return tensorfile.Section(_VERSION, header, {"images": images})
 
     @classmethod
-    def read(cls, path: Path) -> "Watched | None":
+    def read(cls, path: Path) -> "WatchRecord | None":
         if not (section := tensorfile.read_if_present(path, SECTION, _VERSION)):
             return None
         try:

@@ -8,6 +8,7 @@ from typer import Argument, Option, Typer
 
 from orthokeep import vision
 from orthokeep.cli import options
+from orthokeep.cli.predict import predict
 from orthokeep.cli.printing import print_json, print_table, size
 from orthokeep.errors import InputError
 from orthokeep.progress import console
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from orthokeep.vision.commands.watch import Saved
 
 app = Typer()
+
+_FEW_CLASSES = 10
 
 
 @app.command()
@@ -71,6 +74,10 @@ def learn(
             help="Whether all objects are labelled, or only the new classes. By default, a guess.",
         ),
     ] = "auto",
+    old: Annotated[
+        Path | None,
+        Option(metavar="IMAGES", help="Unlabelled photos of the old scene, to protect it too."),
+    ] = None,
     totals: Annotated[
         Path | None,
         Option(metavar="CSV", help="Counts or masses for groups of images, in place of boxes."),
@@ -93,7 +100,12 @@ def learn(
     device: options.Device = None,
 ) -> None:
     """Teach a model new images and their new classes, with no old data."""
-    shared: dict[str, Any] = {"containing": containing, "limit": limit, "labels": labels}
+    shared: dict[str, Any] = {
+        "containing": containing,
+        "limit": limit,
+        "labels": labels,
+        "old": old,
+    }
     shared |= {"check": check, "max_forgetting": max_forgetting, "seed": seed, "device": device}
     if watch and totals:
         raise InputError("--watch learns from labelled images, and takes no --totals")
@@ -107,9 +119,7 @@ def learn(
 
 @app.command()
 def remember(
-    model: Annotated[
-        Path, Argument(metavar="MODEL", help="A model file, or the folder of a timm classifier.")
-    ],
+    model: options.ModelFile,
     data: Annotated[
         Path, Argument(metavar="DATA", help="A data set, or unlabelled images of the old scene.")
     ],
@@ -155,41 +165,7 @@ def evaluate(
     print_table(["truth \\ detected", *labels], rows)
 
 
-@app.command()
-def predict(
-    model: options.ModelFile,
-    source: Annotated[Path, Argument(metavar="IMAGE|FOLDER|VIDEO", help="What to look at.")],
-    out: Annotated[Path | None, Option(metavar="DIR", help="Write annotated copies here.")] = None,
-    mass: Annotated[
-        list[str] | None,
-        Option(metavar="CLASS=KG", help="One object's mass. Print mass flow instead. Repeatable."),
-    ] = None,
-    crossing: Annotated[
-        float, Option(metavar="SECONDS", help="With --mass: an object's time across the frame.")
-    ] = 1.0,
-    json: options.Json = False,
-    device: options.Device = None,
-) -> None:
-    """Detect objects in images or a video, or classify them."""
-    if mass:
-        flows = vision.weigh(
-            model, source, _masses(mass), crossing=crossing, out=out, device=device
-        )
-        rows = ([name, f"{flow:.4f}", f"{3600 * flow:.1f}"] for name, flow in flows.items())
-        return print_json(flows) if json else print_table(["class", "kg/s", "kg/h"], rows)
-    found = vision.predict(model, source, out=out, device=device)
-    if json:
-        print_json(found)
-    elif found:
-        place = "frame" if "frame" in found[0] else "image"
-        lines = (
-            [p.get("frame", p["image"]), p["class"], p["score"], *map(round, p.get("box", []))]
-            for p in found
-        )
-        corners = ["x0", "y0", "x1", "y1"] if "box" in found[0] else []
-        print_table([place, "class", "score", *corners], lines, names=2)
-    else:
-        print("Found no objects.")
+app.command()(predict)
 
 
 @app.command()
@@ -221,6 +197,8 @@ def inspect(model: options.ModelFile, json: options.Json = False) -> None:
     print(f"Backbone:   {about['backbone']}, at {about['image_size']} pixels")
     if about["kind"] == "detector":
         print(f"Threshold:  {about['threshold']}")
+    if not about["method"]:
+        return print("Memory:     none yet; `learn` or `remember` makes one")
     print(f"Method:     {about['method']}")
     print(f"Tasks:      {about['tasks']}")
     print(f"Memory:     {size(about['memory_bytes'])}{budget}\n")
@@ -249,22 +227,20 @@ def _print_lesson(result: "Learned", *, guessed: bool, assigned: bool) -> None:
 
 def _print_saved(out: Path, saved: "Saved") -> None:
     classes = ", ".join(saved["classes"])
+    if len(saved["classes"]) > _FEW_CLASSES:
+        classes = f"{len(saved['classes'])} classes, the last being {saved['classes'][-1]}"
     print(
         f"Learned {saved['images']} more, {saved['total']} in all. {out} has {classes}.", flush=True
     )
 
 
-def _masses(pairs: list[str]) -> dict[str, float]:
-    try:
-        return {name: float(kg) for name, kg in (pair.rsplit("=", 1) for pair in pairs)}
-    except ValueError:
-        raise InputError(
-            f"--mass takes CLASS=KG, such as can=0.03, not {' '.join(pairs)}"
-        ) from None
-
-
 def _counts(counts: dict[str, int]) -> str:
-    return ", ".join(f"{name} {count:,}" for name, count in counts.items())
+    """Of a model with many classes, only those that were seen."""
+    shown = {name: count for name, count in counts.items() if count or len(counts) <= _FEW_CLASSES}
+    parts = [f"{name} {count:,}" for name, count in shown.items()]
+    if unseen := len(counts) - len(shown):
+        parts.append(f"none of {unseen} {'other ' * bool(parts)}classes")
+    return ", ".join(parts)
 
 
 def _wrote(out: Path, method: str, memory_bytes: int) -> None:

@@ -1,4 +1,4 @@
-"""Making a detector's memory from labelled images."""
+"""Making a model's memory from labelled images."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,11 +13,12 @@ from orthokeep.core.remember import remember_beside
 from orthokeep.errors import InputError
 from orthokeep.progress import track
 from orthokeep.vision.data import Sample
-from orthokeep.vision.families.adapter import Adapter, Loss, Solvable
+from orthokeep.vision.families.adapter import Adapter
+from orthokeep.vision.families.types import Loss, Schedule
 from orthokeep.vision.inference.features import rough_features, view_features
 from orthokeep.vision.inference.views import view_of
 
-# For one image, the value whose gradient is that image's column of A.
+# For one image, the value whose gradient the memory records: that image's column of the matrix A.
 Column = Callable[[Adapter, Sample], Tensor]
 
 SAMPLES_IF_KEPT = 256  # for the methods whose size grows with the samples
@@ -25,27 +26,31 @@ MOST_SAMPLES = 2000
 _ALWAYS_ENOUGH = 100_000  # bytes, for the other methods, which can shrink to little but a header
 
 
-def output_column(detector: Adapter, sample: Sample) -> Tensor:
-    view = view_of(detector, sample)
-    if isinstance(detector, Solvable):
-        return detector._probe(rough_features(detector, [view]), view.objects(detector))
-    return detector._probe(view_features(detector, [view]), view.objects(detector))
+def output_column(adapter: Adapter, sample: Sample) -> Tensor:
+    view = view_of(adapter, sample)
+    return adapter.memory_probe(rough_features(adapter, [view]), view.objects(adapter))
 
 
-def image_loss(detector: Adapter, sample: Sample) -> Loss:
-    view = view_of(detector, sample)
-    return detector._terms(view_features(detector, [view]), view.objects(detector))
+def image_loss(adapter: Adapter, sample: Sample) -> Loss:
+    view = view_of(adapter, sample)
+    return adapter.loss_terms(view_features(adapter, [view]), view.objects(adapter))
 
 
-def loss_column(detector: Adapter, sample: Sample) -> Tensor:
+def loss_column(adapter: Adapter, sample: Sample) -> Tensor:
     """The paper's choice."""
-    return image_loss(detector, sample).mean()[None]
+    return image_loss(adapter, sample).mean()[None]
 
 
-def memory_settings(method: str, budget: int | str | None) -> Settings:
+def memory_settings(
+    method: str, budget: int | str | None, schedule: Schedule | None = None
+) -> Settings:
+    """A family's `schedule` has defaults of its own."""
     keeps_samples = method_named(resolve(method).method).keeps_samples
     return resolve(
-        method, budget=budget, samples=SAMPLES_IF_KEPT if keeps_samples else MOST_SAMPLES
+        method,
+        budget=schedule.budget if schedule and budget is None and method == "auto" else budget,
+        damping=schedule and schedule.damping,
+        samples=SAMPLES_IF_KEPT if keeps_samples else MOST_SAMPLES,
     )
 
 
@@ -55,8 +60,8 @@ def spread(samples: Sequence[Sample], most: int | None) -> list[Sample]:
     return [samples[index * len(samples) // count] for index in range(count)]
 
 
-def memorise(
-    detector: Adapter,
+def make_memory(
+    adapter: Adapter,
     samples: Sequence[Sample],
     settings: Settings,
     column: Column = output_column,
@@ -70,20 +75,20 @@ def memorise(
     return remember_beside(
         statistics,
         settings,
-        detector.model,
+        adapter.model,
         chosen,
-        lambda _, sample: column(detector, sample),
+        lambda _, sample: column(adapter, sample),
         previous,
-        detector.classes if named else (),
+        adapter.classes if named else (),
     )
 
 
-def check_budget(detector: Adapter, samples: Sequence[Sample], settings: Settings) -> None:
+def check_budget(adapter: Adapter, samples: Sequence[Sample], settings: Settings) -> None:
     """Refuse, before training, a budget that the memory could not meet afterwards."""
     if not settings.budget:
         return
     if method_named(settings.method).keeps_samples:
-        column = memorise(detector, samples[:1], resolve(settings.method)).nbytes
+        column = make_memory(adapter, samples[:1], resolve(settings.method)).nbytes
         if (needed := column * len(spread(samples, settings.samples))) > settings.budget:
             raise InputError(
                 f"a budget of {settings.budget:,} bytes is too small: this {settings.method} "
@@ -92,4 +97,4 @@ def check_budget(detector: Adapter, samples: Sequence[Sample], settings: Setting
     elif settings.budget < _ALWAYS_ENOUGH:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            memorise(detector, samples[:1], settings)
+            make_memory(adapter, samples[:1], settings)

@@ -1,0 +1,117 @@
+"""Our detector as an ONNX graph."""
+
+from copy import deepcopy
+from typing import TYPE_CHECKING
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from orthokeep.vision.data.scaling import PADDING, canvas_of, scaled
+from orthokeep.vision.families.detector.backbones import STRIDES
+from orthokeep.vision.families.detector.network import (
+    MOST_DETECTIONS,
+    MOST_PROPOSALS,
+    SAME_OBJECT_IOU,
+    Network,
+)
+from orthokeep.vision.families.onnx_graphs import PLANES, resized, traced, with_metadata, wrapped
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+
+def detector_graph(detector: Network, frame_size: tuple[int, int], *, fixed: bool) -> "ModelProto":
+    width, height = canvas_of([scaled(frame_size, detector.image_size)], STRIDES[-1])
+    stride = None if fixed else STRIDES[-1]
+    graph = traced(_Proposals(detector), _Proposals.outputs, (height, width), stride)
+    graph = graph if fixed else _with_decoding(graph, detector)
+    return with_metadata(graph, threshold=detector.threshold, image_size=detector.image_size)
+
+
+class _Proposals(nn.Module):
+    """The likeliest cells, filled up with empty ones so that their number is fixed."""
+
+    outputs = ("corners", "objectness", "probabilities")
+
+    def __init__(self, detector: Network) -> None:
+        super().__init__()
+        self.detector = deepcopy(detector).to(memory_format=torch.contiguous_format)
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        features = self.detector.backbone(pixels)
+        cells = self.detector.locator(features)
+        padded = F.pad(cells.objectness.sigmoid(), (0, MOST_PROPOSALS))
+        objectness, chosen = padded.topk(MOST_PROPOSALS)
+        boxes = F.pad(cells.boxes()[0], (0, 0, 0, MOST_PROPOSALS))[chosen[0]]
+        probabilities = self.detector.classify(features, [boxes]).softmax(1)
+        rows, classes = (1, MOST_PROPOSALS), len(self.detector.classes)  # for older exporters
+        return boxes.view(*rows, 4), objectness.view(rows), probabilities.view(*rows, classes)
+
+
+def _with_decoding(network: "ModelProto", detector: Network) -> "ModelProto":
+    before = f"""{PLANES}
+        longest = ReduceMax(size)
+        wanted = Constant<value=double {{{detector.image_size}}}>()
+        enlarged = Mul(size, wanted)
+        exact = Div(enlarged, longest)
+        rounded = Round(exact)
+        least = Constant<value=double {{1}}>()
+        fitted = Max(rounded, least)
+        {resized("bilinear")}
+        stride = Constant<value_int={STRIDES[-1]}>()
+        negated = Neg(scaled)
+        margins = Mod(negated, stride)
+        none = Constant<value_ints=[0, 0, 0, 0, 0, 0]>()
+        pads = Concat<axis=0>(none, margins)
+        grey = Constant<value_float={PADDING / 255}>()
+        pixels = Pad(resized, pads, grey)
+    """
+    after = f"""
+        second = Constant<value_ints=[1]>()
+        by_class = Unsqueeze(objectness, second)
+        most = Constant<value_ints=[{MOST_DETECTIONS}]>()
+        overlap = Constant<value_floats=[{SAME_OBJECT_IOU}]>()
+        threshold = Constant<value_floats=[{detector.threshold:f}]>()
+        picks = NonMaxSuppression(corners, by_class, most, overlap, threshold)
+        third = Constant<value_int=2>()
+        kept = Gather<axis=1>(picks, third)
+
+        last = Constant<value_ints=[2]>()
+        probability = ReduceMax<keepdims=0>(probabilities, last)
+        root = Sqrt(probability)
+        all_scores = Mul(objectness, root)
+        kept_scores = Gather<axis=1>(all_scores, kept)
+        count = Shape(kept)
+        flat_scores = Squeeze(kept_scores, first)
+        ordered, order = TopK(flat_scores, count)
+        ranked = Gather(kept, order)
+        passes = GreaterOrEqual(ordered, threshold)
+
+        xyxy = Constant<value_ints=[1, 0, 1, 0]>()
+        ratio = Div(size, fitted)
+        factors = Gather(ratio, xyxy)
+        limits = Gather(size, xyxy)
+        flat_corners = Squeeze(corners, first)
+        ranked_corners = Gather(flat_corners, ranked)
+        exact_corners = Cast<to=11>(ranked_corners)
+        original = Mul(exact_corners, factors)
+        origin = Constant<value=double {{0}}>()
+        inside = Max(original, origin)
+        clipped = Min(inside, limits)
+        all_boxes = Cast<to=1>(clipped)
+        lows, highs = Split<axis=1, num_outputs=2>(all_boxes)
+        x_and_y = Greater(highs, lows)
+        has_width, has_height = Split<axis=1, num_outputs=2>(x_and_y)
+        both = And(has_width, has_height)
+        has_area = Squeeze(both, second)
+        shown = And(passes, has_area)
+
+        boxes = Compress<axis=0>(all_boxes, shown)
+        scores = Compress<axis=0>(ordered, shown)
+        chosen = Compress<axis=0>(ranked, shown)
+        best = ArgMax<axis=2, keepdims=0>(probabilities)
+        flat_best = Squeeze(best, first)
+        classes = Gather(flat_best, chosen)
+    """
+    return wrapped(network, before, after, "float[objects, 4] boxes, ", detector.classes)

@@ -1,0 +1,94 @@
+"""Learning the new images several times over, for a family that has a `Schedule`.
+
+The frozen part of the network runs once for each view, and its features are cached. The rest takes
+Adam's steps under `protect`, on a loss that the family gives.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Adam
+
+from orthokeep.core.memory.memory import with_free
+from orthokeep.core.protect import protect, unprotect
+from orthokeep.vision.data import Sample
+from orthokeep.vision.families.adapter import Adapter, learning_parameters
+from orthokeep.vision.families.types import Example, Schedule
+from orthokeep.vision.inference.features import view_features
+from orthokeep.vision.inference.views import View, view_of
+from orthokeep.vision.lesson.learners import Learner, NewImage
+from orthokeep.vision.models.model import Model
+from orthokeep.vision.training.loop import descend
+
+_MOST_NOTED = 1000  # views for which the adapter's notes are kept, to bound the RAM
+
+
+class EpochLearner(Learner):
+    def __init__(
+        self,
+        old: Model,
+        new: Adapter,
+        schedule: Schedule,
+        unlabelled: Collection[str],
+        old_images: Sequence[Sample],
+    ) -> None:
+        self.old, self.start, self.schedule, self.views = old, new, schedule, schedule.views
+        self.unlabelled = [index for index, name in enumerate(old.classes) if name in unlabelled]
+        self.old_views = [view_of(new, sample) for sample in old_images]
+        self.new_views: list[View] = []
+        self.images = 0
+        self.notes: dict[View, dict[str, Any]] = {}
+        self.learned: Adapter | None = new
+
+    def see(self, image: NewImage) -> bool:
+        self.new_views += image.views
+        self.images += 1
+        self.learned = None
+        return True
+
+    def result(self) -> Adapter:
+        """After more images, it starts again from the old weights, with all of them."""
+        self.learned = self.learned or self._fitted(self.start.copy())
+        return self.learned
+
+    def _fitted(self, adapter: Adapter) -> Adapter:
+        schedule, parameters = self.schedule, learning_parameters(adapter)
+        epoch = self.images / schedule.batch
+        steps = math.ceil(max(min(schedule.steps, schedule.epochs * epoch), epoch))
+        new, old = _shuffled(self.new_views), _shuffled(self.old_views)
+
+        def next_loss() -> Tensor:
+            batch = [self._example(view) for view in islice(new, schedule.batch)]
+            batch += [self._example(v, old_scene=True) for v in islice(old, schedule.old_batch)]
+            return adapter.epoch_loss(batch, self.old.adapter)
+
+        # What a family adds along with its new classes has no old behaviour to keep.
+        added = parameters.keys() - dict(self.old.adapter.model.named_parameters()).keys()
+        memory = with_free(self.old.required_memory, added)
+        optimizer = protect(Adam(parameters.values(), fused=True), adapter.model, memory)
+        try:
+            for _ in descend(next_loss, [optimizer], schedule.rate, steps, "Learning"):
+                pass
+        finally:
+            unprotect(optimizer)
+        return adapter
+
+    def _example(self, view: View, *, old_scene: bool = False) -> Example:
+        room = view in self.notes or len(self.notes) < _MOST_NOTED
+        return Example(
+            view_features(self.old.adapter, [view]),
+            view.objects(self.start),
+            range(len(self.old.classes)) if old_scene else self.unlabelled,
+            old_scene,
+            self.notes.setdefault(view, {}) if room else {},
+        )
+
+
+def _shuffled(views: Sequence[View]) -> Iterator[View]:
+    """One pass after another, in an order that follows torch's seed."""
+    while views:
+        yield from (views[index] for index in torch.randperm(len(views)).tolist())

@@ -1,0 +1,70 @@
+"""Giving a model outputs for new classes, and checking that the old outputs stay as they were."""
+
+import math
+from collections.abc import Sequence
+from typing import TypeVar
+
+from torchvision.ops import box_iou
+
+from orthokeep.errors import InputError
+from orthokeep.vision.data import Sample, class_names
+from orthokeep.vision.data.sample import spelling
+from orthokeep.vision.families.adapter import Adapter
+from orthokeep.vision.families.growing import HANDICAP
+from orthokeep.vision.families.types import Detections
+from orthokeep.vision.inference.detection import detect_sample
+
+Family = TypeVar("Family", bound=Adapter)
+
+_ROUNDING = 0.03  # of a score
+_SAME_PLACE_IOU = 0.4  # a near tie may let suppression keep another box of the same object
+
+
+def new_classes(known: Sequence[str], named: Sequence[str], source: object) -> list[str]:
+    """A name that differs from another only in case is refused, as a likely slip."""
+    new = [name for name in named if name not in known]
+    spellings = {spelling(name): name for name in known}
+    for name in new:
+        if other := spellings.get(spelling(name)):
+            raise InputError(f"{source}: has the class {name!r} and the model {other!r}; rename it")
+    return new
+
+
+def with_classes_of(old: Family, samples: Sequence[Sample]) -> Family:
+    """A copy that has an output for every class in `samples`. The first is its trial image."""
+    new, names = old.copy(), [name for name in class_names(samples) if name not in old.classes]
+    if names:
+        before = detect_sample(old, samples[0])
+        new.add_classes(names)
+        if fault := _fault(old, new, names, before, detect_sample(new, samples[0])):
+            raise InputError(f"{type(old).__name__} cannot be trusted to add a class: {fault}")
+    return new
+
+
+def _fault(
+    old: Adapter, new: Adapter, names: list[str], before: Detections, after: Detections
+) -> str | None:
+    if new.classes != [*old.classes, *names]:
+        return "add_classes must put the new names after the old ones in `classes`"
+    for adapter, found in ((old, before), (new, after)):
+        if len(found.classes) and (index := int(found.classes.max())) >= len(adapter.classes):
+            return f"it detects class number {index}, but has only {len(adapter.classes)} names"
+    # A new output takes a small share of a softmax, and a faint detection may then drop out.
+    share = 1 - 1 / (1 + len(names) * math.exp(-HANDICAP))
+    floor = float(min([*before.scores[-1:], *after.scores[-1:]] or [0]))
+    floor = floor if len(before.scores) else min(floor, old.threshold)
+    for index in {*before.classes.tolist(), *after.classes.tolist()} & {*range(len(old.classes))}:
+        (boxes, _, scores), (later_boxes, _, later_scores) = (
+            Detections(*(part[found.classes == index] for part in found))
+            for found in (before, after)
+        )
+        was, now = (float(own[0]) if len(own) else floor for own in (scores, later_scores))
+        if abs(now - was) > (share + _ROUNDING) * max(now, was):
+            return (
+                f"the best score of {old.classes[index]!r} on a trial image went from {was:.3g} to "
+                f'{now:.3g} as the head grew; a last "no object" output has to stay last'
+            )
+        sure = len(boxes) and len(later_boxes) and was >= old.threshold
+        if sure and box_iou(boxes[:1], later_boxes).max() < _SAME_PLACE_IOU:
+            return f"the boxes of {old.classes[index]!r} on a trial image moved as the head grew"
+    return None

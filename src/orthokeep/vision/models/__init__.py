@@ -1,0 +1,1 @@
+"""A model with its memory: making that, and reading and writing both."""

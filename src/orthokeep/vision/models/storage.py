@@ -1,0 +1,186 @@
+"""Where a model's weights and our state are stored.
+
+Our own file holds both. A model whose library has a format of its own keeps that format, and our
+state is a second file, beside it or in its folder. That file names the weights that it belongs to
+by their SHA-256 digest.
+"""
+
+import shutil
+from collections.abc import Mapping
+from hashlib import sha256
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from orthokeep.errors import InputError, about
+from orthokeep.io import tensorfile
+from orthokeep.io.files import check_writable, replacing, replacing_folder
+from orthokeep.io.tensorfile import Section
+from orthokeep.vision.devices import seeded
+from orthokeep.vision.families.adapter import Adapter, load_weights
+from orthokeep.vision.families.registry import families, family_of_file, ready
+from orthokeep.vision.families.types import FOLDER
+
+_VERSION = 1  # of each section that is named here, and of each family's
+_WEIGHTS = "weights"  # the section for a network that only its user's code can build
+_OWNER = "owner"
+_STATE = "orthokeep.safetensors"
+
+
+class StaleStateError(InputError):
+    """The weights have changed since our state was written beside them."""
+
+
+class _WeightsHeader(BaseModel):
+    network: str
+    classes: list[str]
+
+
+@seeded(0)  # a network starts with random weights, which must not use up the caller's numbers
+def read_adapter(path: Path, like: Adapter | None = None) -> tuple[Adapter, Mapping[str, object]]:
+    """And the header of its section. `like` supplies a network that the file cannot build."""
+    if family := family_of_file(path):
+        return ready(family.read_file(path)), {}
+    names = tensorfile.section_names(path)
+    family = next((one for one in families() if one.file_section in names), None)
+    if _WEIGHTS not in names and not family:
+        raise InputError(f"{path}: holds no orthokeep detector or classifier")
+    section = tensorfile.read(path, (family and family.file_section) or _WEIGHTS, _VERSION)
+    with about(path):
+        adapter = family.from_section(section) if family else _filled_copy(like, section)
+    return ready(adapter), section.header
+
+
+def _filled_copy(like: Adapter | None, section: Section) -> Adapter:
+    header = _WeightsHeader.model_validate(section.header)
+    if like is None:
+        raise InputError(
+            f"holds the weights of a {header.network} that only your own code can build; open it "
+            "in Python, with load_model(path, like=model)"
+        )
+    adapter, known = like.copy(), len(like.classes)
+    if header.classes[known:]:
+        adapter.add_classes(header.classes[known:])
+    load_weights(adapter, section)
+    adapter.classes = header.classes
+    return adapter
+
+
+def state_of(path: Path, adapter: Adapter) -> Path | None:
+    """The file that holds our state for the model at `path`, if there is any."""
+    if not adapter.traits.saved_as:
+        return path if path.is_file() else None
+    state = _state_path(path, adapter)
+    if not (found := [one for one in (_staged(state), state) if one.is_file()]):
+        return None
+    digest = weights_digest(path)
+    for one in found:
+        if tensorfile.read(one, _OWNER, _VERSION).header.get("sha256") == digest:
+            return one
+    if state not in found:
+        return None
+    raise StaleStateError(
+        f"{state}: was made for other weights than {path} has now; remove it, or make it again "
+        "with `orthokeep remember`"
+    )
+
+
+def weights_digest(path: Path) -> str:
+    """Of a model's file, or of the weight files in its folder."""
+    files, digest = [path], sha256()
+    if path.is_dir():
+        files = sorted([*path.glob("model*.safetensors")] or path.glob("*.bin"))
+    for file in files:
+        with file.open("rb") as content:
+            while chunk := content.read(2**20):
+                digest.update(chunk)
+    return digest.hexdigest()
+
+
+def fingerprint(adapter: Adapter) -> int:
+    """64 bits that tell a model's weights from others, also where it has no file."""
+    digest = sha256()
+    for tensor in adapter.model.state_dict().values():
+        digest.update(tensor.cpu().numpy().tobytes())
+    return int.from_bytes(digest.digest()[:8], "little", signed=True)
+
+
+def file_name(adapter: Adapter, stem: str) -> str:
+    """A name under which this kind of model can be saved."""
+    return stem + (adapter.traits.saved_as or ".safetensors").removesuffix(FOLDER)
+
+
+def check_destination(adapter: Adapter, path: Path) -> None:
+    """Refuse a place that does not suit this kind of model, before the work that fills it."""
+    suffix, name = adapter.traits.saved_as, adapter.network_summary()[0]
+    if suffix != FOLDER:
+        check_writable(path)
+        if suffix and path.suffix != suffix:
+            raise InputError(f"{path}: {name} is saved as a {suffix} file; give such a name")
+        if not suffix and path.suffix in {one.traits.saved_as for one in families()} - {""}:
+            raise InputError(f"{path}: {name} is saved as a .safetensors file; give such a name")
+    elif path.is_file():
+        raise InputError(f"{path}: is a file, but {name} is saved as a folder")
+    elif path.is_dir() and any(path.iterdir()) and not adapter.recognises_file(path):
+        raise InputError(f"{path}: holds other files than such a model's; give a new folder")
+
+
+def write(
+    path: Path, adapter: Adapter, state: Mapping[str, Section], header: Mapping[str, object]
+) -> None:
+    """Whenever this is interrupted, `path` has either the old weights and state or the new."""
+    check_destination(adapter, path)
+    if not adapter.traits.saved_as:
+        name, own = adapter.file_section, adapter.file_header()
+        if name is None or own is None:
+            plain = _WeightsHeader(network=adapter.network_summary()[0], classes=adapter.classes)
+            name, own = _WEIGHTS, plain.model_dump()
+        section = Section(_VERSION, own | dict(header), adapter.model.state_dict())
+        return tensorfile.write(path, {name: section, **state})
+    if adapter.traits.saved_as == FOLDER:
+        with replacing_folder(path) as folder:
+            adapter.write_file(folder)
+            _write_state(folder / _STATE, folder, state, header)
+        return None
+    final = _state_path(path, adapter)
+    with replacing(path) as file:
+        adapter.write_file(file)
+        _write_state(_staged(final), file, state, header)
+    _staged(final).replace(final)
+    return None
+
+
+def write_beside(path: Path, adapter: Adapter, state: Mapping[str, Section]) -> None:
+    """Only our state, for another library's model whose own file stays as it is."""
+    _write_state(final := _state_path(path, adapter), path, state, {})
+    _staged(final).unlink(missing_ok=True)
+
+
+def remove(path: Path, adapter: Adapter) -> None:
+    """A model of this kind that we wrote, with its state."""
+    if adapter.traits.saved_as == FOLDER:
+        return shutil.rmtree(path, ignore_errors=True)
+    path.unlink(missing_ok=True)
+    if adapter.traits.saved_as:
+        _state_path(path, adapter).unlink(missing_ok=True)
+
+
+def _write_state(
+    path: Path, weights: Path, state: Mapping[str, Section], header: Mapping[str, object]
+) -> None:
+    owner = Section(_VERSION, {"sha256": weights_digest(weights), **header}, {})
+    tensorfile.write(path, {_OWNER: owner, **state})
+
+
+def state_header(state: Path) -> Mapping[str, object]:
+    """What `write` was given as its header, for another library's model."""
+    return tensorfile.read(state, _OWNER, _VERSION).header
+
+
+def _state_path(path: Path, adapter: Adapter) -> Path:
+    return path / _STATE if adapter.traits.saved_as == FOLDER else path.with_suffix(f".{_STATE}")
+
+
+def _staged(state: Path) -> Path:
+    """Where the next state waits until its weights are in place."""
+    return state.with_name(f".{state.name}.next")
