@@ -13,7 +13,8 @@ import torch
 from orthokeep.plant.layout import Layout, read_layout
 from orthokeep.study.twin_run.sources import Simulated
 from orthokeep.twin.gaussians import tensor
-from orthokeep.twin.machines import catalogue, machine_of
+from orthokeep.twin.machines import machine_of
+from orthokeep.twin.materials import catalogue
 
 STEPS, SEED = 2400, 1000
 

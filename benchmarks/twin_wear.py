@@ -25,7 +25,7 @@ from orthokeep.plant.simulator.items import Item
 from orthokeep.study.twin_run.run import operate
 from orthokeep.study.twin_run.sources import Simulated
 from orthokeep.twin import Twin
-from orthokeep.twin.learning import model_update as apprentice
+from orthokeep.twin.learning import model_update
 from orthokeep.twin.learning.refitting import refitted
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "twin"
@@ -44,7 +44,7 @@ def last_lesson(seed: int) -> tuple:
         calls.append(deepcopy(arguments))
         return refitted(*arguments)
 
-    with TemporaryDirectory() as folder, patch.object(apprentice, "refitted", noted):
+    with TemporaryDirectory() as folder, patch.object(model_update, "refitted", noted):
         save_file(weights, Path(folder, "magnet.safetensors"))
         shutil.copy(EXAMPLES / "magnet.py", folder)
         layout = read_layout(shutil.copy(LAYOUT.path, folder))

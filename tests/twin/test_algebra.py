@@ -67,13 +67,13 @@ def test_gradients_passed_between_nodes_equal_finite_differences(text, tmp_path)
     twin, source = Twin(layout), Simulated(layout, 0)
     for period in range(1, 9):
         twin.step(period, source.until(5 * period))
-    inputs, states = source.until(45), {name: node.state for name, node in twin._nodes.items()}
+    inputs, states = source.until(45), {name: node.checkpoint for name, node in twin._nodes.items()}
 
     def loss(name=None, key=None, change=0):
         for own, node in twin._nodes.items():
             node.resume(deepcopy(states[own]))
         if name:
-            twin._nodes[name].state.set_points[key] += change
+            twin._nodes[name].controller.values[key] += change
         twin._last = 8
         return sum(status.loss for status in twin.step(9, inputs).values() if status.loss)
 

@@ -11,13 +11,14 @@ from safetensors.torch import load_file, save_file
 from scenes import draw_scene, write_scenes
 
 from orthokeep import InputError, vision
-from orthokeep.plant.layout import read_layout
+from orthokeep.plant.layout import describe
 from orthokeep.plant.simulator import curves
 from orthokeep.twin import Reading, Sample, Twin
-from orthokeep.twin.camera import learning as tutor
-from orthokeep.twin.learning import model_update as apprentice
+from orthokeep.twin.camera import learning as camera_learning
+from orthokeep.twin.checkpoint import Checkpoint
+from orthokeep.twin.learning import model_update
 from orthokeep.twin.node import Node
-from orthokeep.twin.topology import Wiring
+from orthokeep.twin.topology import Topology
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "twin"
 MASSES = {"bar": 0.01, "disc": 0.01, "pea": 0.05}
@@ -87,7 +88,7 @@ def operated(path, seconds, sampled):
 
 @pytest.mark.parametrize("sampled", [True, False], ids=["samples", "residuals"])
 def test_the_camera_learns_a_class_with_no_boxes(sampled, frozen, peas, tmp_path, monkeypatch):
-    monkeypatch.setattr(tutor, "_LESSONS", (90,))
+    monkeypatch.setattr(camera_learning, "_LESSONS", (90,))
     shutil.copy(frozen, tmp_path)
     declared = [('unknown = ["pea"]', ""), ("scale = { noise = 0.005 }", "")]
     path = written(tmp_path, PLANT, *([] if sampled else declared))
@@ -98,25 +99,27 @@ def test_the_camera_learns_a_class_with_no_boxes(sampled, frozen, peas, tmp_path
     assert (tmp_path / "frozen.safetensors").read_bytes() == frozen.read_bytes()
     scores = vision.evaluate(tmp_path / "frozen-1.safetensors", peas)["classes"]
     assert min(one["f1"] for one in scores.values()) > 0.7
-    eye = twin._nodes["belt"].instruments.eye
-    assert eye.mass("pea") == pytest.approx(0.05, rel=0.3)
-    assert len([*eye.folder.iterdir()]) <= 70 + 90  # the buffer, and what the lesson held
+    camera = twin._nodes["belt"].camera
+    assert camera.sensor.mass("pea") == pytest.approx(0.05, rel=0.3)
+    assert len([*camera.frames.folder.iterdir()]) <= 70 + 90  # the buffer, and what the lesson held
+    (node := twin._nodes["belt"]).save()
+    assert Checkpoint.load(node.path, node.progress.setup).camera == camera.state
 
 
 def test_a_restarted_camera_keeps_its_frames_and_takes_up_a_declared_material(frozen, tmp_path):
     def started(*changes):
-        layout = read_layout(written(tmp_path, PLANT, *changes))
-        return Node(layout, Wiring(layout), "belt", tmp_path / "state", advisory=False)
+        plant = describe(written(tmp_path, PLANT, *changes))
+        return Node(plant, Topology(plant), "belt", tmp_path / "state", advisory=False)
 
     shutil.copy(frozen, tmp_path)
     node = started()
     for second, (image, _) in enumerate(belt(4)):
         image.save(file := BytesIO(), "PNG")
         node.take(Reading(node="belt", time=second + 0.5, frame=file.getvalue()))
-    node.state.save(node.path)
+    node.save()
     node = started(('unknown = ["pea"]', ""))
-    assert len(node.instruments.eye.frames(0.5, 4.5)) == 4
-    assert node.state.heard_of == ["pea"]
+    assert len(node.camera.frames.between(0.5, 4.5)) == 4
+    assert node.materials.pending == ["pea"]
 
 
 @pytest.fixture(scope="module")
@@ -169,7 +172,7 @@ def test_totals_of_objects_that_the_model_does_not_find_are_refused(frozen, tmp_
 
 
 def test_a_machine_model_follows_wear_and_keeps_the_other_ranges(tmp_path, monkeypatch):
-    monkeypatch.setattr(apprentice, "_LESSONS", (50,))
+    monkeypatch.setattr(model_update, "_LESSONS", (50,))
     example = runpy.run_path(shutil.copy(EXAMPLES / "magnet.py", tmp_path))
     path = written(tmp_path, (EXAMPLES / "wear.toml").read_text(), ("at = 300", "at = 80"))
     shutil.copy(path, tmp_path / "wear.toml")

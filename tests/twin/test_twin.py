@@ -1,4 +1,5 @@
 import csv
+import json
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
@@ -11,7 +12,7 @@ from orthokeep import InputError
 from orthokeep.plant.layout import read_layout
 from orthokeep.study import run_twin
 from orthokeep.twin import Reading, Sample, Twin
-from orthokeep.twin.state import State
+from orthokeep.twin.checkpoint import Checkpoint
 
 STORED = Path(__file__).parents[1] / "stored"
 SAMPLED = '[[samples]]\nnode = "rest"\nstart = 60\ncount = 3\nevery = 30\n'
@@ -179,9 +180,11 @@ def test_a_recording_as_a_spreadsheet_saves_it_gives_the_clean_result(tmp_path):
     assert rows_of(tmp_path / "saved/estimates.csv") == rows_of(tmp_path / "clean/estimates.csv")
 
 
-def test_the_stored_plant_and_state_open():
+def test_the_stored_plant_and_state_open(tmp_path):
     twin = Twin(read_layout(STORED / "twin-v1.toml"))
     node = twin._nodes["magnet"]
-    node.resume(State.load(STORED / "node-state-v1.json", node.state.setup))
-    assert (node.state.period, node.state.run) == (6, "stored")
+    node.resume(Checkpoint.load(stored := STORED / "node-state-v1.json", node.progress.setup))
+    assert (node.progress.period, node.progress.run) == (6, "stored")
+    node.checkpoint.save(saved := tmp_path / "state.json")
+    assert json.loads(saved.read_text()).items() >= json.loads(stored.read_text()).items()
     assert twin.step(7)["magnet"].set_points["field"] == pytest.approx(0.26, abs=0.02)

@@ -1,77 +1,53 @@
-"""The plant file: materials, machines, sensors, and what leads where.
+"""The whole plant file: a plant's description, and the truth from which it is simulated.
 
-The simulator and the twin both read it. Keys that are marked as truth are for the simulator alone.
+Each class here extends the one of the same name in `description` with the keys that only the
+simulator may read. `describe` takes those keys out again, for the twin.
 """
 
 import sys
-from graphlib import CycleError, TopologicalSorter
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
-    BaseModel,
-    ConfigDict,
     Field,
-    JsonValue,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    PrivateAttr,
     model_validator,
 )
 from typing_extensions import Self
 
 from orthokeep.errors import InputError, listing, validating
 from orthokeep.io.files import LARGEST_SETTINGS, StrPath, read_text
+from orthokeep.plant import description
+from orthokeep.plant.description import PAPER, Description, Fraction, Name, Table
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
 
-PAPER = Path(__file__).parent / "paper.toml"
 _VERSION = 1
 
-# Names become column headers and class names, so none may look like a formula or a path.
-Name = Annotated[str, Field(pattern=r"^\w([\w -]*\w)?$")]
-Fraction = Annotated[float, Field(ge=0, le=1)]
 Rates = dict[str, Annotated[float, Field(ge=0, le=100)]]  # objects a second, by material
 
 
-class _Table(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-
-class Material(_Table):
+class Material(description.Material):
     shape: Literal["bottle", "cup", "ball", "roll", "can"] = "ball"
-    length: PositiveFloat
-    width: PositiveFloat
-    mass: PositiveFloat
-    spread: Annotated[float, Field(ge=0, le=0.3)] = 0.1  # of the size, and twice that of the mass
-    magnetic: Fraction = 0
 
 
-class SetPoint(_Table):
-    value: float
-    min: float
-    max: float
-    rate: PositiveFloat | None = None  # the most that it may move in a second
-    by_hand: tuple[float, float] | None = None  # truth: someone else moves it within this range
-
-    @model_validator(mode="after")
-    def _within_bounds(self) -> Self:
-        if not self.min <= self.value <= self.max:
-            raise ValueError(f"{self.value:g} is not between {self.min:g} and {self.max:g}")
-        return self
+class SetPoint(description.SetPoint):
+    by_hand: tuple[float, float] | None = None  # an operator moves it within this range
 
 
-class PositiveSetPoint(SetPoint):
-    min: PositiveFloat
+class PositiveSetPoint(description.PositiveSetPoint, SetPoint):
+    pass
 
 
-class Fault(_Table):
-    """Truth: how a simulated scale fails."""
+class Fault(Table):
+    """How a simulated scale fails."""
 
     at: NonNegativeFloat
     gain: NonNegativeFloat = 1
@@ -79,65 +55,21 @@ class Fault(_Table):
     reads: float | None = None  # while it is stuck; by default its last reading
 
 
-class Scale(_Table):
-    """It weighs all that enters its node."""
-
-    noise: Annotated[float, Field(ge=1e-4)]  # of one reading, in kg/s
-    every: PositiveInt = 1  # the seconds that a reading averages over
-    missing: Fraction = 0  # truth: the share of readings that get lost
+class Scale(description.Scale):
+    missing: Fraction = 0  # the share of readings that get lost
     fault: Fault | None = None
 
 
-class Node(_Table):
-    exits: ClassVar[tuple[str, ...]] = ()  # the keys that name the nodes downstream
-
-    scale: Scale | None = None
-
-    def routes(self) -> dict[str, str]:
-        """Where each exit leads."""
-        return {key: getattr(self, key) for key in self.exits}
-
-    def targets(self) -> list[str]:
-        return list(self.routes().values())
-
-    def points(self) -> dict[str, SetPoint]:
-        return {key: value for key, value in self if isinstance(value, SetPoint)}
-
-    def lag(self) -> float:
-        """The seconds that an object takes to pass."""
-        return getattr(self, "delay", 0.0)
-
-
-class Separator(Node):
-    """A machine with several exits, whose model in the twin can be the user's own."""
-
-    model: str | None = None  # "file.py:Class" or "package.module:Class"
-    options: dict[str, JsonValue] = {}  # its keyword arguments
-    weights: str | None = None  # a safetensors file of its state
-    learn: bool = False  # from the residuals
-
-    @model_validator(mode="after")
-    def _has_something_to_learn(self) -> Self:
-        if self.learn and not self.weights:
-            raise ValueError("learn: needs weights, beside which the learned ones are saved")
-        if self.learn and self.lag():
-            raise ValueError("learn: needs a machine with no delay; put a conveyor after it")
-        return self
-
-
-class Change(_Table):
+class Change(Table):
     at: NonNegativeFloat
     rates: Rates
 
 
-class Feed(Node):
-    exits = ("to",)
-    type: Literal["feed"]
-    expected: dict[str, NonNegativeFloat] = {}  # kg/s by material, as the twin first guesses
-    rates: Rates = {}  # truth, as are the next two
+class Feed(description.Feed):
+    scale: Scale | None = None
+    rates: Rates = {}
     variation: Fraction = 0  # of each rate, which wanders over about half a minute
     changes: list[Change] = []
-    to: str
 
     def rates_at(self, time: float) -> dict[str, float]:
         rates = dict(self.rates)
@@ -146,93 +78,47 @@ class Feed(Node):
         return rates
 
 
-class Siever(Separator):
-    exits = ("small", "medium", "large")
-    type: Literal["siever"]
-    cuts: tuple[PositiveFloat, PositiveFloat]  # the two mesh sizes
-    speed: PositiveSetPoint  # of the drum, in turns a minute
-    capacity: PositiveFloat = 0.4  # kg/s
-    small: str
-    medium: str
-    large: str
-
-    @model_validator(mode="after")
-    def _finer_mesh_first(self) -> Self:
-        if self.cuts[0] >= self.cuts[1]:
-            raise ValueError("cuts: the finer mesh comes first")
-        return self
+class Siever(description.Siever):
+    scale: Scale | None = None
+    speed: PositiveSetPoint
 
 
-class Camera(_Table):
-    model: str | None = None  # a detector's file. Without one, it takes in flows by material.
-    noise: Annotated[float, Field(gt=0, le=1)] = 0.25  # the share of objects that it miscounts
-    learn: bool = False  # new materials, from samples and residuals
-    buffer: Annotated[int, Field(ge=60)] = 1800  # the frames that wait for a measurement
-    # Truth:
+class Camera(description.Camera):
     counting: bool = False  # without a model, it gives flows by material
     belt_colour: tuple[Fraction, Fraction, Fraction] = (0.21, 0.22, 0.23)
     light: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (1, 1, 1)
 
-    @model_validator(mode="after")
-    def _has_something_to_learn(self) -> Self:
-        if self.learn and not self.model:
-            raise ValueError("learn: needs a model")
-        return self
 
-
-class Conveyor(Node):
-    exits = ("to",)
-    type: Literal["conveyor"]
-    delay: Annotated[float, Field(ge=2)]
+class Conveyor(description.Conveyor):
+    scale: Scale | None = None
     camera: Camera | None = None
-    to: str
 
 
-class Wear(_Table):
-    """Truth: from some time on, the coil loses a share of any field above some setting."""
+class Wear(Table):
+    """From some time on, the coil loses a share of any field above some setting."""
 
     at: NonNegativeFloat
     above: PositiveFloat
     loses: Annotated[float, Field(ge=0, lt=1)]
 
 
-class MagneticSorter(Separator):
-    exits = ("metal", "non_metal")
-    type: Literal["magnetic_sorter"]
-    field: PositiveSetPoint  # as a fraction of the magnet's full strength
-    capacity: PositiveFloat = 0.25  # kg/s
+class MagneticSorter(description.MagneticSorter):
+    scale: Scale | None = None
+    field: PositiveSetPoint
     wear: Wear | None = None
-    metal: str
-    non_metal: str
 
 
-class Junction(Node):
-    exits = ("to",)
-    type: Literal["junction"]
-    to: str
+class Junction(description.Junction):
+    scale: Scale | None = None
 
 
-class Custom(Separator):
-    """A machine that only the twin knows."""
-
-    type: Literal["custom"]
-    model: str
-    to: Annotated[dict[Name, str], Field(min_length=1)]  # by exit
-    set_points: dict[Name, SetPoint] = {}
-    delay: NonNegativeFloat = 0
-
-    def routes(self) -> dict[str, str]:
-        return self.to
-
-    def points(self) -> dict[str, SetPoint]:
-        return self.set_points
+class Custom(description.Custom):
+    scale: Scale | None = None
+    set_points: Mapping[Name, SetPoint] = {}
 
 
-class Outlet(Node):
-    type: Literal["outlet"]
-    wants: list[str] = []  # materials
-    purity: NonNegativeFloat = 1  # this and the next are weights in the loss
-    recovery: NonNegativeFloat = 1
+class Outlet(description.Outlet):
+    scale: Scale | None = None
 
 
 AnyNode = Annotated[
@@ -241,8 +127,8 @@ AnyNode = Annotated[
 ]
 
 
-class Sampling(_Table):
-    """Truth: a simulated operator sorts what enters a node, for a few spans of time."""
+class Sampling(Table):
+    """A simulated operator sorts what enters a node, for a few spans of time."""
 
     node: str
     start: NonNegativeInt
@@ -253,26 +139,16 @@ class Sampling(_Table):
     slip: PositiveFloat = 1  # by which the masses are mistyped
 
 
-class TwinSettings(_Table):
-    step: PositiveInt = 5  # seconds, of a time step and of a period
+class TwinSettings(description.TwinSettings):
     seconds: PositiveInt = 900  # that a simulated run lasts
     unknown: list[str] = []  # materials that the twin is not told of
-    weighing_noise: Annotated[float, Field(gt=0, le=1)] = 0.05  # of a hand-sorted mass
-    topic: Annotated[str, Field(pattern=r"^[\w-]+(/[\w-]+)*$")] = "orthokeep"
-    timeout: PositiveFloat = 5  # seconds that a period may take over MQTT
 
 
-class Layout(_Table):
-    materials: Annotated[dict[Name, Material], Field(min_length=1)]
-    nodes: dict[Name, AnyNode]
+class Layout(Description):
+    materials: Annotated[Mapping[Name, Material], Field(min_length=1)]
+    nodes: Mapping[Name, AnyNode]
     twin: TwinSettings = TwinSettings()
     samples: list[Sampling] = []
-    _path: Path = PrivateAttr(PAPER)
-
-    @property
-    def path(self) -> Path:
-        """Of its file, beside which the files that it names are looked for."""
-        return self._path
 
     @model_validator(mode="after")
     def _names_are_known(self) -> Self:
@@ -283,11 +159,6 @@ class Layout(_Table):
                 named[f"nodes.{name}.expected"] = [*node.expected]
             elif isinstance(node, Outlet):
                 named[f"nodes.{name}.wants"] = node.wants
-            if node.scale and max(pair := (node.scale.every, self.twin.step)) % min(pair):
-                raise ValueError(
-                    f"nodes.{name}.scale.every: must divide twin.step, {self.twin.step}, or be a "
-                    "multiple of it"
-                )
         for key, names in named.items():
             if unknown := set(names) - self.materials.keys():
                 raise ValueError(f"{key}: no material is named {min(unknown)!r}")
@@ -298,29 +169,14 @@ class Layout(_Table):
                 raise ValueError(f"samples.{index}.node: no node is named {sampling.node!r}")
         return self
 
-    @model_validator(mode="after")
-    def _connected(self) -> Self:
-        for name, node in self.nodes.items():
-            for key, target in node.routes().items():
-                if target not in self.nodes or isinstance(self.nodes[target], Feed):
-                    raise ValueError(
-                        f"nodes.{name}.{key}: no machine or outlet is named {target!r}"
-                    )
-        if not any(isinstance(node, Feed) for node in self.nodes.values()):
-            raise ValueError("nodes: the plant has no feed")
-        try:
-            self.order()
-        except CycleError as error:
-            raise ValueError(f"the loop {' → '.join(error.args[1])} needs a conveyor") from error
-        return self
-
-    def order(self) -> list[str]:
-        """Each node after those that pass objects to it without delay."""
-        sorter: TopologicalSorter[str] = TopologicalSorter(dict.fromkeys(self.nodes, ()))
-        for name, node in self.nodes.items():
-            for target in [] if node.lag() else node.targets():
-                sorter.add(target, name)
-        return list(sorter.static_order())
+    def by_hand(self) -> dict[tuple[str, str], tuple[float, float]]:
+        """The range of each set-point that an operator moves, by its node and its key."""
+        return {
+            (name, key): point.by_hand
+            for name, node in self.nodes.items()
+            for key, point in node.points().items()
+            if isinstance(point, SetPoint) and point.by_hand
+        }
 
     def without(self, names: set[str]) -> "Layout":
         """The same plant, with these materials taken out of every feed."""
@@ -352,3 +208,29 @@ def read_layout(path: StrPath | None = None) -> Layout:
     if (version := content.pop("version", "missing")) != _VERSION:
         raise InputError(f"{path}: version is {version}; this orthokeep reads version = {_VERSION}")
     return _checked(content, path)
+
+
+def describe(plant: StrPath | Description | None = None) -> Description:
+    """What the twin may know of a plant, which is given as a layout or as for `read_layout`."""
+    plant = plant if isinstance(plant, Description) else read_layout(plant)
+    if not isinstance(plant, Layout):
+        return plant
+    content = _described(plant)
+    for name in plant.twin.unknown:
+        content["materials"].pop(name, None)
+    with validating(plant.path):
+        described = Description.model_validate(content)
+    described._path = plant.path
+    return described
+
+
+def _described(value: object) -> Any:
+    """As plain data, in which each table has only the keys that `description` declares."""
+    if isinstance(value, Mapping):
+        return {key: _described(one) for key, one in value.items()}
+    if not isinstance(value, Table):
+        return value
+    known: type[Table] = next(
+        kind for kind in type(value).__mro__ if kind.__module__ == description.__name__
+    )
+    return {key: _described(getattr(value, key)) for key in known.model_fields}

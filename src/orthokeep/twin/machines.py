@@ -11,7 +11,6 @@ import math
 import pkgutil
 import runpy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -19,20 +18,10 @@ from torch import Tensor, nn
 
 from orthokeep.errors import InputError
 from orthokeep.io import tensorfile
-from orthokeep.plant import layout as plant
+from orthokeep.plant import description
+from orthokeep.plant.description import Description, Separator
 from orthokeep.twin.gaussians import tensor
-
-
-@dataclass(frozen=True)
-class Properties:
-    """Of a material. For one that was added during a run, the size and `magnetic` are None."""
-
-    name: str
-    mass: float  # of one object, in kg
-    size: float | None = None  # √(length × width), in metres
-    spread: float = 0.1  # of the size
-    magnetic: float | None = None
-
+from orthokeep.twin.materials import Properties
 
 Machine = Callable[[Tensor, Mapping[str, Tensor], Sequence[Properties]], Tensor]
 
@@ -95,19 +84,19 @@ class MagneticSorter(nn.Module):
         return torch.stack([metal, 1 - metal], 1)
 
 
-def machine_of(layout: plant.Layout, name: str, materials: Sequence[Properties]) -> Machine | None:
+def machine_of(plant: Description, name: str, materials: Sequence[Properties]) -> Machine | None:
     """None for a node that does not separate."""
-    node = layout.nodes[name]
-    if not isinstance(node, plant.Separator):
+    node = plant.nodes[name]
+    if not isinstance(node, Separator):
         return None
-    key = f"{layout.path}: nodes.{name}.{'model' if node.model else 'options'}"
+    key = f"{plant.path}: nodes.{name}.{'model' if node.model else 'options'}"
     try:
-        machine = _made(node, layout)
+        machine = _made(node, plant)
         if isinstance(machine, nn.Module):
             machine.double().eval().requires_grad_(False)
         if node.weights:
-            key = f"{layout.path}: nodes.{name}.weights"
-            load_weights(machine, layout.path.parent / node.weights)
+            key = f"{plant.path}: nodes.{name}.weights"
+            load_weights(machine, plant.path.parent / node.weights)
         flows = tensor([[0.01] * len(materials)] * 2)
         points = {key: tensor([one.value] * 2) for key, one in node.points().items()}
         shares = machine(flows, points, materials)
@@ -128,26 +117,17 @@ def load_weights(machine: Machine, path: Path) -> None:
     machine.load_state_dict(tensorfile.read_plain(path))
 
 
-def _made(node: plant.Separator, layout: plant.Layout) -> Machine:
+def _made(node: Separator, plant: Description) -> Machine:
     if node.model:
         home, _, name = node.model.rpartition(":")
         in_a_file = home.endswith(".py")
-        path = str(layout.path.parent / home)
+        path = str(plant.path.parent / home)
         own: Callable[..., Machine] = (
             runpy.run_path(path)[name] if in_a_file else pkgutil.resolve_name(node.model)
         )
         return own(**node.options)
-    assert isinstance(node, plant.Siever | plant.MagneticSorter)
-    make: Callable[..., Machine] = Siever if isinstance(node, plant.Siever) else MagneticSorter
+    assert isinstance(node, description.Siever | description.MagneticSorter)
+    make: Callable[..., Machine] = (
+        Siever if isinstance(node, description.Siever) else MagneticSorter
+    )
     return make(**node.model_dump(include={"cuts", "capacity"}), **node.options)
-
-
-def catalogue(layout: plant.Layout) -> dict[str, Properties]:
-    """The materials that the twin is told of."""
-    return {
-        name: Properties(
-            name, one.mass, math.sqrt(one.length * one.width), one.spread, one.magnetic
-        )
-        for name, one in layout.materials.items()
-        if name not in layout.twin.unknown
-    }

@@ -1,5 +1,6 @@
 """All that enters a node, leaves it, or passes between two. Over MQTT each is JSON."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import torch
@@ -14,7 +15,7 @@ from pydantic import (
 from torch import Tensor
 from typing_extensions import Self
 
-from orthokeep.plant.layout import Name
+from orthokeep.plant.description import Name
 
 _LARGEST = 1e18
 
@@ -82,6 +83,9 @@ class Event(Record):
     pictures: list[bytes] = []  # JPEG: frames before and after learning, in pairs
 
 
+Report = Callable[[Event], None]  # how a part of a node tells what has happened
+
+
 class Status(Record):
     """A node after a period. Flows are those that entered it in the step that begins at `time`."""
 
@@ -130,6 +134,12 @@ class Message(Record):
     @property
     def key(self) -> tuple[str, str, str, int]:
         return self.kind, self.source, self.exit, self.round
+
+    def arrays(self) -> tuple[Tensor, Tensor]:
+        """The vector and the matrix, which evidence and forecasts always have."""
+        assert self.vector is not None
+        assert self.matrix is not None
+        return self.vector, self.matrix
 
     def check(self, steps: int) -> None:
         """Raises ValueError unless it fits a window of so many steps, and is a true Gaussian."""

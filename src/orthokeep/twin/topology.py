@@ -1,4 +1,4 @@
-"""What follows from a plant's layout: its edges, its loops, and the window of time steps."""
+"""What follows from a plant's description: its edges, its loops, and the window of time steps."""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from graphlib import TopologicalSorter
 from typing import NamedTuple
 
 from orthokeep.errors import InputError
-from orthokeep.plant.layout import Feed, Layout
+from orthokeep.plant.description import Description, Feed
 
 MOST_UNKNOWNS = 400  # steps times materials, which bounds a message and a period's work
 _LEAST_LAG = 2
@@ -32,20 +32,25 @@ class Window:
         return 2 * self.lag + 1
 
     @property
+    def reading_weight(self) -> float:
+        """A reading stays for `past` periods. At this weight in each, it counts once in all."""
+        return 1 / self.past
+
+    @property
     def steps(self) -> int:
         return self.past + self.future
 
 
-class Wiring:
-    def __init__(self, layout: Layout) -> None:
+class Topology:
+    def __init__(self, plant: Description) -> None:
         self.exits = {
             name: [Edge(name, key, target) for key, target in node.routes().items()]
-            for name, node in layout.nodes.items()
+            for name, node in plant.nodes.items()
         }
-        self.inlets: dict[str, list[Edge]] = {name: [] for name in layout.nodes}
+        self.inlets: dict[str, list[Edge]] = {name: [] for name in plant.nodes}
         for edge in (edge for own in self.exits.values() for edge in own):
             self.inlets[edge.target].append(edge)
-        self.returns = self._returning_edges(layout)  # without them, no path comes back
+        self.returns = self._returning_edges(plant)  # without them, no path comes back
         self.depths, arrivals = dict[str, int](), dict[str, float]()
         before = {
             name: [edge.source for edge in own if edge not in self.returns]
@@ -54,17 +59,17 @@ class Wiring:
         for name in TopologicalSorter(before).static_order():
             self.depths[name] = max((self.depths[one] + 1 for one in before[name]), default=0)
             arrivals[name] = max((arrivals[one] for one in before[name]), default=0)
-            arrivals[name] += layout.nodes[name].lag()
+            arrivals[name] += plant.nodes[name].lag()
         self.depth = max(self.depths.values())
         # On a tree from one feed, one round of messages is exact.
         self.rounds = 3 if self.returns else min(max(map(len, self.inlets.values()), default=1), 2)
-        readings = [node.scale.every for node in layout.nodes.values() if node.scale]
-        longest = max([*arrivals.values(), *(every - layout.twin.step for every in readings)])
-        lag = max(math.ceil(longest / layout.twin.step), _LEAST_LAG)
-        self.window = Window(layout.twin.step, lag, lag * (2 if self.returns else 1) + 1)
-        if self.window.steps * len(layout.materials) > MOST_UNKNOWNS:
+        readings = [node.scale.every for node in plant.nodes.values() if node.scale]
+        longest = max([*arrivals.values(), *(every - plant.twin.step for every in readings)])
+        lag = max(math.ceil(longest / plant.twin.step), _LEAST_LAG)
+        self.window = Window(plant.twin.step, lag, lag * (2 if self.returns else 1) + 1)
+        if self.window.steps * len(plant.materials) > MOST_UNKNOWNS:
             raise InputError(
-                f"{layout.path}: twin.step: {len(layout.materials)} materials over a window of "
+                f"{plant.path}: twin.step: {len(plant.materials)} materials over a window of "
                 f"{self.window.steps} steps are more than {MOST_UNKNOWNS} unknowns; raise the step"
             )
 
@@ -79,9 +84,9 @@ class Wiring:
                 open_ += new
         return edge.target in reached
 
-    def _returning_edges(self, layout: Layout) -> set[Edge]:
+    def _returning_edges(self, plant: Description) -> set[Edge]:
         returns, reached = set[Edge](), set[str]()
-        feeds = [name for name, node in layout.nodes.items() if isinstance(node, Feed)]
+        feeds = [name for name, node in plant.nodes.items() if isinstance(node, Feed)]
         for feed in feeds:
             path = {feed: iter(self.exits[feed])}
             reached.add(feed)
@@ -94,6 +99,6 @@ class Wiring:
                 elif edge.target not in reached:
                     reached.add(edge.target)
                     path[edge.target] = iter(self.exits[edge.target])
-        if idle := [name for name in layout.nodes if name not in reached]:
-            raise InputError(f"{layout.path}: nodes.{idle[0]}: no feed leads to it")
+        if idle := [name for name in plant.nodes if name not in reached]:
+            raise InputError(f"{plant.path}: nodes.{idle[0]}: no feed leads to it")
         return returns

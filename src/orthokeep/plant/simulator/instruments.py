@@ -59,15 +59,13 @@ class Operator:
     def __init__(self, layout: Layout, seed: int) -> None:
         self.samplings, self.materials = layout.samples, list(layout.materials)
         self.rng = np.random.default_rng([seed % 2**64, 3])
-        self.points = {name: node.points() for name, node in layout.nodes.items()}
+        self.by_hand = layout.by_hand()
         self.bins = defaultdict[tuple[int, int], Counter[str]](Counter)
 
     def turn(self, time: int) -> Iterator[tuple[str, str, float]]:
         """The set-points that are moved by hand get a new value every minute."""
-        for name, points in self.points.items() if time % 60 == 0 else ():
-            for key, point in points.items():
-                if point.by_hand:
-                    yield name, key, self.rng.uniform(*point.by_hand)
+        for (name, key), bounds in self.by_hand.items() if time % 60 == 0 else ():
+            yield name, key, self.rng.uniform(*bounds)
 
     def sort(self, second: Second) -> Iterator[tuple[str, int, int, dict[str, float]]]:
         """The node, the span and the weighed masses of each sample that ends with this second."""

@@ -8,9 +8,10 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from orthokeep.io.html import Drawing
+from orthokeep.plant.layout import describe
 from orthokeep.study.twin_run.logbook import Logbook, Series
 from orthokeep.twin.messages import Status
-from orthokeep.twin.topology import Wiring
+from orthokeep.twin.topology import Topology
 
 _GREEN, _GREY, _RED = "#0b6e4f", "#55615c", "#d1495b"
 _SIZE = (3.8, 2.3)
@@ -19,21 +20,21 @@ _MOST_POINTS = 400
 
 def diagram(book: Logbook) -> str:
     """Left to right, with each node level with the middle of those that it leads to."""
-    wiring, rows = Wiring(book.layout), dict[str, float]()
+    topology, rows = Topology(describe(book.layout)), dict[str, float]()
     free = iter(range(len(book.layout.nodes)))
 
     def place(name: str) -> float:
-        targets = [edge.target for edge in wiring.exits[name] if edge not in wiring.returns]
+        targets = [edge.target for edge in topology.exits[name] if edge not in topology.returns]
         own = [place(target) for target in targets if target not in rows]
         rows[name] = fmean(own) if own else next(free)
         return rows[name]
 
     for name in book.layout.nodes:
-        if not wiring.inlets[name]:
+        if not topology.inlets[name]:
             place(name)
-    drawing = Drawing((2.2 * (wiring.depth + 1), 0.72 * (max(rows.values()) + 1.4)))
+    drawing = Drawing((2.2 * (topology.depth + 1), 0.72 * (max(rows.values()) + 1.4)))
     axes, boxes = drawing.axes, {}
-    axes.set(xlim=(-0.5, wiring.depth + 0.5), ylim=(max(rows.values()) + 0.6, -0.6))
+    axes.set(xlim=(-0.5, topology.depth + 0.5), ylim=(max(rows.values()) + 0.6, -0.6))
     axes.set_axis_off()
     for name, node in book.layout.nodes.items():
         flow = fmean([status.total[0] for status in book.estimates(name)] or [0])
@@ -41,11 +42,11 @@ def diagram(book: Logbook) -> str:
         flagged = any(status.flagged for status in book.statuses[name][-1:])
         style = {"boxstyle": "round,pad=0.4", "fc": "#eaf5ef", "ec": _RED if flagged else _GREEN}
         text = f"{name}\n{', '.join([f'{max(flow, 0):.3f} kg/s', *sensors])}"
-        at = wiring.depths[name], rows[name]
+        at = topology.depths[name], rows[name]
         boxes[name] = axes.text(*at, text, ha="center", va="center", bbox=style, size=8)
-    for edge in (edge for own in wiring.exits.values() for edge in own):
-        back = edge in wiring.returns
-        bend = 0.3 if back or wiring.depths[edge.target] > wiring.depths[edge.source] + 1 else 0
+    for edge in (edge for own in topology.exits.values() for edge in own):
+        back = edge in topology.returns
+        bend = 0.3 if back or topology.depths[edge.target] > topology.depths[edge.source] + 1 else 0
         axes.annotate(
             "",
             (0.5, 1) if back else (0, 0.5),

@@ -9,7 +9,7 @@ from typing import TypedDict
 
 from orthokeep.errors import InputError, listing, warn
 from orthokeep.io.files import StrPath, check_writable
-from orthokeep.plant.layout import Layout, read_layout
+from orthokeep.plant.layout import Layout, describe, read_layout
 from orthokeep.progress import track
 from orthokeep.study.twin_run.logbook import Logbook
 from orthokeep.study.twin_run.report import write_report
@@ -58,7 +58,8 @@ def run_twin(
     if seconds < layout.twin.step:
         raise InputError(f"the run must last a step, {layout.twin.step} s, not {seconds} s")
     advisory = advisory or readings is not None
-    twin = RemoteTwin(layout, broker, ca_file) if broker else Twin(layout, advisory=advisory)
+    known = describe(layout)
+    twin = RemoteTwin(known, broker, ca_file) if broker else Twin(known, advisory=advisory)
     book = Logbook(layout, source.truth)
     try:
         with closing(twin):

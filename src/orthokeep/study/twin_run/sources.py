@@ -59,7 +59,7 @@ class Simulated:
 
     def adjust(self, node: str, set_points: Mapping[str, float]) -> None:
         for key, value in set_points.items():
-            if not self.layout.nodes[node].points()[key].by_hand:
+            if (node, key) not in self.operator.by_hand:
                 self.plant.adjust(node, key, value)
 
     def _settings(self, time: int) -> list[Reading]:

@@ -43,11 +43,9 @@ def later_steps(steps: int, by: int) -> Tensor:
 
 def moved_on(forecast: Message, steps: int, by: int) -> Message:
     """A forecast for a window that is `by` steps later."""
-    assert forecast.vector is not None
-    assert forecast.matrix is not None
     count = len(forecast.materials)
     places = (later_steps(steps, by)[:, None] * count + torch.arange(count)).flatten()
-    mean, covariance = Gaussian(forecast.vector, forecast.matrix).part(places)
+    mean, covariance = Gaussian(*forecast.arrays()).part(places)
     held = (torch.arange(steps) + by >= steps).repeat_interleave(count)
     covariance = covariance + (_DOUBT_A_STEP * mean * held).square().diag()
     return forecast.model_copy(update={"vector": mean, "matrix": covariance})

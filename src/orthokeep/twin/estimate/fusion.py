@@ -39,7 +39,7 @@ class Fusion:
     exits: Sequence[Likelihood]
     routing: Routing | None  # None for an outlet
     offsets: Gaussian
-    doubt: Gaussian | None = None  # a further error of the model, while it is under suspicion
+    doubt: Gaussian | None = None  # a further error of the model, while it seems to drift
 
     @cached_property
     def downstream(self) -> Likelihood:
@@ -92,3 +92,9 @@ def moved(estimate: Gaussian, evidence: Likelihood) -> Gaussian:
     """The estimate, given evidence about its distance from its own mean."""
     change, covariance = Gaussian(0 * estimate.mean, estimate.covariance).given(evidence)
     return Gaussian(estimate.mean + change, covariance)
+
+
+def in_one_step(error: Likelihood, step: int, shape: torch.Size) -> Likelihood:
+    """Of an error in that step's exits alone. `shape` is (steps, materials)."""
+    places = torch.arange(len(error.information)).view(-1, *shape)[:, step].flatten()
+    return Likelihood(error.information[places], error.precision[places][:, places])

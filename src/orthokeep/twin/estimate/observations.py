@@ -1,4 +1,4 @@
-"""Readings as rows of a linear model, and the watch for a sensor that stays inconsistent."""
+"""Readings as rows of a linear model of the flows in the window."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,33 +8,15 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from orthokeep.plant.layout import Camera, Scale
-from orthokeep.twin.estimate.routing import lumpiness
+from orthokeep.plant.description import Camera, Scale
+from orthokeep.twin.estimate.horizon import Horizon
 from orthokeep.twin.gaussians import Gaussian, Likelihood, tensor, zeros
-from orthokeep.twin.machines import Properties
-from orthokeep.twin.messages import Band, Event
-from orthokeep.twin.state import Watch
-from orthokeep.twin.topology import Window
+from orthokeep.twin.messages import Band
 
 T = TypeVar("T")
 
-_SLACK = 0.8  # deviations by which a sensor may be off for good
-_ALARM = 12.0  # of the cumulative sum beyond that
-_LARGEST_RESIDUAL = 3.5  # so that a few wild readings raise no flag
 _WILD = 8.0  # deviations from the forecast, beyond which a reading loses weight
 STUCK_READINGS = 15
-
-
-class Frame(NamedTuple):
-    """The window as it lies in one period."""
-
-    window: Window
-    first: int  # step
-    materials: Sequence[Properties]
-    flows: Tensor  # (steps, materials), as expected before this period's readings
-
-    def lumps(self) -> Tensor:
-        return lumpiness(self.flows, self.materials, self.window.seconds)
 
 
 class Row(NamedTuple):
@@ -45,7 +27,7 @@ class Row(NamedTuple):
 
 
 def _by_steps(
-    readings: Mapping[float, T], every: int, at: Frame
+    readings: Mapping[float, T], every: int, at: Horizon
 ) -> Iterator[tuple[slice, list[T]]]:
     seconds, groups = at.window.seconds, defaultdict(list)
     width = max(every // seconds, 1)
@@ -56,7 +38,7 @@ def _by_steps(
             yield slice(start, start + width), values
 
 
-def scale_rows(readings: Mapping[float, float], scale: Scale, at: Frame) -> list[Row]:
+def scale_rows(readings: Mapping[float, float], scale: Scale, at: Horizon) -> list[Row]:
     """The mean of a step's readings. The seconds that none covers may have carried more or less."""
     rows, lumps = [], at.lumps()
     for steps, values in _by_steps(readings, scale.every, at):
@@ -69,7 +51,7 @@ def scale_rows(readings: Mapping[float, float], scale: Scale, at: Frame) -> list
 
 
 def camera_rows(
-    readings: Mapping[float, Mapping[str, float]], camera: Camera, at: Frame
+    readings: Mapping[float, Mapping[str, float]], camera: Camera, at: Horizon
 ) -> list[Row]:
     rows, lumps = [], at.lumps()
     for steps, seconds in _by_steps(readings, 1, at):
@@ -83,7 +65,7 @@ def camera_rows(
     return rows
 
 
-def likelihood(rows: Sequence[Row], at: Frame) -> Likelihood:
+def likelihood(rows: Sequence[Row], at: Horizon) -> Likelihood:
     if not rows:
         return Likelihood.flat(at.flows.numel())
     weights = torch.stack([row.weights.flatten() for row in rows])
@@ -108,23 +90,3 @@ def is_stuck(readings: Mapping[float, float]) -> bool:
     """An empty belt may well read zero all the time."""
     last = [value for _, value in sorted(readings.items())][-STUCK_READINGS:]
     return len(last) == STUCK_READINGS and len(set(last)) == 1 and last[0] != 0
-
-
-def watched(watch: Watch, found: Band | None, *, stuck: bool = False) -> Watch:
-    """Two-sided CUSUM. A flag stays until both sums are back at zero."""
-    sums = [watch.above, watch.below]
-    if found:
-        z = min(max(found[0] / found[1], -_LARGEST_RESIDUAL), _LARGEST_RESIDUAL)
-        sums = [min(max(s + way * z - _SLACK, 0), 1.25 * _ALARM) for s, way in zip(sums, (1, -1))]  # noqa: B905
-    flagged = stuck or max(sums) > (0 if watch.flagged else _ALARM)
-    return Watch(above=sums[0], below=sums[1], flagged=flagged)
-
-
-def event(sensor: str, watch: Watch, *, stuck: bool = False) -> Event:
-    """For a flag that has just changed."""
-    if not watch.flagged:
-        return Event(kind="cleared", text=f"{sensor} agrees with the plant again")
-    way = "more" if watch.above > watch.below else "less"
-    way = "" if sensor.endswith(".model") else f": it reads {way}"
-    cause = "is stuck" if stuck else f"disagrees with the plant{way}"
-    return Event(kind="flagged", text=f"{sensor} {cause}")

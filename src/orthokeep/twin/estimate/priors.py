@@ -7,7 +7,7 @@ from torch import Tensor
 
 from orthokeep.twin.estimate.routing import lumpiness
 from orthokeep.twin.gaussians import Gaussian, identity, tensor
-from orthokeep.twin.machines import Properties
+from orthokeep.twin.materials import Properties
 from orthokeep.twin.topology import Window
 
 LEVEL_SECONDS, OFFSET_SECONDS = 2000, 20_000  # over which each is forgotten
@@ -24,7 +24,9 @@ def level_prior(expected: Mapping[str, float], materials: Sequence[Properties]) 
 
 
 def offset_prior(exits: int, materials: Sequence[Properties]) -> Gaussian:
-    deviations = tensor([_OFFSET if one.size else _OFFSET_IF_UNKNOWN for one in materials] * exits)
+    """An outlet has no exits, and keeps the offsets of one, which nothing reads."""
+    each = [_OFFSET if one.size else _OFFSET_IF_UNKNOWN for one in materials]
+    deviations = tensor(each * max(exits, 1))
     return Gaussian(0 * deviations, deviations.square().diag())
 
 

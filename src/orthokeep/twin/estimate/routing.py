@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from orthokeep.twin.gaussians import Gaussian, identity, tensor, zeros
-from orthokeep.twin.machines import Machine, Properties
+from orthokeep.twin.machines import Machine
+from orthokeep.twin.materials import Properties
 from orthokeep.twin.topology import Window
 
 _LEAST_OBJECTS = 0.1  # in a step: even a flow that is thought to be zero may bring one

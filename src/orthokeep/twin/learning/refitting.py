@@ -12,16 +12,25 @@ from torch import Tensor, nn
 
 from orthokeep.core.protect import protect
 from orthokeep.core.remember import remember
-from orthokeep.plant.layout import SetPoint
+from orthokeep.plant.description import SetPoint
 from orthokeep.twin.gaussians import tensor
-from orthokeep.twin.machines import Properties
-from orthokeep.twin.state import Residual
+from orthokeep.twin.materials import Properties
+from orthokeep.twin.messages import Array, Record
 
 _POINTS = 200
 _NEAR = 0.15  # of a set-point's range: so far around the residuals, the model is free to change
 _LOADS = 2.0  # times more and less than the flows that were seen
 _ROUNDS, _STEPS = 12, 25  # the memory holds to first order, so each round makes it again
 _HELD_OUT_ONE_IN = 4
+
+
+class Residual(Record):
+    """Of one step: what went in, and what the exits say came out, as a likelihood."""
+
+    flows: Array
+    set_points: dict[str, float]
+    information: Array
+    precision: Array
 
 
 class Inputs(NamedTuple):

@@ -8,28 +8,32 @@ import torch
 
 from orthokeep.errors import InputError
 from orthokeep.io.files import StrPath
-from orthokeep.plant.layout import Layout, read_layout
+from orthokeep.plant.description import Description
+from orthokeep.plant.layout import describe
 from orthokeep.twin.messages import Message, Reading, Sample, Status
 from orthokeep.twin.node import Node
 from orthokeep.twin.period import Key, Period
-from orthokeep.twin.topology import Wiring
+from orthokeep.twin.topology import Topology
 
 
 class Twin:
     """Readings go in, and estimates and set-points come out.
 
     Args:
-        plant: A plant file. By default, the paper's plant.
+        plant: A plant file, or what `read_layout` made of one. By default, the paper's plant.
+            The twin keeps only its description, without the simulator's truth.
         advisory: The set-points that it gives are advice, and it does not take them as applied.
     """
 
-    def __init__(self, plant: StrPath | Layout | None = None, *, advisory: bool = False) -> None:
-        layout = plant if isinstance(plant, Layout) else read_layout(plant)
-        wiring = Wiring(layout)
+    def __init__(
+        self, plant: StrPath | Description | None = None, *, advisory: bool = False
+    ) -> None:
+        plant = describe(plant)
+        topology = Topology(plant)
         self._folder = TemporaryDirectory(prefix="orthokeep-")  # for the frames that wait
         self._nodes = {
-            name: Node(layout, wiring, name, Path(self._folder.name, name), advisory=advisory)
-            for name in layout.nodes
+            name: Node(plant, topology, name, Path(self._folder.name, name), advisory=advisory)
+            for name in plant.nodes
         }
         self._periods: dict[str, Period] = {}
         self._last = -1

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from orthokeep.errors import InputError, listing
 from orthokeep.io.files import StrPath
-from orthokeep.plant.layout import Layout
+from orthokeep.plant.description import Description
 from orthokeep.twin.messages import Reading, Sample, Status
 from orthokeep.twin.transport.mqtt import Connection, Online, SetPoints, Tick
 
@@ -15,16 +15,16 @@ _GRACE = 1.5  # times a period's timeout
 
 
 class RemoteTwin:
-    def __init__(self, layout: Layout, broker: str, ca_file: StrPath | None = None) -> None:
-        self.layout, self.run = layout, uuid.uuid4().hex
+    def __init__(self, plant: Description, broker: str, ca_file: StrPath | None = None) -> None:
+        self.plant, self.run = plant, uuid.uuid4().hex
         self.online: set[str] = set()
         self.set_points: dict[str, dict[str, float]] = {}  # as published in the last period
-        listens = [(kind, name) for kind in (Online, Status, SetPoints) for name in layout.nodes]
-        self.connection = Connection(broker, ca_file, layout.twin.topic, listens)
+        listens = [(kind, name) for kind in (Online, Status, SetPoints) for name in plant.nodes]
+        self.connection = Connection(broker, ca_file, plant.twin.topic, listens)
 
     def wait_for_nodes(self) -> None:
         until = time.monotonic() + _STARTING_SECONDS
-        while missing := [name for name in self.layout.nodes if name not in self.online]:
+        while missing := [name for name in self.plant.nodes if name not in self.online]:
             if not self._hear(until, 0, {}):
                 raise InputError(f"start `orthokeep twin node` for {listing(missing)}")
 
@@ -35,12 +35,12 @@ class RemoteTwin:
         self.connection.send("", Tick(), self.run, period)
         statuses: dict[str, Status] = {}
         self.set_points = {}
-        until = time.monotonic() + _GRACE * self.layout.twin.timeout
+        until = time.monotonic() + _GRACE * self.plant.twin.timeout
         while (not statuses or self.online - statuses.keys()) and self._hear(
             until, period, statuses
         ):
             pass
-        return {name: statuses[name] for name in self.layout.nodes if name in statuses}
+        return {name: statuses[name] for name in self.plant.nodes if name in statuses}
 
     def close(self) -> None:
         self.connection.close()
@@ -49,12 +49,12 @@ class RemoteTwin:
         if not (envelope := self.connection.receive(until)):
             return False
         body, sender = envelope.body, envelope.sender
-        if sender not in self.layout.nodes:
+        if sender not in self.plant.nodes:
             return True
         if isinstance(body, Online):
             (self.online.add if body.online else self.online.discard)(sender)
         elif (envelope.run, envelope.period) == (self.run, period):
-            known = self.layout.nodes[sender].points().keys()
+            known = self.plant.nodes[sender].points().keys()
             if isinstance(body, SetPoints) and body.values.keys() == known:
                 self.set_points[sender] = body.values
             elif isinstance(body, Status) and body.set_points.keys() == known:

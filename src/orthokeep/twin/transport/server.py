@@ -10,15 +10,14 @@ import torch
 
 from orthokeep.errors import InputError, listing, warn
 from orthokeep.io.files import StrPath, locked
-from orthokeep.plant.layout import read_layout
+from orthokeep.plant.layout import describe
 from orthokeep.twin.messages import Message, Reading, Sample, Status
 from orthokeep.twin.node import Node
 from orthokeep.twin.period import Key, Period
-from orthokeep.twin.topology import Wiring
+from orthokeep.twin.topology import Topology
 from orthokeep.twin.transport.mqtt import Connection, Envelope, SetPoints, Tick
 
 _MOST_MAIL = 500  # messages that came before they were waited for
-_FORMER_RUNS = 100
 
 
 def serve(
@@ -41,23 +40,23 @@ def serve(
         ca_file: The certificate of the broker's authority, if the system does not know it.
         report: Called after each period.
     """
-    layout = read_layout(plant)
-    if name not in layout.nodes:
-        raise InputError(f"{plant}: no node is named {name!r}; there are {listing(layout.nodes)}")
+    known = describe(plant)
+    if name not in known.nodes:
+        raise InputError(f"{plant}: no node is named {name!r}; there are {listing(known.nodes)}")
     folder = Path(state) / name
     with locked(folder / "state.json"):
-        node = Node(layout, Wiring(layout), name, folder, advisory=advisory)
+        node = Node(known, Topology(known), name, folder, advisory=advisory)
         listens = [(kind, name) for kind in (Tick, Reading, Message)]
-        with closing(Connection(broker, ca_file, layout.twin.topic, listens, name)) as connection:
-            server = _Server(node, connection)
+        with closing(Connection(broker, ca_file, known.twin.topic, listens, name)) as connection:
+            server = _Server(node, connection, known.twin.timeout)
             while not (stop and stop.is_set()):
                 if (status := server.turn()) and report:
                     report(status)
 
 
 class _Server:
-    def __init__(self, node: Node, connection: Connection) -> None:
-        self.node, self.connection = node, connection
+    def __init__(self, node: Node, connection: Connection, timeout: float) -> None:
+        self.node, self.connection, self.timeout = node, connection, timeout
         self.mail: dict[tuple[str, int, Key], Message] = {}  # by run and period
         self.from_plant: list[Envelope] = []  # kept out of a period that is under way
 
@@ -71,22 +70,16 @@ class _Server:
         end = max(ticks, default=len(self.from_plant))
         now, self.from_plant, due = self.from_plant[:end], self.from_plant[end:], None
         for envelope in now:
-            if envelope.run in self.node.state.former_runs:
+            if envelope.run in self.node.progress.former_runs:
                 continue
-            if envelope.run != self.node.state.run:
-                self._begin_run(envelope.run)
+            if envelope.run != self.node.progress.run:
+                self.node.begin_run(envelope.run)
                 due = None
             if isinstance(envelope.body, Reading | Sample):
                 self.node.take(envelope.body)
-            elif envelope.period > (self.node.state.period or 0):
+            elif envelope.period > (self.node.progress.period or 0):
                 due = max(envelope.period, due or 0)
         return self._period(due) if due else None
-
-    def _begin_run(self, run: str) -> None:
-        before = self.node.state
-        former = [*before.former_runs, before.run][-_FORMER_RUNS:] if before.run else []
-        fresh = self.node.fresh_state()
-        self.node.resume(fresh.model_copy(update={"run": run, "former_runs": former}))
 
     def _sort(self, envelope: Envelope) -> None:
         if not isinstance(message := envelope.body, Message):
@@ -101,7 +94,7 @@ class _Server:
 
     @torch.enable_grad()
     def _period(self, number: int) -> Status:
-        node, run, start = self.node, self.node.state.run, time.monotonic()
+        node, run, start = self.node, self.node.progress.run, time.monotonic()
 
         def send(to: str, message: Message) -> None:
             self.connection.send(to, message, run, number)
@@ -110,10 +103,10 @@ class _Server:
         try:
             while True:
                 key, turn = steps.send(message)
-                message = self._awaited((run, number, key), start + turn * node.layout.twin.timeout)
+                message = self._awaited((run, number, key), start + turn * self.timeout)
         except StopIteration as end:
             status: Status = end.value
-        node.state.save(node.path)  # first, so that a restart never runs this period again
+        node.save()  # first, so that a restart never runs this period again
         if status.set_points and not node.advisory:
             self.connection.send(node.name, SetPoints(values=status.set_points), run, number)
         self.connection.send(node.name, status, run, number)

@@ -1,26 +1,23 @@
-"""Gradients from quality control, which reach back beyond the window into a node's history.
+"""The flows that a hand-sorted sample points to, as they pass upstream from node to node.
 
 A sample's loss is ½(estimated − weighed)²/σ² in each material's mean flow over its span. With its
 curvature, such a gradient gives back the flow that it points to, and how sure that is.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from orthokeep.twin.estimate.aligning import widened
+from orthokeep.twin.estimate.history import Step
 from orthokeep.twin.estimate.routing import by_offsets, lumpiness
 from orthokeep.twin.gaussians import Gaussian, Likelihood, identity, tensor
-from orthokeep.twin.machines import Properties
+from orthokeep.twin.materials import Properties
 from orthokeep.twin.messages import Gradient, Sample
-from orthokeep.twin.state import Step
 
-HISTORY_SECONDS = 3600
 _FINEST_MASS = 0.002  # kg, that a balance tells
-_LEAST_COVERED = 0.75  # of a span, by the steps in the history
 _BELIEVABLE = 1.5  # times more or less than the estimate, beyond four deviations
 
 
@@ -48,28 +45,6 @@ class Target(NamedTuple):
         """Of a change z, where the flows are the estimate plus rows · z."""
         own = Likelihood(self.precision * (self.flows - estimate), self.precision.diag())
         return own.through(rows)
-
-
-def over(
-    history: Mapping[int, Step], start: float, end: float, seconds: int, materials: int
-) -> Step | None:
-    """The mean of the steps over a span, if most of it is in the history."""
-    first, last = math.floor(start / seconds), math.ceil(end / seconds)
-    overlaps = {
-        step: min(end, (step + 1) * seconds) - max(start, step * seconds)
-        for step in history
-        if first <= step < last
-    }
-    if (covered := sum(overlaps.values())) < _LEAST_COVERED * (end - start):
-        return None
-    means = {
-        key: sum(
-            widened(getattr(history[step], key), materials) * (overlap / covered)
-            for step, overlap in overlaps.items()
-        )
-        for key in Step.model_fields
-    }
-    return Step.model_validate(means)
 
 
 def weighed(sample: Sample, materials: Sequence[str], noise: float) -> Target:

@@ -1,0 +1,31 @@
+"""What a camera's parts keep. It is apart from them, so that a checkpoint needs no `vision`."""
+
+from typing import NamedTuple
+
+from orthokeep.twin.messages import Band, Record
+
+
+class Span(Record):
+    """The kilograms of some materials that a stretch of belt carried."""
+
+    start: float
+    end: float
+    masses: dict[str, Band]
+
+
+class CameraSensorState(Record):
+    model: str  # the detector's file in use
+    weighed: dict[str, tuple[float, float]] = {}  # by class: kilograms, and the detections in them
+    seen: dict[int, list[tuple[str, tuple[float, float, float, float]]]] = {}  # the last frames
+
+
+class CameraLearningState(Record):
+    base: str  # the detector's file from which the open lesson starts
+    spans: list[Span] = []  # of that lesson
+    taught: int = 0  # how many of them the detector in use has learned
+    heard: float = 0  # when the last of them came in
+
+
+class CameraState(NamedTuple):
+    sensor: CameraSensorState
+    learning: CameraLearningState
