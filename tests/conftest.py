@@ -19,6 +19,18 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 
 
+# Tests that train must hold whatever the seed. Set this variable to try another.
+SEED = int(os.environ.get("ORTHOKEEP_TEST_SEED", 0))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _shifted_seeds():
+    manual_seed = torch.manual_seed
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "manual_seed", lambda seed: manual_seed(seed + SEED))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
@@ -47,6 +59,7 @@ def once(tmp_path_factory):
     def once(name, write):
         with FileLock(folder / f"{name}.lock"):
             if not (folder / name).exists():
+                torch.manual_seed(0)  # whichever test asks first
                 write(folder / name)
         return folder / name
 

@@ -28,6 +28,13 @@ def test_an_object_on_the_edge_counts_once(first, second, expected):
     assert counts([first, second]) == expected
 
 
+@pytest.mark.parametrize("width", [1, 96, 4000])
+def test_the_boxes_may_be_in_any_unit(width):
+    halves = [(0.92, 0, 1, 0.06), (0, 0.005, 0.04, 0.06)]
+    frames = [[("can", tuple(width * side for side in box))] for box in halves]
+    assert sum(flow["can"].rate for flow in mass_flow(frames, width, MATERIALS)) == 0.03
+
+
 def test_slices():
     frames = [[("can", (100, 0, 200, 50)), ("cup", (450, 99, 600, 150))], []]
     assert counts(frames, slices=2) == [[1, 0], [0, 1], [0, 0], [0, 0]]

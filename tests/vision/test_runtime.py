@@ -13,6 +13,7 @@ from scenes import write_class_folders
 from orthokeep import InputError, vision
 from orthokeep.vision import load_model
 from orthokeep.vision.data import video
+from orthokeep.vision.families.types import Detections
 
 
 def test_onnx_gives_what_predict_gives_at_any_size(frozen, scenes, tmp_path):
@@ -88,6 +89,18 @@ def test_a_video_is_annotated_and_weighed(run, base_model, scenes, tmp_path):
     assert sum(json.loads(run("predict", base_model, path, *masses)[1]).values()) == 1
     assert sum(vision.weigh(base_model, path, {"bar": 1, "disc": 1}, crossing=0.5).values()) == 4
     assert "no class 'Bar'" in run("predict", base_model, path, "--mass", "Bar=1")[2]
+
+
+def test_an_object_that_the_frames_edge_cuts_is_weighed_once(base_model, tmp_path, monkeypatch):
+    halves = iter([[70.0, 20, 96, 44], [0.0, 21, 9, 44]])
+
+    def detect(*_):
+        return Detections(torch.tensor([next(halves)]), torch.tensor([0]), torch.tensor([1.0]))
+
+    monkeypatch.setattr("orthokeep.vision.models.model.detect", detect)
+    for name in ("1.png", "2.png"):
+        Image.new("RGB", (96, 64)).save(tmp_path / name)
+    assert vision.weigh(base_model, tmp_path, {"bar": 3.0}) == {"bar": 1.5}
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "b.mp4", "a.avi", "a.mkv"])

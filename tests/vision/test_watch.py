@@ -3,6 +3,7 @@ import warnings
 from functools import partial
 from pathlib import Path
 from threading import Event
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -105,6 +106,16 @@ def test_it_learns_in_place_and_refuses_a_second_writer(run, frozen, inbox, tmp_
     vision.watch(model, inbox, model, report=intrude, stop=stop)
     printed = run("learn", model, inbox, "--out", model, "--watch", "--limit", 5)[1]
     assert printed.startswith("Learned 2 more, 5 in all.")
+
+
+@pytest.mark.parametrize(("labels", "expected"), [("auto", ["bar"]), ("new", ["bar", "disc"])])
+def test_the_labels_mean_what_they_mean_to_learn(frozen, inbox, tmp_path, labels, expected):
+    label = inbox / "scene1.xml"
+    label.write_text(label.read_text().replace(">cross<", ">disc<", 1))
+    with patch.object(ongoing, "Lesson", wraps=ongoing.Lesson) as lesson:
+        vision.watch(frozen, inbox, tmp_path / "watched", labels=labels, limit=6)
+    assert [call.args[2] for call in lesson.call_args_list] == [expected]
+    assert [*vision.learn(frozen, inbox, tmp_path / "new", labels=labels)["filled"]] == expected
 
 
 def test_what_a_killed_writer_left_is_cleared(tmp_path, monkeypatch):

@@ -18,7 +18,7 @@ import orthokeep
 from orthokeep import InputError, study, vision
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*truncated")
-STORED = Path(__file__).parents[1] / "stored"
+STORED = Path(__file__).parents[2] / "stored"
 OLD, ALL = ["bar", "disc"], ["bar", "disc", "cross"]
 PREPARE = transforms.Compose([transforms.Resize((32, 32)), transforms.ToTensor()])
 

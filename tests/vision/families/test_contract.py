@@ -1,0 +1,202 @@
+"""What every family must do. A new one adds a line to `CASES`."""
+
+import json
+import shutil
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import tiny_torchvision
+from PIL import Image
+from scenes import write_beside_a_cross, write_class_folders, write_scenes
+
+from orthokeep import InputError, study, vision
+from orthokeep.study.comparison import tuning
+from orthokeep.vision.commands import watch
+from orthokeep.vision.data import arrivals
+from orthokeep.vision.families.registry import families
+from orthokeep.vision.models.storage import file_name
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(truncated|finds no|had no memory|will say little|skipped images)"
+)
+
+
+class Case(NamedTuple):
+    """A model that knows bars and discs."""
+
+    family: str  # the name of its adapter's class
+    in_python: Callable  # from the test's `request`
+    file: Callable | None = None  # in a form that the command line opens
+
+
+def from_fixture(family, name):
+    def file(request):
+        return request.getfixturevalue(name)
+
+    return Case(family, lambda request: vision.load_model(file(request)), file)
+
+
+def trained(request, name, write):
+    scenes = request.getfixturevalue("scenes")
+    return request.getfixturevalue("once")(name, lambda path: write(path, scenes))
+
+
+def of_library(family, module, name):
+    file = partial(trained, name=name, write=module.write_trained)
+    return Case(family, lambda request: module.held(file(request)), file)
+
+
+def of_torchvision(family, kind, wrap=vision.load_model):
+    def in_python(request):
+        path = trained(request, kind, partial(tiny_torchvision.write_trained, kind))
+        return wrap(tiny_torchvision.held(kind, path), classes=tiny_torchvision.OLD)
+
+    return Case(family, in_python)
+
+
+CASES = {
+    "our detector": from_fixture("Detector", "frozen"),
+    "classifier": from_fixture("Classifier", "classifier"),
+    "FCOS": of_torchvision("SingleStage", "fcos"),
+    "Faster R-CNN": of_torchvision("TwoStage", "faster"),
+    "a user's adapter": of_torchvision("ByHand", "fcos", tiny_torchvision.ByHand),
+}
+
+
+class Data(NamedTuple):
+    old: Path  # with no labels
+    new: Path
+    everything: Path
+    test: Path
+
+
+@pytest.fixture(scope="module")
+def data_by_kind(tmp_path_factory, scenes):
+    root = tmp_path_factory.mktemp("contract")
+    for split, count in (("train", 24), ("val", 4), ("test", 6)):
+        write_scenes(root / "boxes" / split, count, seed=len(split))
+        write_class_folders(root / "folders" / split, ["bar", "cross", "disc"], count, len(split))
+    write_class_folders(root / "new-folders", ["cross"], 16, seed=6)
+    write_class_folders(root / "test-folders", ["bar", "cross", "disc"], 12, seed=7)
+    photos = {
+        "old-boxes": [scenes / "train" / f"scene{2 * index}.png" for index in range(24)],
+        "old-folders": root.glob("folders/train/[bd]*/*"),
+    }
+    for name, images in photos.items():
+        (root / name).mkdir()
+        for index, image in enumerate(images):
+            shutil.copy(image, root / name / f"{index}.png")
+    write_beside_a_cross(root / "new-boxes", 40)
+    return {
+        kind: Data(root / f"old-{name}", root / f"new-{name}", root / name, test)
+        for kind, name, test in (
+            ("detector", "boxes", scenes / "test"),
+            ("classifier", "folders", root / "test-folders"),
+        )
+    }
+
+
+@pytest.fixture(scope="module")
+def classifier(data_by_kind, once, offline):
+    options = {"exclude": ["cross"], "backbone": "test_resnet", "image_size": 64}
+    train = partial(vision.train, data_by_kind["classifier"].everything, **options)
+    return once("classifier.safetensors", train)
+
+
+@pytest.fixture(params=CASES)
+def case(request):
+    return CASES[request.param]
+
+
+@pytest.fixture
+def held(case, request):
+    return case.in_python(request)
+
+
+@pytest.fixture
+def data(held, data_by_kind):
+    return data_by_kind[vision.inspect(held)["kind"]]
+
+
+@pytest.fixture
+def named(held, tmp_path):
+    """A path that suits the model's own format."""
+    adapter = vision.load_model(held).adapter
+    return lambda stem: tmp_path / file_name(adapter, stem)
+
+
+def test_every_registered_family_has_a_case():
+    assert {one.__name__ for one in families()} <= {case.family for case in CASES.values()}
+
+
+def test_it_learns_a_class_and_keeps_the_others(case, held, data, named):
+    before = vision.evaluate(held, data.test)
+    assert type(vision.load_model(held).adapter).__name__ == case.family
+    vision.remember(held, data.old, named("base"))
+    result = vision.learn(vision.load_model(named("base"), like=held), data.new, named("new"))
+    new = vision.load_model(named("new"), like=held)
+    assert new.classes == result["classes"] == [*vision.inspect(held)["classes"], "cross"]
+    assert vision.inspect(new)["tasks"] == 2
+
+    after = vision.evaluate(new, data.test)["classes"]
+    assert after["cross"]["f1"] > 0.5
+    for name in ("bar", "disc"):
+        assert after[name]["recall"] > before["classes"][name]["recall"] - 0.25 > 0.4
+    assert vision.evaluate(held, data.test) == before
+
+
+def test_a_frame_may_be_an_array_a_picture_or_a_path(held, data):
+    model, path = vision.load_model(held), data.old / "0.png"
+    array, picture, file = model([np.asarray(Image.open(path)), Image.open(path), path])
+    assert array.names == picture.names == file.names != []
+    assert np.array_equal(array.boxes, file.boxes)
+    assert [*array.scores] == sorted(array.scores, reverse=True)
+    assert [one["class"] for one in vision.predict(held, path)] == array.names
+
+
+def test_add_classes_returns_the_kind_that_it_was_given(held, data, tmp_path):
+    few = first_images(data.new, tmp_path / "few")
+    larger = vision.add_classes(held, None, few, old=first_images(data.old, tmp_path / "old"))
+    assert type(larger) is type(held)
+    assert vision.inspect(larger)["classes"] == [*vision.inspect(held)["classes"], "cross"]
+
+
+def first_images(folder, copy):
+    return shutil.copytree(folder, copy, ignore=shutil.ignore_patterns("[2-9].*", "??.*"))
+
+
+def test_watching_resumes(held, data, named, monkeypatch, tmp_path):
+    monkeypatch.setattr(arrivals, "SETTLING_SECONDS", 0)
+    monkeypatch.setattr(watch, "POLLING_SECONDS", 0)
+    old, saves = first_images(data.old, tmp_path / "old"), []
+    for limit in (1, 2):
+        vision.watch(held, data.new, named("new"), limit=limit, old=old, report=saves.append)
+    assert [(one["images"], one["total"]) for one in saves] == [(1, 1), (1, 2)]
+    assert vision.load_model(named("new"), like=held).classes[-1] == "cross"
+
+
+def test_compare_starts_from_it(held, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning, "MOST_TRIALS", 1)
+    options = {"new": "cross", "stream": "new", "limit": 2, "methods": ["auto", "output"]}
+    results = study.compare(data.everything, tmp_path, model=held, **options)
+    assert results["before"]["classes"] == vision.evaluate(held, data.everything)["classes"]
+    assert [one["curve"][-1]["images"] for one in results["methods"].values()] == [2, 2]
+    assert (tmp_path / "report.html").exists()
+
+
+def test_the_command_line_opens_it_or_says_why_not(case, held, data, named, run, request, tmp_path):
+    if not case.file:
+        vision.load_model(held).save(named("weights"))
+        with pytest.raises(InputError, match=r"only your own code can build.*like=model"):
+            vision.load_model(named("weights"))
+        return
+    few, old = first_images(data.new, tmp_path / "few"), first_images(data.old, tmp_path / "old")
+    assert run("remember", case.file(request), old, "--out", named("model"))[0] == 0
+    assert run("learn", named("model"), few, "--out", named("model"))[0] == 0
+    assert json.loads(run("inspect", named("model"), "--json")[1])["classes"][-1] == "cross"
+    assert json.loads(run("evaluate", named("model"), data.everything, "--json")[1])["f1"] > 0
+    assert json.loads(run("predict", named("model"), old, "--json")[1]) != []
