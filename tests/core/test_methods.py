@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from orthokeep import InputError, load, remember
-from orthokeep.core.memory import methods
+from orthokeep.core.memory import method_names
 
 every_method = pytest.mark.parametrize("method", METHODS)
 
@@ -35,7 +35,7 @@ def in_batches(task, size):
 
 
 def test_every_method_has_a_reference():
-    assert sorted(METHODS) == methods.NAMES
+    assert sorted(METHODS) == method_names.NAMES
 
 
 @every_method

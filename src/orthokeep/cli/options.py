@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from orthokeep.core.memory import methods
+from orthokeep.core.memory import method_names
 
-METHODS = ", ".join(["auto", *methods.NAMES])
+METHODS = ", ".join(["auto", *method_names.NAMES])
 
 MODELS = "Our own file, an Ultralytics .pt, a timm or transformers folder, or a name on the hub."
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
+from orthokeep.errors import warn
 from orthokeep.plant.description import Description
 from orthokeep.twin.messages import Record
 from orthokeep.twin.topology import MOST_UNKNOWNS, Topology
@@ -71,6 +72,8 @@ class Materials:
             fits = (len(known) + 1) * self._topology.window.steps <= MOST_UNKNOWNS
             if name not in known and fits:
                 self.pending.append(name)
+            elif name not in known:
+                warn(f"the twin has no room for the material {name!r}; a longer step makes more")
 
     def take_up_next(self, age: int) -> None:
         self._state.materials = [*self.names, self.pending.pop(0)]

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ByteSize, Field, PositiveInt, field_validator
 
-from orthokeep.core.memory import methods
+from orthokeep.core.memory import method_names
 from orthokeep.errors import InputError, validating
 
 _AUTO_METHOD = "input"
@@ -25,8 +25,8 @@ class Settings(BaseModel, frozen=True):
     @field_validator("method")
     @classmethod
     def _known(cls, name: str) -> str:
-        if name not in methods.NAMES:
-            raise ValueError(f"{name!r} is not one of auto, {', '.join(methods.NAMES)}")
+        if name not in method_names.NAMES:
+            raise ValueError(f"{name!r} is not one of auto, {', '.join(method_names.NAMES)}")
         return name
 
     @property

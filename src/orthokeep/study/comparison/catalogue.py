@@ -1,9 +1,9 @@
 """The methods that a comparison can cover."""
 
-from orthokeep.core.memory import methods
+from orthokeep.core.memory import method_names
 
 PAPER = ("full", "fisher", "lowrank", "neig")
-MEMORIES = ("auto", *PAPER, *(name for name in methods.NAMES if name not in PAPER))
+MEMORIES = ("auto", *PAPER, *(name for name in method_names.NAMES if name not in PAPER))
 BASELINES = {
     "sgd": "plain SGD, with no protection",
     "unprotected": "self-sized steps and averaging, with no memory",

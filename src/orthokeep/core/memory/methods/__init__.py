@@ -1,13 +1,10 @@
 """The methods. Each file here is one: it has the method's name, and defines `METHOD`."""
 
-import pkgutil
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from orthokeep.core.memory.base import LayerMemory
-
-NAMES = sorted(module.name for module in pkgutil.iter_modules(__path__))
 
 
 def method_named(name: str) -> "type[LayerMemory]":
