@@ -96,3 +96,8 @@ def test_a_timm_model_in_python_goes_into_a_file_unless_it_was_altered(photo, tm
                 vision.load_model(path)
         again = vision.load_model(path, like=None if opens else model)
         assert (again.classes, again(photo).scores) == (["a", "b"], model(photo).scores)
+
+
+def test_our_file_may_have_another_librarys_suffix(base_model, photo, tmp_path):
+    vision.load_model(base_model).save(tmp_path / "model.pt")
+    assert vision.predict(tmp_path / "model.pt", photo) == vision.predict(base_model, photo)

@@ -97,6 +97,12 @@ def replacing_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(temporary, ignore_errors=True)
 
 
+def restore_folder(path: Path) -> None:
+    """Put back a folder whose writer was killed just as it had set the old one aside."""
+    if not path.exists() and _set_aside(path).is_dir():
+        _set_aside(path).rename(path)
+
+
 def _set_aside(path: Path) -> Path:
     """Where a folder lies for the moment in which it is replaced."""
     return path.parent / f".{path.name}.replaced"
@@ -128,9 +134,8 @@ def locked(path: Path) -> Iterator[None]:
     except Timeout as error:
         raise InputError(f"{path}: another orthokeep is writing it") from error
     try:
-        if _set_aside(path).is_dir() and not path.exists():  # by a writer that was killed
-            _set_aside(path).rename(path)
-        for left in path.parent.glob(f"{_scratch_name(path)}*"):
+        restore_folder(path)
+        for left in path.parent.glob(f"{_scratch_name(path)}*"):  # by a writer that was killed
             shutil.rmtree(left, ignore_errors=True)
         yield
     finally:

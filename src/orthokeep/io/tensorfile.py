@@ -64,6 +64,14 @@ def read(path: Path, name: str, newest_version: int) -> Section:
     return section
 
 
+def is_one(path: Path) -> bool:
+    """Whether a file begins as safetensors does, whatever its name: a length, and then JSON."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(10)[7:] == b'\0{"'
+
+
 def section_names(path: Path) -> set[str]:
     with _opened(path) as file:
         keys = file.metadata() or {}

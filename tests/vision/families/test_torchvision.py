@@ -1,6 +1,8 @@
 """`add_classes` on torchvision's detectors, and a memory from unlabelled images."""
 
+import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,8 +14,10 @@ from torchvision.models.detection.backbone_utils import mobilenet_backbone
 
 import orthokeep
 from orthokeep import vision
+from orthokeep.io.tensorfile import Section
 from orthokeep.vision.data import DataSet
 from orthokeep.vision.families.registry import adapted
+from orthokeep.vision.families.torchvision import SingleStage, TwoStage
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(truncated|skipped images|finds no)")
 
@@ -67,3 +71,13 @@ def test_a_stock_detector_goes_into_a_file_that_the_commands_open(run, beside_a_
     status, out, _ = run("learn", path, beside_a_cross, "--limit", 1, "--out", path)
     assert (status, "New classes: cross" in out) == (0, True)
     assert vision.inspect(path)["classes"] == [*OLD, "cross"]
+
+
+@pytest.mark.parametrize("family", [SingleStage, TwoStage])
+def test_a_version_1_header_builds_its_network(family, monkeypatch):
+    """The weights are left out, since even the smallest stock detector has 70 MB."""
+    monkeypatch.setattr("orthokeep.vision.families.torchvision.load_weights", lambda *_: None)
+    stored = Path(__file__).parents[2] / "stored" / f"{family.file_section}-v1-header.json"
+    adapter = family.from_section(Section(1, json.loads(stored.read_text()), {}))
+    assert (adapter.classes, family.outputs_of(adapter.model)) == (["background", "can"], 2)
+    assert adapter.model.transform.max_size == 500

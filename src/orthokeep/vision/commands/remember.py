@@ -96,7 +96,8 @@ def remember(
             settings = resolve(method or "auto", header_of(previous).settings, budget=budget)
             return _updated(previous, adapter, data, settings)
         if path:
-            with suppress(storage.StaleStateError):  # this is the way to replace it
+            # This is the way to replace a stale memory, or with a method a damaged one.
+            with suppress(InputError if method else storage.StaleStateError):
                 old = old.with_state_of(path)
         if out is not None:
             storage.check_destination(adapter, Path(out))

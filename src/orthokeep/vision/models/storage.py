@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from orthokeep.errors import InputError, about
 from orthokeep.io import tensorfile
-from orthokeep.io.files import check_writable, replacing, replacing_folder
+from orthokeep.io.files import check_writable, replacing, replacing_folder, restore_folder
 from orthokeep.io.tensorfile import Section
 from orthokeep.vision.devices import seeded
 from orthokeep.vision.families.adapter import Adapter, load_weights
@@ -39,7 +39,8 @@ class _WeightsHeader(BaseModel):
 @seeded(0)  # a network starts with random weights, which must not use up the caller's numbers
 def read_adapter(path: Path, like: Adapter | None = None) -> tuple[Adapter, Mapping[str, object]]:
     """And the header of its section. `like` supplies a network that the file cannot build."""
-    if family := family_of_file(path):
+    restore_folder(path)
+    if not tensorfile.is_one(path) and (family := family_of_file(path)):
         return ready(family.read_file(path)), {}
     names = tensorfile.section_names(path)
     family = next((one for one in families() if one.file_section in names), None)
@@ -117,8 +118,6 @@ def check_destination(adapter: Adapter, path: Path) -> None:
         check_writable(path)
         if suffix and path.suffix != suffix:
             raise InputError(f"{path}: {name} is saved as a {suffix} file; give such a name")
-        if not suffix and path.suffix in {one.traits.saved_as for one in families()} - {""}:
-            raise InputError(f"{path}: {name} is saved as a .safetensors file; give such a name")
     elif path.is_file():
         raise InputError(f"{path}: is a file, but {name} is saved as a folder")
     elif path.is_dir() and any(path.iterdir()) and not adapter.recognises_file(path):
