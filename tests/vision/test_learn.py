@@ -2,6 +2,7 @@
 
 import random
 import re
+import shutil
 
 import pytest
 import torch
@@ -151,6 +152,17 @@ def test_statistics_last_through_lessons_and_stay_within_the_budget(frozen, scen
     memory.save(tmp_path / "memory")
     assert (tmp_path / "memory").stat().st_size <= 400_000
     assert orthokeep.load(tmp_path / "memory").nbytes == memory.nbytes
+
+
+def test_old_photos_join_the_class_statistics(frozen, scenes, beside_a_cross, tmp_path):
+    (tmp_path / "old").mkdir()
+    for sample in DataSet(scenes).training()[:20:2]:
+        shutil.copy(sample.image, tmp_path / "old")
+    counts = []
+    for old in (None, tmp_path / "old"):
+        vision.learn(frozen, beside_a_cross, tmp_path / "new", limit=1, old=old)
+        counts.append(float(statistics_in(orthokeep.load(tmp_path / "new")).counts.sum()))
+    assert counts[1] - counts[0] == pytest.approx(20, abs=8)
 
 
 def test_the_papers_methods_keep_no_statistics(frozen, scenes, tmp_path):

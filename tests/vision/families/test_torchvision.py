@@ -54,7 +54,9 @@ def test_our_detector_remembers_unlabelled_images(request, model, scenes, beside
     assert min(one["f1"] for one in vision.evaluate(path, scenes)["classes"].values()) > 0.75
 
 
-def test_a_stock_detector_goes_into_a_file_that_the_commands_open(run, beside_a_cross, tmp_path):
+def test_a_stock_detector_goes_into_a_file_that_the_commands_open(
+    run, scenes, beside_a_cross, tmp_path
+):
     """With settings of its own, and the frozen BatchNorm that pretrained weights come with."""
     backbone = mobilenet_backbone(backbone_name="mobilenet_v3_large", weights=None, fpn=True)
     anchors = AnchorGenerator(((16, 24, 32, 48, 64),) * 3, ((0.5, 1.0, 2.0),) * 3)
@@ -68,6 +70,10 @@ def test_a_stock_detector_goes_into_a_file_that_the_commands_open(run, beside_a_
     assert 0 < len(found) <= 14
     torch.testing.assert_close((found.boxes, found.scores), (expected.boxes, expected.scores))
     assert "none yet" in run("inspect", path)[1]
+    (tmp_path / "old").mkdir()
+    for name in ("0.png", "0.xml"):
+        shutil.copy(scenes / "train" / f"scene{name}", tmp_path / "old")
+    assert run("remember", path, tmp_path / "old", "--method", "fisher", "--out", path)[0] == 0
     status, out, _ = run("learn", path, beside_a_cross, "--limit", 1, "--out", path)
     assert (status, "New classes: cross" in out) == (0, True)
     assert vision.inspect(path)["classes"] == [*OLD, "cross"]

@@ -122,10 +122,7 @@ def _updated(previous: Memory, adapter: Adapter, data: StrPath, settings: Settin
     if images.new:
         raise InputError(f"{data}: the model has no output for {listing(images.new)}")
     samples = pseudo_labelled(adapter, images.samples, images.unlabelled)
-    statistics = statistics_in(previous)
-    if statistics and (solvable := adapter.solvable()):
-        tally = solving.tally_of(solvable, samples, statistics)
-        statistics = tally.statistics(keeps_rows=statistics.keeps_rows)
+    statistics = solving.updated(adapter, samples, statistics_in(previous))
     return make_memory(
         adapter, samples, settings, previous=previous, statistics=statistics, named=True
     )

@@ -13,7 +13,7 @@ from torch import nn
 from orthokeep.core.memory.statistics import TEMPERATURE, Statistics, Tally
 from orthokeep.progress import track
 from orthokeep.vision.data import Sample
-from orthokeep.vision.families.adapter import Solvable
+from orthokeep.vision.families.adapter import Adapter, Solvable
 from orthokeep.vision.families.growing import grow
 from orthokeep.vision.families.types import Objects
 from orthokeep.vision.head.rows import fit_rows
@@ -70,6 +70,15 @@ def solve(new: Solvable, tally: Tally, old: Solvable, earlier: Statistics) -> No
         for parameter in solved.parameters():
             parameter *= TEMPERATURE
         fit_rows(layer, free, statistics, solved)
+
+
+def updated(
+    adapter: Adapter, samples: Sequence[Sample], earlier: Statistics | None
+) -> Statistics | None:
+    """With the objects of these images too."""
+    if not earlier or not (solvable := adapter.solvable()):
+        return earlier
+    return tally_of(solvable, samples, earlier).statistics(keeps_rows=earlier.keeps_rows)
 
 
 def statistics_of(

@@ -89,8 +89,10 @@ def ready_for_a_lesson(
     """With the old `photos` in its memory. If it has none, one is made from what there is."""
     adapter = model.adapter
     samples = pseudo_labelled(adapter, photos, adapter.classes)
+    if model.memory and samples:
+        return remembering_too(model, samples, solving.updated(adapter, samples, model.statistics))
     if model.memory:
-        return remembering_too(model, samples, model.statistics) if samples else model
+        return model
     if not samples and not adapter.traits.has_boxes:
         raise InputError(
             "this classifier has no memory, and the new images show none of its old classes; give "
