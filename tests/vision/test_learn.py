@@ -115,17 +115,24 @@ def test_a_locator_that_is_right_gets_no_gradient(frozen, scenes):
 
 
 def test_the_check_refuses_and_writes_nothing(run, frozen, scenes, tmp_path):
-    data, new = write_beside_a_cross(tmp_path / "data", 16), tmp_path / "new"
-    new.write_text("earlier")
-    command = "learn", frozen, data, "--check", scenes, "--out", new
-    status, out, err = run(*command, "--labels", "all")
+    """The old classes under new names take about half of their objects, on any processor."""
+    write_scenes(data := tmp_path / "data", 24, seed=5)
+    for label in data.glob("*.xml"):
+        label.write_text(label.read_text().replace(">disc<", ">ball<").replace(">bar<", ">brick<"))
+    (new := tmp_path / "new").write_text("earlier")
+    status, out, err = run("learn", frozen, data, "--check", scenes, "--out", new)
     assert (status, out, new.read_text()) == (3, "", "earlier")
     assert "the old classes' F1 would fall from" in err
+    harmed = vision.learn(frozen, data, new, check=scenes, max_forgetting=1)["check"]
+    assert harmed["after"] < harmed["before"] - 0.1
 
-    harmed = vision.learn(frozen, data, new, labels="all", check=scenes, max_forgetting=1)
-    kept = vision.learn(frozen, data, new, check=scenes)
+
+def test_objects_taken_for_background_move_the_locator_more(frozen, beside_a_cross, tmp_path):
+    harmed, kept = (
+        vision.learn(frozen, beside_a_cross, tmp_path / "new", labels=labels, limit=16)
+        for labels in ("all", "auto")
+    )
     assert harmed["filled"] == {}
-    assert harmed["check"]["after"] + 0.2 < kept["check"]["after"]
     assert 0 < kept["estimate"]["moved"] < harmed["estimate"]["moved"]
 
 
