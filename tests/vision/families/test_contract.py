@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import tiny_torchvision
+import tiny_yolo
 from PIL import Image
 from scenes import write_beside_a_cross, write_class_folders, write_scenes
 
@@ -63,6 +64,7 @@ CASES = {
     "classifier": from_fixture("Classifier", "classifier"),
     "FCOS": of_torchvision("SingleStage", "fcos"),
     "Faster R-CNN": of_torchvision("TwoStage", "faster"),
+    "YOLO": of_library("Yolo", tiny_yolo, "yolo.pt"),
     "a user's adapter": of_torchvision("ByHand", "fcos", tiny_torchvision.ByHand),
 }
 

@@ -107,6 +107,10 @@ class Adapter(ABC):
         """Without the outputs that stand for no kind of object, which messages leave out."""
         return self.classes[self.traits.background :]
 
+    def fixed_classes(self) -> list[str]:
+        """Those whose scores no lesson can change."""
+        return []
+
     def solvable(self) -> "Solvable | None":
         """Itself, if its class head can be solved from class statistics."""
         return None

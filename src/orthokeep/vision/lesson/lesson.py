@@ -8,9 +8,9 @@ import torch
 
 from orthokeep.core.memory.memory import Memory, header_bytes, header_of, states_of
 from orthokeep.core.remember import SECTION_HEADER_BYTES
-from orthokeep.errors import InputError
+from orthokeep.errors import InputError, listing, warn
 from orthokeep.progress import track
-from orthokeep.vision.data import Sample
+from orthokeep.vision.data import Sample, class_names
 from orthokeep.vision.families.adapter import Adapter
 from orthokeep.vision.inference.detection import detect_in
 from orthokeep.vision.inference.features import FeatureCache, view_features
@@ -46,6 +46,11 @@ class Lesson:
             unlabelled: The known classes that may be in the images without a label.
             old_photos: Unlabelled images of the old scene.
         """
+        if fixed := [name for name in class_names(images) if name in model.adapter.fixed_classes()]:
+            warn(
+                f"the scores of {listing(fixed)} stay as they are in this kind of model, so those "
+                "labels teach it nothing; only added classes learn"
+            )
         repeats = model.adapter.traits.schedule is not None
         self._cache = FeatureCache(_CACHE_BYTES, torch.float16) if repeats else nullcontext()
         self.unlabelled = unlabelled

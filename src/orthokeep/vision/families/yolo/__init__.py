@@ -1,0 +1,1 @@
+"""Ultralytics' YOLOv8, YOLO11 and YOLO26 detectors."""

@@ -1,0 +1,126 @@
+"""The adapter for Ultralytics' detectors: a frozen network, and a branch that learns beside it."""
+
+import hashlib
+from collections.abc import Sequence
+from copy import copy
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from typing_extensions import Self
+
+from orthokeep.errors import InputError
+from orthokeep.vision.families.adapter import Adapter, output_names
+from orthokeep.vision.families.registry import register
+from orthokeep.vision.families.types import Example, Objects, Schedule, Traits, Transform
+from orthokeep.vision.families.yolo import checkpoint, losses
+from orthokeep.vision.families.yolo.checkpoint import Network
+from orthokeep.vision.families.yolo.grafting import graft, parted
+from orthokeep.vision.families.yolo.network import Extended
+from orthokeep.vision.families.yolo.unpickling import starts_like_a_pickle
+
+
+@register
+class Yolo(Adapter):
+    model: Extended
+    threshold = 0.25  # as in Ultralytics' `predict`
+    traits = Traits(
+        background=0,
+        schedule=Schedule(steps=500, batch=8, rate=0.005, views=4),
+        saved_as=".pt",
+    )
+
+    def __init__(self, network: Network) -> None:
+        super().__init__(Extended(*parted(network)), list(network.names.values()))
+        digest = hashlib.sha256()
+        for tensor in self.model.original.state_dict().values():
+            digest.update(tensor.numpy().tobytes())
+        self._key = f"yolo {self.model.room} {digest.hexdigest()}"
+
+    def network(self) -> Network:
+        """As one ordinary Ultralytics model."""
+        return graft(self.model.original, self.model.branch, self.classes)
+
+    def network_summary(self) -> tuple[str, int]:
+        return Path(self.model.original.yaml.get("yaml_file", "yolo")).stem, max(self.model.room)
+
+    @classmethod
+    def recognises_file(cls, path: Path) -> bool:
+        return path.suffix == ".pt" and starts_like_a_pickle(path)
+
+    @classmethod
+    def read_file(cls, path: Path) -> Self:
+        return cls(checkpoint.read(path))
+
+    def write_file(self, path: Path) -> None:
+        checkpoint.write(self.network(), path)
+
+    @classmethod
+    def recognises_model(cls, model: object) -> bool:
+        return any(kind.__module__.startswith("ultralytics.") for kind in type(model).__mro__)
+
+    @classmethod
+    def from_model(
+        cls, model: Any, classes: Sequence[str] | None, transform: Transform | None
+    ) -> Self:
+        inner = model.model if hasattr(model, "predictor") else model
+        if not isinstance(inner, nn.Module):
+            raise InputError(f"{inner}: is an export; give the .pt that it was made from")
+        network = checkpoint.rebuilt(inner, "the model")
+        network.args = (
+            checkpoint.plain(getattr(model, "ckpt", {}).get("train_args", {})) | network.args
+        )
+        network.names = dict(
+            enumerate(output_names(network.nc, classes, [*network.names.values()]))
+        )
+        return cls(network)
+
+    def returned_as(self, given: Any) -> Any:
+        network = self.network().to(self.device)
+        if not hasattr(given, "predictor"):
+            return network
+        wrapper = copy(given)
+        wrapper._modules, wrapper.overrides = {"model": network}, dict(given.overrides)
+        wrapper.predictor = wrapper.trainer = None
+        wrapper.ckpt = {"model": network, "train_args": network.args}
+        return wrapper
+
+    def class_layers(self) -> list[nn.Conv2d]:
+        return [outlet.scores for outlet in self.model.outlets()]
+
+    def learning(self) -> list[nn.Module]:
+        return [self.model.branch]
+
+    def fixed_classes(self) -> list[str]:
+        return self.classes[: self.model.original.nc]
+
+    def add_classes(self, names: Sequence[str]) -> None:
+        for outlet in self.model.outlets():
+            outlet.add_classes(len(names))
+        self.classes += names
+
+    @property
+    def frozen_key(self) -> str:
+        return self._key
+
+    def prepare(self, images: Tensor) -> list[Tensor]:
+        return self.model.inputs((images * 255).round().byte().permute(0, 2, 3, 1))
+
+    def prepare_images(self, images: Sequence[Image.Image]) -> list[Tensor]:
+        return self.model.inputs(torch.from_numpy(np.stack([*map(np.asarray, images)])))
+
+    def detect(self, inputs: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        return self.model.detect(inputs)
+
+    def loss(self, inputs: list[Tensor], boxes: Tensor, classes: Tensor) -> tuple[None, Tensor]:
+        example = Example(inputs, Objects(boxes, classes), (), old_scene=False, notes={})
+        return None, losses.lesson_loss(self.model, self.model, [example])
+
+    def memory_probe(self, inputs: list[Tensor], objects: Objects) -> Tensor:
+        return losses.probe(self.model, inputs, objects.boxes)
+
+    def epoch_loss(self, batch: Sequence[Example], old: Self) -> Tensor:
+        return losses.lesson_loss(self.model, old.model, batch)

@@ -1,0 +1,109 @@
+"""Reading an Ultralytics `.pt` as data, without running anything that it names.
+
+The file is a pickle of whole Python objects. An allow-list of the real classes would not be enough,
+because a pickle may call them, and `DetectionModel` passes a string from its arguments to `eval`.
+So every allowed name is bound to a stand-in that only records what it is given.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from orthokeep.errors import InputError, listing
+
+_ALLOWED = (
+    "ultralytics.",
+    "torch.nn.modules.",
+    "torchvision.transforms.",
+    "pathlib.",
+    "numpy.dtype",
+    "numpy.core.multiarray.scalar",
+    "numpy._core.multiarray.scalar",
+    "builtins.getattr",  # A fused layer holds one of its own methods.
+)
+_YOLOV5 = "models.yolo."
+
+
+class Record:
+    """Stands in for an object. It has that object's attributes, and the name of its class."""
+
+    arguments: tuple[Any, ...] = ()
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        vars(self).update(state if isinstance(state, dict) else {})
+
+
+def starts_like_a_pickle(path: Path) -> bool:
+    """Or like PyTorch's archive of one. Our own files were once allowed to be named `.pt` too."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(9)
+    except OSError:
+        return False
+    return start.startswith((b"PK\x03\x04", b"\x80\x02")) and not start.endswith(b"\0\0\0{")
+
+
+def unpickle(path: Path) -> Any:
+    """The file's tensors and plain values, with a `Record` in place of every other object."""
+    if not hasattr(torch.serialization, "get_unsafe_globals_in_checkpoint"):
+        raise InputError(f"{path}: a .pt file can be read safely only with torch 2.6 or later")
+    try:
+        with _own_allow_list():
+            names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+            _check(names, path)
+            torch.serialization.add_safe_globals([(_stand_in(name), name) for name in names])
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except InputError:
+        raise
+    except Exception as error:  # Damage can make the unpickler raise nearly anything.
+        raise InputError(f"{path}: damaged, or not an Ultralytics checkpoint") from error
+
+
+def plain(value: Any) -> Any:
+    """A copy with nothing but Python's own values. A path becomes text, and other objects None."""
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items() if isinstance(key, str | int)}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, Record) and type(value).__name__.endswith("Path"):
+        value = Path(*map(str, value.arguments))
+    if isinstance(value, Path):
+        return str(value)
+    return value if isinstance(value, str | int | float) else None
+
+
+def _check(names: list[str], path: Path) -> None:
+    if any(name.startswith(_YOLOV5) for name in names):
+        raise InputError(
+            f"{path}: is from the YOLOv5 or YOLOv7 repository; only the ultralytics package's "
+            "YOLOv8, YOLO11 and YOLO26 are supported"
+        )
+    if any(name.startswith("__torch__.") for name in names):
+        raise InputError(f"{path}: is a TorchScript export; give the .pt that it was made from")
+    if foreign := sorted(name for name in names if not name.startswith(_ALLOWED)):
+        raise InputError(
+            f"{path}: refused, since it names code that is no part of an Ultralytics detector: "
+            f"{listing(foreign, 3)}"
+        )
+
+
+def _stand_in(name: str) -> type[Record]:
+    return type(name.rpartition(".")[2], (Record,), {})
+
+
+@contextmanager
+def _own_allow_list() -> Iterator[None]:
+    """PyTorch has one list for the process, where others may have put the real classes."""
+    theirs = torch.serialization.get_safe_globals()
+    torch.serialization.clear_safe_globals()
+    try:
+        yield
+    finally:
+        torch.serialization.clear_safe_globals()
+        torch.serialization.add_safe_globals(theirs)
