@@ -1,8 +1,9 @@
 """What a linear classifier on fixed features needs to remember of its classes.
 
 That is each class's mean μ, and the covariance C about the means, which all classes share. Both
-come from sums, so adding new objects gives what all the objects together would have given. The
-classifier is then solved instead of trained (linear discriminant analysis):
+come from sums, so new objects can be added without the old ones. That is not exact, since C is
+stored in 16 bits and cut to the budget. The classifier is then solved instead of trained (linear
+discriminant analysis):
 
     row of class k = Pμₖ / α,    P = α(C + αI)⁻¹
 
