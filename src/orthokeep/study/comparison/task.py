@@ -80,7 +80,7 @@ def make_task(data: DataSet, new: str, kind: str, limit: int | None, seed: int) 
         raise InputError(f"{data.root}: no training image shows {min(others)!r} without {new!r}")
     if len(old) < _FEW_IMAGES:
         warnings.warn(
-            f"{data.root}: only {len(old)} images without {new!r} are left for the first training, "
+            f"{data.root}: only {len(old)} images without {new!r} are left for the old task, "
             "so the comparison will say little; a smaller limit leaves more",
             stacklevel=3,
         )
