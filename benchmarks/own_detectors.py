@@ -46,9 +46,9 @@ DEVICE = choose_device(None)
 
 
 class Trunk(nn.Module):
-    """A frozen ResNet-18 from ImageNet, which keeps its features in `shelf` if there is one."""
+    """A frozen ResNet-18 from ImageNet, which keeps its features in `cache` if there is one."""
 
-    shelf: Path | None = None
+    cache: Path | None = None
 
     def __init__(self) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ class Trunk(nn.Module):
         return {level: torch.cat([one[level] for one in each]).to(images) for level in "012"}
 
     def of_one(self, image: torch.Tensor) -> dict[str, torch.Tensor]:
-        path = self.shelf and self.shelf / sha1(image.cpu().numpy().tobytes()).hexdigest()
+        path = self.cache and self.cache / sha1(image.cpu().numpy().tobytes()).hexdigest()
         if path and path.exists():
             return load_file(path)
         maps = self.net.eval()(image.contiguous(memory_format=torch.channels_last))
@@ -160,12 +160,12 @@ def print_minutes(family: str, scenario: Scenario, folder: Path) -> None:
     """Retraining keeps the trunk's features between its epochs, as it may."""
     base = kept(folder / "base.safetensors", family, OLD, scenario.old, 0)
     memory = vision.remember(base, write_voc(folder / "old", scenario.old[:50]), classes=OLD)
-    new, Trunk.shelf = write_voc(folder / "new", scenario.streams[0]), None
+    new, Trunk.cache = write_voc(folder / "new", scenario.streams[0]), None
     times = [time.perf_counter()]
     vision.add_classes(base, memory, new)
     times.append(time.perf_counter())
-    with TemporaryDirectory() as shelf:
-        Trunk.shelf = Path(shelf)
+    with TemporaryDirectory() as cache:
+        Trunk.cache = Path(cache)
         trained(family, [*OLD, "can"], scenario.retraining_set(), 0)
         times.append(time.perf_counter())
     minutes = [f"{(end - start) / 60:.1f}" for start, end in pairwise(times)]
@@ -223,7 +223,7 @@ def print_results(folder: Path) -> None:
 def main(out: Path, family: list[str] | None, seeds: list[int] | None, minutes: bool) -> None:
     warnings.simplefilter("ignore")
     journal, scenarios = Journal(out / "results", {}), Scenarios(out, out / "films")
-    Trunk.shelf = out / "features"
+    Trunk.cache = out / "features"
     if minutes:
         (name,) = family or ["fcos"]
         return print_minutes(name, scenarios.only_cans_labelled(0), out / name)

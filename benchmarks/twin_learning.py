@@ -57,7 +57,7 @@ class Benchmark:
         if not (out / "belt.safetensors").exists():
             vision.train(out / "films" / "old", out / "belt.safetensors")
         self.base = Model.load(out / "belt.safetensors", CPU)
-        with DiskCache(out / "shelf"):
+        with DiskCache(out / "cache"):
             self.fisher = paper_memory(self.base.adapter, old, resolve("fisher", samples=256))
 
     def plant(self, example: str, name: str) -> Layout:
@@ -86,16 +86,16 @@ class Benchmark:
             boxes[frame.time] = frame.objects
             return frame
 
-        def shelving(model, samples, known):
+        def cached(model, samples, known):
             lessons.append(samples)
-            with DiskCache(self.out / "shelf"):
+            with DiskCache(self.out / "cache"):
                 return lesson(model, samples, known)
 
         # The flows are scored after the last lesson, and F1 at that lesson.
         twin, seconds = Twin(layout), 1700 if example == "samples" else CANS_APPEAR + 1200
         with (
             patch.object(Renderer, "frame", filmed),
-            patch.object(belt_detector, "teach", shelving),
+            patch.object(belt_detector, "teach", cached),
         ):
             book = self.logged(layout, twin, seconds, 10 + seed)
         times = {kind: [] for kind in ("flagged", "learned")}
@@ -108,7 +108,7 @@ class Benchmark:
             for own in [boxes[int(s.image.stem)]]
         ]
         learned = Model.load(layout.path.with_name(f"belt-{len(lessons)}.safetensors"), CPU)
-        with DiskCache(self.out / "shelf"), seeded(seed):
+        with DiskCache(self.out / "cache"), seeded(seed):
             f1 = {"before": self.f1(self.base.adapter), "default": self.f1(learned.adapter)}
             f1["boxes"] = self.f1(teach(self.base, labelled, []).adapter())
             for method in ("fisher", "SGD"):
