@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+import tiny_detr
 import tiny_torchvision
 import tiny_yolo
 from PIL import Image
@@ -65,6 +66,7 @@ CASES = {
     "FCOS": of_torchvision("SingleStage", "fcos"),
     "Faster R-CNN": of_torchvision("TwoStage", "faster"),
     "YOLO": of_library("Yolo", tiny_yolo, "yolo.pt"),
+    "RT-DETR": of_library("Detr", tiny_detr, "rt-detr"),
     "a user's adapter": of_torchvision("ByHand", "fcos", tiny_torchvision.ByHand),
 }
 

@@ -135,6 +135,9 @@ class Adapter(ABC):
         weighted = [(x * d.abs().sqrt()).flatten() for x, d in zip(outputs, deltas, strict=True)]
         return signed_sum(torch.cat(weighted)) + (localisation.total if localisation else 0)
 
+    def start_lesson(self, old: Self) -> None:  # noqa: B027
+        """Before the first step of a `Schedule`, move the new weights to where they learn best."""
+
     def epoch_loss(self, batch: Sequence[Example], old: Self) -> Tensor:
         """One step's loss, for a family with a `Schedule`. `old` is as before the lesson."""
         raise NotImplementedError

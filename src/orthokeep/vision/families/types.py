@@ -73,7 +73,9 @@ class Schedule:
     steps: int  # of Adam, at most
     batch: int  # views of new images in a step
     rate: float  # the peak learning rate
+    class_rate: float | None = None  # that of the class layers, if it is another
     views: int = 2  # of each new image
+    most_views: int = 10**6  # of all the images together, though each always has one
     epochs: int = 100  # passes over the images, at most, which shortens a lesson on a few
     old_batch: int = 2  # photos of the old scene that join each step, if there are any
     damping: float | None = None  # of the memory, as in `orthokeep.remember`

@@ -39,14 +39,12 @@ class EpochLearner(Learner):
         self.old, self.start, self.schedule, self.views = old, new, schedule, schedule.views
         self.unlabelled = [index for index, name in enumerate(old.classes) if name in unlabelled]
         self.old_views = [view_of(new, sample) for sample in old_images]
-        self.new_views: list[View] = []
-        self.images = 0
+        self.images: list[Sequence[View]] = []  # the views of each
         self.notes: dict[View, dict[str, Any]] = {}
         self.learned: Adapter | None = new
 
     def see(self, image: NewImage) -> bool:
-        self.new_views += image.views
-        self.images += 1
+        self.images.append(image.views)
         self.learned = None
         return True
 
@@ -57,9 +55,12 @@ class EpochLearner(Learner):
 
     def _fitted(self, adapter: Adapter) -> Adapter:
         schedule, parameters = self.schedule, learning_parameters(adapter)
-        epoch = self.images / schedule.batch
+        epoch = len(self.images) / schedule.batch
         steps = math.ceil(max(min(schedule.steps, schedule.epochs * epoch), epoch))
-        new, old = _shuffled(self.new_views), _shuffled(self.old_views)
+        each = max(schedule.most_views // len(self.images), 1)
+        new = _shuffled([view for views in self.images for view in views[:each]])
+        old = _shuffled(self.old_views)
+        adapter.start_lesson(self.old.adapter)
 
         def next_loss() -> Tensor:
             batch = [self._example(view) for view in islice(new, schedule.batch)]
@@ -69,7 +70,7 @@ class EpochLearner(Learner):
         # What a family adds along with its new classes has no old behaviour to keep.
         added = parameters.keys() - dict(self.old.adapter.model.named_parameters()).keys()
         memory = with_free(self.old.required_memory, added)
-        optimizer = protect(Adam(parameters.values(), fused=True), adapter.model, memory)
+        optimizer = protect(Adam(_groups(adapter, schedule), fused=True), adapter.model, memory)
         try:
             for _ in descend(next_loss, [optimizer], schedule.rate, steps, "Learning"):
                 pass
@@ -86,6 +87,18 @@ class EpochLearner(Learner):
             old_scene,
             self.notes.setdefault(view, {}) if room else {},
         )
+
+
+def _groups(adapter: Adapter, schedule: Schedule) -> list[dict[str, Any]]:
+    rows = {parameter for layer in adapter.class_layers() for parameter in layer.parameters()}
+    learning = learning_parameters(adapter).values()
+    return [
+        {"params": [one for one in learning if one not in rows]},
+        {
+            "params": [one for one in learning if one in rows],
+            "peak": schedule.class_rate or schedule.rate,
+        },
+    ]
 
 
 def _shuffled(views: Sequence[View]) -> Iterator[View]:

@@ -21,7 +21,10 @@ def descend(
     steps: int,
     label: str = "Training",
 ) -> Iterator[int]:
-    """Yields the number of each finished step. The learning rate rises to `peak` and falls to 0."""
+    """Yields the number of each finished step. The learning rate rises to `peak` and falls to 0.
+
+    A group of parameters may have a "peak" of its own.
+    """
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     parameters = [parameter for group in groups for parameter in group["params"]]
     for step in track(range(1, steps + 1), label):
@@ -31,7 +34,7 @@ def descend(
         torch.nn.utils.clip_grad_norm_(parameters, _LONGEST_GRADIENT)
         done = step / (steps + 1)
         for group in groups:
-            group["lr"] = peak * min(done / _WARM_UP, 1 - done)
+            group["lr"] = group.get("peak", peak) * min(done / _WARM_UP, 1 - done)
         for optimizer in optimizers:
             with fast_arithmetic(loss.device):
                 optimizer.step()

@@ -1,0 +1,245 @@
+"""The adapter for DETR, RT-DETR and D-FINE.
+
+The backbone, the encoder and the box heads stay frozen. The last layers of the decoder learn, with
+the new classes' rows. The network keeps its size, apart from those rows.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from torchvision.ops import box_convert
+from torchvision.transforms.functional import to_pil_image
+from typing_extensions import Self
+
+from orthokeep.core.modes import unwrapped
+from orthokeep.errors import InputError
+from orthokeep.vision.families.adapter import Adapter, output_names
+from orthokeep.vision.families.detr import folder
+from orthokeep.vision.families.detr.loss import image_loss, output_probe, wanted_of
+from orthokeep.vision.families.detr.network import Network, Queries
+from orthokeep.vision.families.detr.original import Original
+from orthokeep.vision.families.detr.real_time import RealTime
+from orthokeep.vision.families.growing import HANDICAP
+from orthokeep.vision.families.registry import register
+from orthokeep.vision.families.types import (
+    FOLDER,
+    Example,
+    Loss,
+    Objects,
+    Schedule,
+    Term,
+    Traits,
+    Transform,
+)
+
+_NETWORKS: dict[str, type[Network]] = {
+    "detr": Original,
+    "rt_detr": RealTime,
+    "rt_detr_v2": RealTime,
+    "d_fine": RealTime,
+}
+_UNUSED = "N/A"  # DETR's name for the numbers that COCO skips
+_SCHEDULE = Schedule(
+    steps=300,
+    batch=3,
+    rate=5e-4,
+    class_rate=3e-3,
+    views=4,
+    most_views=120,
+    epochs=40,
+    old_batch=1,
+    damping=2.0,
+)
+
+
+@register
+class Detr(Adapter):
+    """Its `inputs` are the image's width and height, and then the frozen part's outputs."""
+
+    model: Any
+    traits = Traits(background=0, schedule=_SCHEDULE, saved_as=FOLDER)
+
+    def __init__(self, model: Any, processor: Any) -> None:
+        names = [model.config.id2label.get(index) for index in range(model.config.num_labels)]
+        if None in names:
+            raise InputError(f"{model.name_or_path}: its id2label has no {names.index(None)}")
+        super().__init__(model, _unique(names))
+        self.processor, self.network = processor, _NETWORKS[model.config.model_type](model)
+        rows = len(self.class_layers()[0].weight) - self.network.softmax
+        if rows != len(names):
+            raise InputError(f"the model has {rows} classes, but its id2label names {len(names)}")
+
+    def class_layers(self) -> list[nn.Linear]:
+        return self.network.deciding_layers()
+
+    def learning(self) -> list[nn.Module]:
+        """Protecting a layer with a wide input would double a lesson's time, so it stays frozen."""
+        parts = (part for layer in self.network.learning_layers() for part in layer.modules())
+        widest = 2 * self.model.config.d_model
+        narrow = [one for one in parts if isinstance(one, nn.Linear) and one.in_features <= widest]
+        return [*narrow, *self.class_layers()]
+
+    def real_classes(self) -> list[str]:
+        return [name for name in self.classes if not name.startswith(_UNUSED)]
+
+    def add_classes(self, names: Sequence[str]) -> None:
+        self.network.add_rows(len(self.classes), len(names), HANDICAP)
+        config = self.model.config
+        self._rename([*(config.id2label[index] for index in range(config.num_labels)), *names])
+        self.classes += names
+
+    def _rename(self, names: Sequence[str]) -> None:
+        self.model.config.id2label = dict(enumerate(names))
+        self.model.config.label2id = {name: index for index, name in enumerate(names)}
+
+    # Detecting, with the library's own preprocessing and post-processing.
+
+    def input_side(self, size: tuple[int, int]) -> int:
+        return max(size)
+
+    def network_summary(self) -> tuple[str, int]:
+        sides = [side for side in dict(self.processor.size).values() if side]
+        return type(self.model).__name__, max(sides)
+
+    @property
+    def frozen_key(self) -> str:
+        return f"{self.model.config.model_type} {self.processor.size}"
+
+    def prepare(self, images: Tensor) -> list[Tensor]:
+        return self.prepare_images([to_pil_image((one * 255).round().byte()) for one in images])
+
+    @torch.no_grad()
+    def prepare_images(self, images: Sequence[Image.Image]) -> list[Tensor]:
+        pixels = self.processor(list(images), return_tensors="pt").to(self.device)
+        sizes = torch.tensor([image.size for image in images], device=self.device)
+        return [sizes, *self.network.encode(pixels)]
+
+    def detect(self, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        logits, boxes, *_ = self._queries(inputs)
+        outputs = SimpleNamespace(logits=logits[None], pred_boxes=boxes[None])
+        (found,) = self.processor.post_process_object_detection(outputs, 0, inputs[0].flip(1))
+        return found["boxes"], found["labels"], found["scores"]
+
+    def _queries(self, inputs: Sequence[Tensor]) -> Queries:
+        return self.network.decode(inputs[1:])
+
+    # Learning.
+
+    def loss(self, inputs: Any, boxes: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
+        objects = _relative(Objects(boxes, classes), inputs)
+        return image_loss(self._queries(inputs), objects, softmax=self.network.softmax)
+
+    def loss_terms(self, inputs: Any, objects: Objects) -> Loss:
+        """Not in training mode, in which these models drop activations at random."""
+        return Loss(*map(Term, self.loss(inputs, *objects)))
+
+    def memory_probe(self, inputs: Any, objects: Objects) -> Tensor:
+        return output_probe(self._queries(inputs), softmax=self.network.softmax)
+
+    @torch.no_grad()
+    def start_lesson(self, old: Self) -> None:
+        """A new class starts as the average one, or just below a "no object" that it must beat."""
+        new = slice(len(old.classes), len(self.classes))
+        for layer in self.class_layers():
+            if self.network.softmax:
+                layer.weight[new], layer.bias[new] = layer.weight[-1], layer.bias[-1] - HANDICAP
+            else:
+                layer.bias[new] += HANDICAP
+
+    def epoch_loss(self, batch: Sequence[Example], old: Self) -> Tensor:
+        examples = list(batch)
+        if not any(example.old_scene for example in batch):
+            examples += self._imagined(batch[0], old)
+        with _only_rows(self.class_layers(), range(len(old.classes), len(self.classes))):
+            losses = [self._example_loss(example, old) for example in examples]
+        return torch.stack(losses).mean()
+
+    def _example_loss(self, example: Example, old: Self) -> Tensor:
+        if "old" not in example.notes:
+            with torch.no_grad():
+                example.notes["old"] = old._queries(example.inputs)._replace(candidates=None)
+        now, softmax = self._queries(example.inputs), self.network.softmax
+        wanted = wanted_of(now, example.notes["old"], example.unlabelled, softmax=softmax)
+        objects = _relative(example.objects, example.inputs)
+        boxes, classes = image_loss(now, objects, wanted, softmax=softmax)
+        return boxes + classes
+
+    def _imagined(self, example: Example, old: Self) -> list[Example]:
+        """A made-up scene that stands in for a photo of the old one, if the network has any."""
+        if "imagined" not in example.notes:
+            size, *encoded = example.inputs
+            scene = old.network.imagined_scene(encoded)
+            nothing = Objects(example.objects.boxes[:0], example.objects.classes[:0])
+            example.notes["imagined"] = (
+                [Example([size, *scene], nothing, range(len(old.classes)), True, {})]
+                if scene
+                else []
+            )
+        return example.notes["imagined"]
+
+    # Opening and saving.
+
+    @classmethod
+    def recognises_model(cls, model: object) -> bool:
+        """Any model of transformers but a classifier, so that the others are refused by name."""
+        kinds = type(unwrapped(model)).__mro__ if isinstance(model, nn.Module) else ()
+        names = [kind.__name__ for kind in kinds]
+        return "PreTrainedModel" in names and not any("Classification" in name for name in names)
+
+    @classmethod
+    def from_model(
+        cls, model: Any, classes: Sequence[str] | None, transform: Transform | None
+    ) -> Self:
+        model = deepcopy(unwrapped(model))
+        folder.check_task("the model", type(model).__name__, model.config.model_type, _NETWORKS)
+        adapter = cls(model, folder.processor_for(model))
+        if classes is not None and list(classes) != adapter.classes:
+            adapter._rename(output_names(len(adapter.classes), classes))
+            adapter.classes = _unique(classes)
+        return adapter
+
+    @classmethod
+    def recognises_file(cls, path: Path) -> bool:
+        return folder.is_model_folder(path) or folder.is_hub_name(path)
+
+    @classmethod
+    def read_file(cls, path: Path) -> Self:
+        return cls(*folder.read(path, _NETWORKS))
+
+    def write_file(self, path: Path) -> None:
+        folder.write(path, self.model, self.processor)
+
+
+def _unique(names: Sequence[str]) -> list[str]:
+    """A name that repeats gets its index, as in "N/A (12)"."""
+    counts = Counter(names)
+    return [name if counts[name] == 1 else f"{name} ({index})" for index, name in enumerate(names)]
+
+
+def _relative(objects: Objects, inputs: Sequence[Tensor]) -> Objects:
+    return objects._replace(
+        boxes=box_convert(objects.boxes / inputs[0].repeat(1, 2), "xyxy", "cxcywh")
+    )
+
+
+@contextmanager
+def _only_rows(layers: Sequence[nn.Linear], rows: range) -> Iterator[None]:
+    """The other rows of these layers get no gradient, though their inputs do."""
+
+    def hold(layer: Any, inputs: tuple[Tensor], outputs: Tensor) -> Tensor:
+        fixed = linear(inputs[0], layer.weight.detach(), layer.bias.detach())
+        return fixed.slice_scatter(outputs[..., rows.start : rows.stop], -1, rows.start, rows.stop)
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(hold))
+        yield

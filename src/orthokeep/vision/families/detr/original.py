@@ -1,0 +1,94 @@
+"""The original DETR, with learned queries and a last output that means "no object"."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from orthokeep.vision.families.detr.network import LEARNING_LAYERS, Network, Queries
+
+_VIVIDNESS = 2.0  # at the strength of real features, the model sees nothing in scrambled ones
+
+
+class Original(Network):
+    softmax = True
+
+    def encode(self, pixels: Mapping[str, Tensor]) -> list[Tensor]:
+        """The decoder's inputs, and last the makings of `imagined_scene`."""
+        body, values = self.model.model, pixels["pixel_values"]
+        mask = pixels.get("pixel_mask", torch.ones_like(values[:, 0]))
+        features, mask = body.backbone(values, mask)[-1]
+        positions = body.position_embedding(features.shape, values.device, values.dtype, mask)
+        projected = body.input_projection(features)
+        encoded = self._encoded(_tokens(projected), _tokens(positions), mask.flatten(1))
+        return [*encoded, _tokens(self._scrambled(features, projected))]
+
+    def decode(self, encoded: Sequence[Tensor]) -> Queries:
+        hidden = self._through(self.learning_layers(), *encoded[:4])
+        hidden = self.model.model.decoder.layernorm(hidden)
+        logits, boxes = (
+            self.model.class_labels_classifier(hidden),
+            self.model.bbox_predictor(hidden),
+        )
+        return Queries(logits[0], boxes[0].sigmoid(), torch.arange(len(boxes[0])).to(boxes.device))
+
+    def class_layers(self) -> list[nn.Linear]:
+        return [self.model.class_labels_classifier]
+
+    @torch.no_grad()
+    def imagined_scene(self, encoded: Sequence[Tensor]) -> list[Tensor]:
+        _, _, positions, mask, scrambled = encoded
+        return self._encoded(scrambled, positions, mask)
+
+    def _scrambled(self, features: Tensor, projected: Tensor) -> Tensor:
+        """With the backbone's channels shuffled, objects keep their shapes but become other things.
+
+        The order depends on the image alone, so that the result can be cached.
+        """
+        projection, scrambled = self.model.model.input_projection, []
+        bias = projection.bias[:, None, None]
+        for maps, real in zip(features, projected, strict=True):
+            generator = torch.Generator().manual_seed(int(maps.count_nonzero()))
+            shuffled = projection(maps[torch.randperm(len(maps), generator=generator)]) - bias
+            gain = _VIVIDNESS * (real - bias).norm() / shuffled.norm().clamp(min=1e-12)
+            scrambled.append(bias + gain * shuffled)
+        return torch.stack(scrambled)
+
+    def _encoded(self, tokens: Tensor, positions: Tensor, mask: Tensor) -> list[Tensor]:
+        """Through the encoder and the decoder's frozen layers."""
+        body = self.model.model
+        image = body.encoder(
+            inputs_embeds=tokens, attention_mask=mask, spatial_position_embeddings=positions
+        ).last_hidden_state
+        start = image.new_zeros(len(image), *body.query_position_embeddings.weight.shape)
+        hidden = self._through(
+            body.decoder.layers[:-LEARNING_LAYERS], start, image, positions, mask
+        )
+        return [hidden, image, positions, mask]
+
+    def _through(
+        self,
+        layers: Sequence[nn.Module],
+        hidden: Tensor,
+        image: Tensor,
+        positions: Tensor,
+        mask: Tensor,
+    ) -> Tensor:
+        body, padding = self.model.model, None
+        if not mask.all():
+            padding = torch.where(mask, 0, torch.finfo(image.dtype).min)[:, None, None]
+        for layer in layers:
+            hidden = layer(
+                hidden,
+                spatial_position_embeddings=positions,
+                object_queries_position_embeddings=body.query_position_embeddings.weight[None],
+                encoder_hidden_states=image,
+                encoder_attention_mask=padding,
+            )
+            if self.model.config.auxiliary_loss:  # as transformers does, also in inference
+                hidden = body.decoder.layernorm(hidden)
+        return hidden
+
+
+def _tokens(maps: Tensor) -> Tensor:
+    return maps.flatten(2).transpose(1, 2)
