@@ -26,14 +26,15 @@ class Case(NamedTuple):
     apart: bool  # whether the base model never saw an image that shows the new class
     base_epochs: int
     more_epochs: int  # of retraining on all the data
+    tuning_epochs: int  # of the baselines, on the new images
     settings: dict[str, float]  # of every run of Ultralytics' trainer
 
 
 CASES = {
-    "ppe": Case("ppe", "helmet", False, 22, 10, {"imgsz": 256}),
+    "ppe": Case("ppe", "helmet", False, 22, 9, 8, {"imgsz": 256}),
     # Each photo shows one object that fills it, and so short a run cannot afford mosaics of them.
     "trashnet": Case(
-        "trashnet-boxes", "metal", True, 16, 7, {"imgsz": 128, "mosaic": 0.0, "scale": 0.25}
+        "trashnet-boxes", "metal", True, 16, 6, 15, {"imgsz": 128, "mosaic": 0.0, "scale": 0.25}
     ),
 }
 SETTINGS = {
