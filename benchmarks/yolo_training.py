@@ -31,7 +31,7 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "ppe": Case("ppe", "helmet", False, 22, 9, 8, {"imgsz": 256}),
+    "ppe": Case("ppe", "helmet", False, 22, 8, 8, {"imgsz": 256}),
     # Each photo shows one object that fills it, and so short a run cannot afford mosaics of them.
     "trashnet": Case(
         "trashnet-boxes", "metal", True, 16, 6, 15, {"imgsz": 128, "mosaic": 0.0, "scale": 0.25}

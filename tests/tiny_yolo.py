@@ -27,6 +27,8 @@ _YAML = {
         [[6, 3], 1, "Detect", ["nc"]],
     ],
 }
+_YOLO26 = _YAML | {"end2end": True, "reg_max": 1}
+YOLOV8 = _YAML | {"head": [*_YAML["head"][:2], [-1, 1, "C2f", [32]], _YAML["head"][-1]]}
 
 
 def held(path):
@@ -56,14 +58,17 @@ def untrained(name, classes, **yaml):
     return network.eval()
 
 
-def write_trained(path, scenes):
+def write_trained(path, scenes, yaml=_YOLO26, steps=250):
     samples = [one for one in DataSet(scenes).training() if set(one.names) <= set(OLD)]
     images = torch.stack([pil_to_tensor(Image.open(one.image)) for one in samples]) / 255
     boxes = torch.tensor([one.boxes for one in samples])
     classes = torch.tensor([[*map(OLD.index, one.names)] for one in samples])
-    network = networks().DetectionModel(dict(_YAML), verbose=False)
-    network.names, network.args = dict(enumerate(OLD)), SimpleNamespace(box=7.5, cls=1, dfl=1.5)
-    optimizer, steps = torch.optim.Adam(network.parameters()), 250
+    network = networks().DetectionModel(dict(yaml), verbose=False)
+    network.names, network.args = (
+        dict(enumerate(OLD)),
+        SimpleNamespace(box=7.5, cls=1, dfl=1.5, epochs=1),
+    )
+    optimizer = torch.optim.Adam(network.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=steps)
     for step, chosen in enumerate(torch.randint(len(samples), (steps, 8))):
         margin = 16 * (step % 4 == 0)  # Ultralytics validates with such a grey margin.

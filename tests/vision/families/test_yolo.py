@@ -64,7 +64,7 @@ def assert_built_by_its_yaml(path):
 @torch.no_grad()
 @pytest.mark.parametrize(
     ("name", "classes"),
-    [("yolov8n", 80), ("yolo11n", 3), ("yolo26n", 80), ("yolo11n", 120), ("yolov8m", 2)],
+    [("yolov8n", 80), ("yolo11n", 3), ("yolo26n", 120), ("yolov8m", 2)],
 )
 def test_ultralytics_computes_the_old_scores_and_the_branch(name, classes, tmp_path):
     # The medium scale has widths that are no power of two, and needs only one block to show it.
@@ -115,6 +115,19 @@ def test_it_detects_what_ultralytics_predicts(taught, scenes, size):
         np.testing.assert_allclose(found.scores, result.boxes.conf, atol=1e-3)
         names |= set(found.names)
     assert "cross" in names or size != (96, 64)
+
+
+def test_the_head_without_nms_learns_to_give_one_box(taught, scenes):
+    crosses = [scenes / "test" / f"scene{index}.png" for index in range(1, 40, 2)]
+    results = tiny_yolo.held(taught).predict(crosses, nms=False, classes=[2], verbose=False)
+    assert 1 < np.mean([len(result) for result in results]) < 3  # Each image has two.
+
+
+def test_a_yolov8_learns_too(scenes, beside_a_cross, tmp_path):
+    """Its class branch is dense, and its boxes are distributions."""
+    tiny_yolo.write_trained(tmp_path / "old.pt", scenes, tiny_yolo.YOLOV8, steps=100)
+    vision.learn(tmp_path / "old.pt", beside_a_cross, tmp_path / "new.pt", limit=16)
+    assert vision.evaluate(tmp_path / "new.pt", beside_a_cross)["classes"]["cross"]["f1"] > 0.5
 
 
 WITHOUT_ORTHOKEEP = """
@@ -183,7 +196,7 @@ def test_the_saved_statistics_suit_further_training(taught, beside_a_cross):
     pixels = torch.from_numpy(np.stack(arrays)).permute(0, 3, 1, 2) / 255
     network = tiny_yolo.held(taught).model
     network.model[7:].train()
-    best = network(pixels)["scores"][:, -1].sigmoid()
+    best = network(pixels)["one2many"]["scores"][:, -1].sigmoid()
     assert best.amax(1).median() > 0.25
     assert best.median() < 0.01
 

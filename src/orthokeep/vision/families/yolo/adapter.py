@@ -25,11 +25,13 @@ from orthokeep.vision.families.yolo.unpickling import starts_like_a_pickle
 
 @register
 class Yolo(Adapter):
+    """`model` is not the user's kind of object, but `network` makes one of it."""
+
     model: Extended
     threshold = 0.25  # as in Ultralytics' `predict`
     traits = Traits(
         background=0,
-        schedule=Schedule(steps=500, batch=8, rate=0.005, views=4),
+        schedule=Schedule(steps=400, batch=8, rate=0.02, views=3, damping=1.0),
         saved_as=".pt",
     )
 
@@ -70,12 +72,10 @@ class Yolo(Adapter):
         if not isinstance(inner, nn.Module):
             raise InputError(f"{inner}: is an export; give the .pt that it was made from")
         network = checkpoint.rebuilt(inner, "the model")
-        network.args = (
-            checkpoint.plain(getattr(model, "ckpt", {}).get("train_args", {})) | network.args
-        )
-        network.names = dict(
-            enumerate(output_names(network.nc, classes, [*network.names.values()]))
-        )
+        stored = (getattr(model, "ckpt", None) or {}).get("train_args", {})
+        network.args = checkpoint.plain(stored) | network.args  # A `YOLO` keeps only a few.
+        names = output_names(network.nc, classes, [*network.names.values()])
+        network.names = dict(enumerate(names))
         return cls(network)
 
     def returned_as(self, given: Any) -> Any:

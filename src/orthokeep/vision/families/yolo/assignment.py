@@ -45,7 +45,7 @@ def patches_around(network: Network, level: int, maps: Tensor, boxes: Tensor) ->
     # An object that is smaller than a cell of the finest level must still have some cell.
     reach = (sizes / 2).clamp(min=0.5 if level == 0 else 0)[:, None, None]
     inside = ((centres - middles[:, None, None]).abs() <= reach).all(-1)
-    before = [at_cells(head.boxes[level][0].conv(maps), cells) for head in heads(network)]
+    before = [_at(head.boxes[level][0].conv(maps), cells) for head in heads(network)]
     may_win = inside & on_map[:, 1:-1, 1:-1]
     return Patches(cells, on_map[:, None], centres, may_win, torch.stack(before, 1))
 
@@ -104,7 +104,7 @@ def _candidates(
     steering, logits, places = [], [], []
     for number, image in enumerate(images):
         cells, output = image.patches[level].cells, image.outputs[level]
-        steering.append(at_cells(output.steering[head], cells))
+        steering.append(_at(output.steering[head], cells))
         scores = output.logits[head].movedim(1, -1)
         own = cells[:, 1:-1, 1:-1] * scores.shape[-1] + image.objects.classes[:, None, None]
         logits.append(scores.flatten()[own])
@@ -116,7 +116,7 @@ def _candidates(
     return boxes, torch.cat(logits), every.may_win, torch.cat(places)
 
 
-def at_cells(maps: Tensor, cells: Tensor) -> Tensor:
+def _at(maps: Tensor, cells: Tensor) -> Tensor:
     """From (images, channels, height, width) to (objects, channels, 5, 5)."""
     return maps.movedim(1, -1).flatten(0, 2)[cells].movedim(-1, 1)
 

@@ -115,7 +115,7 @@ def _rebuilt(stored: nn.Module | Record, source: object) -> Network:
     weights = dict(_tensors(parts))
     if not any(".one2one_" in name for name in weights):
         yaml.pop("end2end", None)
-    last = next(tensor for name, tensor in weights.items() if name.endswith("cv3.0.2.weight"))
+    last, *_ = (tensor for name, tensor in weights.items() if name.endswith("cv3.0.2.weight"))
     network = build(yaml, class_width=last.shape[1])
     if not any(".bn." in name for name in weights):
         warn(

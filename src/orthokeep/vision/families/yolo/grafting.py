@@ -6,6 +6,7 @@ stay as they were. Each new class gets one of the class branch's added channels 
 carries its logit unchanged to the last layer: raised so far that the activations let it through.
 """
 
+from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
@@ -58,33 +59,32 @@ def parted(network: Network) -> tuple[Network, Branch]:
     A network that was never grafted, or was trained since, is all original and gets a new branch.
     """
     note, network.orthokeep = network.orthokeep, None
-    if note and (parts := _parted(network, note)):
-        again = graft(*parts, list(network.names.values())).state_dict()
-        # Ultralytics rounds the weights to 16 bits whenever it saves a model.
-        if again.keys() == network.state_dict().keys() and all(
-            tensor.shape == again[name].shape and tensor.allclose(again[name], 4e-3, 1e-4)
-            for name, tensor in network.state_dict().items()
-        ):
-            return parts
+    if note:
+        with suppress(LookupError, TypeError, ValueError, AttributeError, RuntimeError):
+            parts = _parted(network, note)
+            again = graft(*parts, list(network.names.values())).state_dict()
+            # Ultralytics rounds the weights to 16 bits whenever it saves a model.
+            if all(
+                tensor.allclose(again[name], rtol=4e-3, atol=1e-4)
+                for name, tensor in network.state_dict().items()
+            ):
+                return parts
     return network, Branch(network)
 
 
-def _parted(network: Network, note: Any) -> tuple[Network, Branch] | None:
-    try:
-        original = build(_original_yaml(network, note), note["class_width"])
-        _copy_shared(network, original)
-        branch = Branch(original)
-        for name, tensor in note["branch"].items():
-            owner, _, key = name.rpartition(".")
-            held = getattr(branch.get_submodule(owner), key)
-            held.data = tensor.to(held, copy=True)
-    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError):
-        return None
+def _parted(network: Network, note: Any) -> tuple[Network, Branch]:
+    original = build(_original_yaml(network, note), note["class_width"])
+    _copy_shared(network, original)
+    original.names = {index: network.names[index] for index in range(original.nc)}
+    original.args, original.credits = network.args, getattr(network, "credits", {})
+    branch = Branch(original)
+    for name, tensor in note["branch"].items():  # Those with a row for each class have grown.
+        owner, _, key = name.rpartition(".")
+        held = getattr(branch.get_submodule(owner), key)
+        held.data = tensor.to(held, copy=True)
     for level in branch.each_level():
         for outlet in level.each_outlet():
             outlet.scores.out_channels = network.nc
-    original.names = {index: network.names[index] for index in range(original.nc)}
-    original.args, original.credits = network.args, getattr(network, "credits", {})
     return original, branch
 
 

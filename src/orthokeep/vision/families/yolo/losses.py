@@ -13,7 +13,6 @@ from orthokeep.vision.families.yolo import boxes as box_branch
 from orthokeep.vision.families.yolo.assignment import (
     Patches,
     Shown,
-    at_cells,
     joined,
     object_loss,
     patches_around,
@@ -21,9 +20,8 @@ from orthokeep.vision.families.yolo.assignment import (
 from orthokeep.vision.families.yolo.branch import Output
 from orthokeep.vision.families.yolo.network import Extended, letterbox_in
 
-_STILL_ON_OLD = 10.0  # the weight of steering where the old model sees an object
+_STILL_ON_OLD = 30.0  # the weight of steering where the old model sees an object
 _STILL_ELSEWHERE = 0.1
-_DECOY_NOISE = 0.4  # in standard deviations of each channel
 _BACKGROUND = 1e-4  # a cell's weight in the memory, where that of a sure detection is 1
 
 
@@ -37,6 +35,10 @@ class _Notes(NamedTuple):
 
 
 def lesson_loss(new: Extended, old: Extended, batch: Sequence[Example]) -> Tensor:
+    """Find the labelled objects and nothing else, and leave the old model's boxes where they are.
+
+    The original classes' scores need no term, since the branch cannot reach them.
+    """
     by_shape: dict[torch.Size, list[Example]] = {}
     for example in batch:
         by_shape.setdefault(example.inputs[0].shape, []).append(example)
@@ -54,7 +56,6 @@ def lesson_loss(new: Extended, old: Extended, batch: Sequence[Example]) -> Tenso
             scores.append(_unlabelled_loss(output, was, distilled))
             steering.append((_moved(output, was) * stillness).sum())
             patches.append(joined([one.patches[level] for one in notes], stillness[0].numel()))
-        scores.append(_decoy_loss(new, maps, patches, old.added_classes))
         objects = Objects(*map(torch.cat, zip(*(one.objects for one in notes), strict=True)))
         shown.append(Shown(objects, patches, outputs))
     found, weight = object_loss(new.original, shown)
@@ -114,17 +115,3 @@ def _moved(output: Output, was: Output | None) -> Tensor:
     if was:
         changes = [now - before for now, before in zip(changes, was.steering, strict=True)]
     return torch.stack([change.square().mean(1, keepdim=True) for change in changes]).sum(0)
-
-
-def _decoy_loss(new: Extended, maps: list[Tensor], patches: list[Patches], earlier: int) -> Tensor:
-    """The new classes must not fire on their own objects once each channel is shifted at random."""
-    noisy = [
-        own + _DECOY_NOISE * own.std((0, 2, 3), keepdim=True) * torch.randn_like(own[..., :1, :1])
-        for own in maps
-    ]
-    losses = [
-        F.softplus(at_cells(logits[:, earlier:], around.cells)).sum()
-        for output, around in zip(new.branch(noisy), patches, strict=True)
-        for logits in output.logits
-    ]
-    return torch.stack(losses).sum()
