@@ -1,4 +1,4 @@
-"""COCO's DETR learns new classes, beside what people do today. See docs/results-detr.md.
+"""COCO's DETR learns new classes, beside what people do today. See docs/results.md.
 
     python benchmarks/detr.py DATA WORK            # DATA holds ppe, real-belt and coco-sample
     python benchmarks/detr.py DATA WORK --speed    # on an idle machine
@@ -20,9 +20,10 @@ import torch
 import transformers
 from common import SEEDS, print_table, spread, timed_command
 from detr_baselines import BASELINES, fine_tune
-from detr_cases import NEW, Case, read, write_labelled
+from detr_cases import NEW, Case, read
 from detr_trunk import check_same_trunk, memoised_trunk
 from PIL import Image
+from subsets import write_dataset
 from transformers import AutoImageProcessor, AutoModelForObjectDetection
 
 from orthokeep import vision
@@ -59,7 +60,7 @@ def run(case: Case, method: str, draw: int, options: argparse.Namespace) -> dict
             old = read(case.data / "coco-sample", "train")
             fine_tune(method, base, samples, old, out, draw, options.rate)
         else:
-            data = write_labelled(samples, NEW[case.name], Path(scratch, "data"))
+            data = write_dataset(Path(scratch, "data"), NEW[case.name], train=samples).parent
             vision.learn(base, data, out, old=case.old_photos() if method == "old" else None)
         seconds = time.process_time() - start
         check_same_trunk(*map(AutoModelForObjectDetection.from_pretrained, (out, base)))
@@ -87,7 +88,7 @@ def speed(case: Case, work: Path) -> None:
     samples, rows = case.draw(0, 100), []
     for label, model in (("640", base_model(work)), ("800 × 1333", HUB)):
         with TemporaryDirectory() as scratch:
-            data = write_labelled(samples, NEW[case.name], Path(scratch, "data"))
+            data = write_dataset(Path(scratch, "data"), NEW[case.name], train=samples).parent
             seconds = timed_command("learn", model, data, "--out", out := Path(scratch, "learned"))
             peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
             peak *= 1 if sys.platform == "darwin" else 1024

@@ -2,9 +2,9 @@
 
 import io
 import random
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from subsets import only
 from transformers import AutoImageProcessor, AutoModelForObjectDetection
 
 from orthokeep.vision.data import DataSet, Sample
@@ -24,15 +25,6 @@ SURE = 0.5  # the score from which a detection counts as a false one
 
 def read(folder: Path, split: str) -> list[Sample]:
     return sorted(DataSet(folder).read(split), key=lambda sample: sample.image)
-
-
-def only(sample: Sample, names: Collection[str]) -> Sample:
-    kept = [index for index, name in enumerate(sample.names) if name in names]
-    return replace(
-        sample,
-        names=tuple(sample.names[index] for index in kept),
-        boxes=tuple(sample.boxes[index] for index in kept),
-    )
 
 
 @dataclass(frozen=True)
@@ -68,21 +60,6 @@ class Case:
             **{name: there[name][1] for name in (*new, "person") if name in there},
             **({"person map": there["person"][0]} if "person" in there else {}),
         }
-
-
-def write_labelled(samples: Sequence[Sample], names: Sequence[str], folder: Path) -> Path:
-    """In the Ultralytics layout, with links to the images."""
-    for part in ("images", "labels"):
-        (folder / "train" / part).mkdir(parents=True)
-    (folder / "data.yaml").write_text(f"train: train/images\nnames: {list(names)}\n")
-    for sample in samples:
-        (folder / "train" / "images" / sample.image.name).symlink_to(sample.image.resolve())
-        (w, h), lines = sample.size, []
-        for name, (x0, y0, x1, y1) in zip(sample.names, sample.boxes, strict=True):
-            box = (x0 + x1) / 2 / w, (y0 + y1) / 2 / h, (x1 - x0) / w, (y1 - y0) / h
-            lines.append(" ".join(map(str, (names.index(name), *box))))
-        (folder / "train" / "labels" / f"{sample.image.stem}.txt").write_text("\n".join(lines))
-    return folder
 
 
 @torch.no_grad()

@@ -11,13 +11,14 @@ import argparse
 import json
 import random
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
 
 from common import print_table, spread
+from subsets import only, write_dataset
 from torchvision.ops import box_iou
 from yolo_speed import print_speed
 from yolo_training import (
@@ -30,7 +31,6 @@ from yolo_training import (
     splits,
     trained,
     whole_dataset,
-    write_dataset,
 )
 
 from orthokeep import vision
@@ -40,15 +40,6 @@ NEW_IMAGES, OLD_PHOTOS, REPLAYED = 100, 100, 50
 BACKBONE_LAYERS = 11
 FINE_TUNING_RATE = 0.001  # about what Ultralytics chooses by itself for five classes
 COLUMNS = "old mAP50", "old mAP50-95", "new AP50", "mAP50", "mAP50-95"
-
-
-def only(sample: Sample, names: Sequence[str]) -> Sample:
-    kept = [index for index, name in enumerate(sample.names) if name in names]
-    return replace(
-        sample,
-        names=tuple(sample.names[index] for index in kept),
-        boxes=tuple(sample.boxes[index] for index in kept),
-    )
 
 
 def with_detections(model: YOLO, sample: Sample) -> Sample:

@@ -10,7 +10,8 @@ from statistics import median
 
 import torch
 from common import print_table, timed_command
-from yolo_training import CASES, YOLO, splits, write_dataset
+from subsets import write_dataset
+from yolo_training import CASES, YOLO, splits
 
 from orthokeep import vision
 
