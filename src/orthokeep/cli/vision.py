@@ -17,6 +17,7 @@ from orthokeep.vision import defaults
 if TYPE_CHECKING:
     from orthokeep.vision.commands.learn import Learned
     from orthokeep.vision.commands.watch import Saved
+    from orthokeep.vision.runtime.scoring import Scores
 
 app = Typer()
 
@@ -155,14 +156,7 @@ def evaluate(
     scores = vision.evaluate(model, data, split=split, device=device)
     if json:
         return print_json(scores)
-    print_table(
-        ["class", "precision", "recall", "F1"],
-        ([name, s["precision"], s["recall"], s["f1"]] for name, s in scores["classes"].items()),
-    )
-    print(f"\nF1 {scores['f1']:.3f}   mAP50 {scores['map50']:.3f}\n")
-    labels, counts = scores["confusion"]["labels"], scores["confusion"]["counts"]
-    rows = ([label, *row] for label, row in zip(labels, counts, strict=True))
-    print_table(["truth \\ detected", *labels], rows)
+    _print_scores(scores)
 
 
 app.command()(predict)
@@ -203,6 +197,25 @@ def inspect(model: options.ModelFile, json: options.Json = False) -> None:
     print(f"Tasks:      {about['tasks']}")
     print(f"Memory:     {size(about['memory_bytes'])}{budget}\n")
     print_table(["layer", "bytes"], ([name, f"{n:,}"] for name, n in about["layers"].items()))
+
+
+def _print_scores(scores: "Scores") -> None:
+    """Of a model with many classes, only those that are labelled or detected."""
+    labels, counts = scores["confusion"]["labels"], scores["confusion"]["counts"]
+    *classes, background = range(len(labels))
+    if len(classes) > _FEW_CLASSES:
+        classes = [one for one in classes if any(counts[one]) or any(row[one] for row in counts)]
+    own = ((labels[one], scores["classes"][labels[one]]) for one in classes)
+    print_table(
+        ["class", "precision", "recall", "F1"],
+        ([name, s["precision"], s["recall"], s["f1"]] for name, s in own),
+    )
+    if left_out := background - len(classes):
+        print(f"{left_out} more classes are neither labelled nor detected.")
+    print(f"\nF1 {scores['f1']:.3f}   mAP50 {scores['map50']:.3f}\n")
+    shown = [*classes, background]
+    rows = ([labels[truth], *(counts[truth][said] for said in shown)] for truth in shown)
+    print_table(["truth \\ detected", *(labels[one] for one in shown)], rows)
 
 
 def _print_lesson(result: "Learned", *, guessed: bool, assigned: bool) -> None:

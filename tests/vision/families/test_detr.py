@@ -13,6 +13,7 @@ import torch
 import transformers
 from huggingface_hub.errors import LocalEntryNotFoundError
 from PIL import Image
+from safetensors import SafetensorError
 from scenes import write_beside_a_cross
 from tiny_detr import KINDS, processor_of, random_model, write
 from transformers import AutoImageProcessor, AutoModelForObjectDetection
@@ -235,7 +236,7 @@ def test_pickled_weights_load_but_never_run_code(folder):
     assert not (folder / "ran").exists()
 
 
-def test_a_hub_name_is_fetched_and_a_mistyped_path_is_not(folder, monkeypatch, tmp_path):
+def test_a_hub_name_is_fetched_and_other_paths_are_not(folder, monkeypatch, tmp_path):
     asked = set()
 
     def download(name, file):
@@ -247,9 +248,47 @@ def test_a_hub_name_is_fetched_and_a_mistyped_path_is_not(folder, monkeypatch, t
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.chdir(tmp_path)
     assert vision.inspect("owner/detr")["classes"][1] == "bar"
-    with pytest.raises(InputError, match=r"^owner/dter: no such folder, and no model of that name"):
+    with pytest.raises(InputError, match=r"^owner/dter: no such file or folder, and no model of"):
         vision.load_model("owner/dter")
-    for path in ("model/mistyped", "mistyped", "runs/best.pt", "a/b/c", tmp_path / "absent"):
+    for path in ("mistyped", "runs/best.pt", "a/b/c", tmp_path / "absent"):
         with pytest.raises(InputError, match=r"(?i)no such file"):
             vision.load_model(path)
     assert asked == {"owner/detr", "owner/dter"}
+    vision.load_model("owner/detr").save("owner/detr-cans")
+    assert vision.inspect("owner/detr")["classes"][1] == "bar"
+
+
+def test_it_is_written_only_where_nothing_else_is_lost(folder, monkeypatch, tmp_path):
+    model, other = vision.load_model(folder), tmp_path / "bert"
+    transformers.BertConfig().save_pretrained(other)
+    with pytest.raises(InputError, match="holds other files"):
+        model.save(other)
+    with pytest.raises(InputError, match="saved as a folder"):
+        model.save(tmp_path / "detr.pt")
+    monkeypatch.chdir(folder)
+    with pytest.raises(InputError, match="outside of it"):
+        model.save(".")
+
+
+def test_whoever_may_read_the_config_may_read_the_weights(folder, tmp_path):
+    vision.load_model(folder).save(tmp_path / "copy")
+    assert len({file.stat().st_mode for file in (tmp_path / "copy").iterdir()}) == 1
+
+
+def test_a_full_disk_is_reported_and_leaves_the_old_model(folder, monkeypatch):
+    def fail(*_):
+        raise SafetensorError("No space left on device")
+
+    model = vision.load_model(folder)
+    monkeypatch.setattr(model.adapter.model, "save_pretrained", fail)
+    with pytest.raises(InputError, match="cannot write: No space left"):
+        model.save(folder)
+    assert vision.load_model(folder).classes == model.classes
+
+
+def test_evaluate_prints_only_the_classes_that_occur(crosses, tmp_path, run):
+    names = [f"class{index}" for index in range(40)]
+    _, printed, _ = run("evaluate", write(tmp_path / "m", random_model("detr", names)), crosses)
+    assert "cross" in printed
+    assert "more classes are neither labelled nor detected" in printed
+    assert len(printed.splitlines()) < 30

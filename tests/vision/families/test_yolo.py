@@ -8,6 +8,7 @@ import sys
 import types
 from copy import deepcopy
 
+import dill
 import numpy as np
 import pytest
 import tiny_yolo
@@ -102,7 +103,7 @@ def test_three_lessons_add_under_a_tenth_to_the_work(name, tmp_path):
     assert before < work() < 1.1 * before
 
 
-@pytest.mark.parametrize("size", [(96, 64), (201, 77), (50, 90)])
+@pytest.mark.parametrize("size", [(96, 64), (201, 77), (50, 90), (2400, 1600)])
 def test_it_detects_what_ultralytics_predicts(taught, scenes, size):
     ours, theirs = vision.load_model(taught), tiny_yolo.held(taught)
     names = set()
@@ -111,7 +112,7 @@ def test_it_detects_what_ultralytics_predicts(taught, scenes, size):
         found, (result,) = ours(image), theirs.predict(image, verbose=False)
         result = result[result.boxes.xywh[:, 2:].prod(1) > 0]  # We drop boxes outside the image.
         assert found.names == [result.names[int(one)] for one in result.boxes.cls]
-        np.testing.assert_allclose(found.boxes, result.boxes.xyxy, atol=0.01)
+        np.testing.assert_allclose(found.boxes, result.boxes.xyxy, atol=1e-4 * max(size))
         np.testing.assert_allclose(found.scores, result.boxes.conf, atol=1e-3)
         names |= set(found.names)
     assert "cross" in names or size != (96, 64)
@@ -232,7 +233,7 @@ def test_labels_of_the_original_classes_are_said_to_teach_nothing(trained, tmp_p
 @torch.no_grad()
 @pytest.mark.filterwarnings("ignore:.*saved fused")
 @pytest.mark.parametrize(
-    "form", ["half", "ema", "fused", "fused without NMS", "fine-tuned", "ReLU"]
+    "form", ["half", "ema", "fused", "fused without NMS", "fine-tuned", "ReLU", "early 8.4"]
 )
 def test_each_form_of_checkpoint_keeps_its_scores(form, tmp_path):
     yaml = {"activation": "nn.ReLU()"} if form == "ReLU" else {}
@@ -240,6 +241,9 @@ def test_each_form_of_checkpoint_keeps_its_scores(form, tmp_path):
     if form == "fine-tuned":  # It keeps the width that its class branch had for 80 classes.
         network, source = untrained("yolo26n", 3), network
         network.load(source, verbose=False)
+    if form == "early 8.4":
+        network = untrained("yolo11n", 80)
+        network.model[9].cv1.act = torch.nn.Identity()
     if form.startswith("fused"):
         network.end2end = form != "fused"
         network.fuse(verbose=False)
@@ -249,7 +253,33 @@ def test_each_form_of_checkpoint_keeps_its_scores(form, tmp_path):
     assert_built_by_its_yaml(new)
     pixels = torch.rand(1, 3, 64, 64)
     before, after = (raw_outputs(path, pixels)[-1]["scores"] for path in (old, new))
-    torch.testing.assert_close(after[:, :-1], before, atol=0.01, rtol=0)
+    torch.testing.assert_close(after[:, :-1], before, atol=0.01 if form == "half" else 1e-3, rtol=0)
+
+
+def test_settings_that_would_hide_the_new_class_are_dropped(tmp_path):
+    settings = {"imgsz": 96, "single_cls": True, "classes": [0]}
+    torch.save({"model": untrained("yolo11n", 1), "train_args": settings}, tmp_path / "old.pt")
+    grown(tmp_path / "old.pt", ["can"], tmp_path / "new.pt")
+    assert tiny_yolo.held(tmp_path / "new.pt").ckpt["train_args"] == {"imgsz": 96}
+
+
+def test_a_model_saved_as_it_is_has_its_weights_in_the_usual_order(trained, tmp_path):
+    """Older releases of Ultralytics cannot fuse the others."""
+    vision.load_model(trained).save(tmp_path / "same.pt")
+    saved = torch.load(tmp_path / "same.pt", weights_only=False)["model"]
+    assert all(weight.is_contiguous() for weight in saved.parameters())
+
+
+def test_a_file_saved_with_dill_opens(trained, tmp_path):
+    torch.save({"model": tiny_yolo.held(trained).model}, tmp_path / "dill.pt", pickle_module=dill)
+    assert vision.load_model(tmp_path / "dill.pt").classes == tiny_yolo.OLD
+
+
+def test_an_old_ultralytics_is_refused(monkeypatch):
+    networks()
+    monkeypatch.setattr("ultralytics.__version__", "8.4.60")
+    with pytest.raises(InputError, match=r"8\.4\.60 is too old"):
+        networks.__wrapped__()
 
 
 @pytest.mark.parametrize(
@@ -314,6 +344,7 @@ def test_a_file_cannot_run_code(way, trained, tmp_path):
         ("cut short", "damaged"),
         ("weights only", "holds no Ultralytics model"),
         ("pruned", "model.0.conv.weight is not what"),
+        ("another activation", "model.1.act is not what"),
         ("names", "1 names for 2 class outputs"),
     ],
 )
@@ -321,6 +352,8 @@ def test_a_faulty_file_is_refused(fault, said, trained, tmp_path):
     network, path = tiny_yolo.held(trained).model, tmp_path / "bad.pt"
     if fault == "pruned":
         network.model[0].conv = torch.nn.Conv2d(3, 4, 3, bias=False)
+    if fault == "another activation":
+        network.model[1].act = torch.nn.ReLU()
     if fault == "names":
         network.names = {0: "bar"}
     save(network.state_dict() if fault == "weights only" else network, path)

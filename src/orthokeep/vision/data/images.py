@@ -69,6 +69,13 @@ def as_image(frame: object) -> Image.Image:
         return open_image(Path(frame))
     if isinstance(frame, Image.Image):
         return _upright_rgb(frame)
+    return Image.fromarray(as_array(frame))
+
+
+def as_array(frame: object) -> NDArray[np.uint8]:
+    """The same as an array. One that is given is not copied."""
+    if isinstance(frame, str | PathLike | Image.Image):
+        return np.asarray(as_image(frame))
     if not isinstance(frame, np.ndarray):
         raise InputError(f"a frame is an array, a PIL image or a path, not {type(frame).__name__}")
     if frame.dtype != np.uint8 or frame.shape[2:] != (3,) or not frame.size:
@@ -76,7 +83,7 @@ def as_image(frame: object) -> Image.Image:
             f"a frame must be uint8 with the shape (height, width, 3), in RGB order, not "
             f"{frame.dtype} with the shape {frame.shape}"
         )
-    return Image.fromarray(frame)
+    return frame
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:

@@ -177,6 +177,9 @@ class Adapter(ABC):
         """In its library's own format, for a family whose traits name one."""
         raise NotImplementedError
 
+    def check_destination(self, path: Path) -> None:  # noqa: B027
+        """Refuse a place that `write_file` must not fill."""
+
     def file_header(self) -> dict[str, Any] | None:
         """All that `from_section` needs to build the network again. None if only code can."""
         return None

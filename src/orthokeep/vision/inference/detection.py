@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from PIL import Image
+from torch import Tensor
 from torchvision.ops import box_area, clip_boxes_to_image
 
 from orthokeep.progress import track
 from orthokeep.vision.data import Sample
+from orthokeep.vision.data.images import Frame, as_array, as_image
 from orthokeep.vision.data.scaling import Size
 from orthokeep.vision.families.adapter import Adapter
 from orthokeep.vision.families.types import Detections
@@ -21,15 +22,25 @@ from orthokeep.vision.runtime.scoring import Scorer, Scores
 def detect_in(adapter: Adapter, features: Any, size: Size) -> Detections:
     """Detections before the threshold, in the pixels of the original image of that `size`."""
     boxes, classes, scores = (part.cpu() for part in adapter.detect(features))
-    boxes = clip_boxes_to_image(boxes / box_scale(size, adapter.input_side(size)), size[::-1])
-    order = scores.argsort(descending=True, stable=True)
-    shown = order[box_area(boxes)[order] > 0]
-    return Detections(boxes[shown], classes[shown], scores[shown])
+    return _tidied(boxes / box_scale(size, adapter.input_side(size)), classes, scores, size)
 
 
 @torch.no_grad()
-def detect(adapter: Adapter, image: Image.Image) -> Detections:
+def detect(adapter: Adapter, frame: Frame) -> Detections:
+    if adapter.traits.scales_frames:  # Copying a camera's frame into a picture takes too long.
+        array: Any = as_array(frame)
+        boxes, classes, scores = (p.cpu() for p in adapter.detect(adapter.prepare_images([array])))
+        return _tidied(boxes, classes, scores, array.shape[1::-1])
+    image = as_image(frame)
     return detect_in(adapter, adapter.prepare_images([plain_picture(image, adapter)]), image.size)
+
+
+def _tidied(boxes: Tensor, classes: Tensor, scores: Tensor, size: Size) -> Detections:
+    """Within the image, and the surest first."""
+    boxes = clip_boxes_to_image(boxes, size[::-1])
+    order = scores.argsort(descending=True, stable=True)
+    shown = order[box_area(boxes)[order] > 0]
+    return Detections(boxes[shown], classes[shown], scores[shown])
 
 
 @torch.no_grad()

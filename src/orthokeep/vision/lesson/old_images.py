@@ -115,8 +115,8 @@ def _say_what_is_unprotected(absent: list[str], *, with_photos: bool) -> None:
         classes = f"{listing(absent)}, which it does not find in them, nor " if absent else ""
         warn(
             "the model had no memory, so one was made from the new images and its own detections. "
-            f"That cannot protect {classes}scenes that look different; to protect those, give "
-            "--old with unlabelled photos of the old scene"
+            f"That cannot protect {classes}scenes that look different, where a new class may be "
+            "seen falsely; to protect those, give --old with unlabelled photos of the old scene"
         )
     elif absent:
         warn(f"the model finds no {listing(absent)} in the old photos, so those are less protected")
@@ -130,7 +130,7 @@ def _known_only(adapter: Adapter, sample: Sample) -> Sample:
 
 def _absent(adapter: Adapter, samples: Sequence[Sample]) -> list[str]:
     shown = class_names(samples)
-    return [name for name in adapter.real_classes() if name not in shown]
+    return [name for name in adapter.real_classes() if name not in shown + adapter.fixed_classes()]
 
 
 def _photos(data: StrPath) -> list[Sample]:

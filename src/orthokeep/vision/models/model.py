@@ -14,7 +14,7 @@ from orthokeep.core.memory.statistics import Statistics
 from orthokeep.errors import InputError, listing, validating
 from orthokeep.io import tensorfile
 from orthokeep.io.files import StrPath
-from orthokeep.vision.data.images import Frame, as_image
+from orthokeep.vision.data.images import Frame
 from orthokeep.vision.families.adapter import Adapter
 from orthokeep.vision.inference.detection import detect
 from orthokeep.vision.models import storage, watch_record
@@ -62,7 +62,7 @@ class Model:
         """
         if isinstance(frames, list | tuple):
             return [self(frame, threshold=threshold) for frame in frames]
-        thresholds, found = self.thresholds(threshold), detect(self.adapter, as_image(frames))
+        thresholds, found = self.thresholds(threshold), detect(self.adapter, frames)
         return found.above(thresholds[found.classes]).named(self.adapter.classes)
 
     def thresholds(self, given: Threshold) -> torch.Tensor:

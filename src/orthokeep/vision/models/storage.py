@@ -120,8 +120,9 @@ def check_destination(adapter: Adapter, path: Path) -> None:
             raise InputError(f"{path}: {name} is saved as a {suffix} file; give such a name")
     elif path.is_file():
         raise InputError(f"{path}: is a file, but {name} is saved as a folder")
-    elif path.is_dir() and any(path.iterdir()) and not adapter.recognises_file(path):
-        raise InputError(f"{path}: holds other files than such a model's; give a new folder")
+    elif Path.cwd().is_relative_to(path.resolve()):
+        raise InputError(f"{path}: is replaced as a whole, so run the command outside of it")
+    adapter.check_destination(path)
 
 
 def write(

@@ -215,6 +215,9 @@ class Detr(Adapter):
     def read_file(cls, path: Path) -> Self:
         return cls(*folder.read(path, _NETWORKS))
 
+    def check_destination(self, path: Path) -> None:
+        folder.check_destination(path, _NETWORKS)
+
     def write_file(self, path: Path) -> None:
         folder.write(path, self.model, self.processor)
 

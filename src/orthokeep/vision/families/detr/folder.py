@@ -2,12 +2,14 @@
 
 import json
 import re
+import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 
 from orthokeep.errors import InputError, extra, listing, warn
 from orthokeep.io.files import read_text
@@ -25,17 +27,17 @@ def is_model_folder(path: Path) -> bool:
 
 
 def is_hub_name(path: Path) -> bool:
-    """Whether it reads as owner/name. If the owner is a folder here, it is a mistyped path."""
+    """Whether it reads as owner/name, and is nothing on this disk."""
     fits = _HUB_NAME.fullmatch(path.as_posix()) and path.suffix not in _FILE_SUFFIXES
-    return bool(fits) and not path.parent.exists()
+    return bool(fits) and not path.exists()
 
 
 def read(path: Path, kinds: Collection[str]) -> tuple[Any, Any]:
     """The model and its image processor, if its `model_type` is one of `kinds`."""
+    config = _file(path, _CONFIG)
     with extra("transformers"):
         from transformers import AutoModelForObjectDetection
 
-    config = _file(path, _CONFIG)
     if config is None:
         raise InputError(f"{path}: has no {_CONFIG}")
     kind = _checked_kind(path, config, kinds)
@@ -65,10 +67,28 @@ def processor_for(model: Any) -> Any:
     return _processor(model.name_or_path or type(model).__name__, model.config.model_type, file)
 
 
+def check_destination(path: Path, kinds: Collection[str]) -> None:
+    """Only a detector of one of these `kinds` may be written over."""
+    if path.suffix in _FILE_SUFFIXES:
+        raise InputError(f"{path}: this model is saved as a folder, not as a {path.suffix} file")
+    if path.is_dir() and any(path.iterdir()):
+        try:
+            _checked_kind(path, path / _CONFIG, kinds)
+        except InputError as error:
+            raise InputError(
+                f"{path}: holds other files than such a model's; give a new folder"
+            ) from error
+
+
 def write(path: Path, model: Any, processor: Any) -> None:
-    with _quiet():
-        model.save_pretrained(path)
-        processor.save_pretrained(path)
+    try:
+        with _quiet():
+            model.save_pretrained(path)
+            processor.save_pretrained(path)
+    except SafetensorError as error:  # its name for a full disk too
+        raise OSError(str(error)) from error
+    for weights in path.glob("*.safetensors"):  # which safetensors lets only their owner read
+        shutil.copymode(path / _CONFIG, weights)
 
 
 def check_task(source: object, architecture: str, kind: str, kinds: Collection[str]) -> None:
@@ -118,7 +138,7 @@ def _file(path: Path, name: str) -> Path | None:
         if absent and name != _CONFIG:
             return None
         raise InputError(
-            f"{path}: no such folder, and no model of that name could be fetched from the "
+            f"{path}: no such file or folder, and no model of that name could be fetched from the "
             f"Hugging Face hub ({type(error).__name__})"
         ) from error
 

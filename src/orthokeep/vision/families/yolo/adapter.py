@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from PIL import Image
 from torch import Tensor, nn
 from typing_extensions import Self
 
@@ -31,6 +29,7 @@ class Yolo(Adapter):
     threshold = 0.25  # as in Ultralytics' `predict`
     traits = Traits(
         background=0,
+        scales_frames=True,
         schedule=Schedule(steps=400, batch=8, rate=0.02, views=3, damping=1.0),
         saved_as=".pt",
     )
@@ -107,10 +106,10 @@ class Yolo(Adapter):
         return self._key
 
     def prepare(self, images: Tensor) -> list[Tensor]:
-        return self.model.inputs((images * 255).round().byte().permute(0, 2, 3, 1))
+        return self.model.inputs([*(images * 255).round().byte().permute(0, 2, 3, 1).cpu().numpy()])
 
-    def prepare_images(self, images: Sequence[Image.Image]) -> list[Tensor]:
-        return self.model.inputs(torch.from_numpy(np.stack([*map(np.asarray, images)])))
+    def prepare_images(self, images: Sequence[Any]) -> list[Tensor]:
+        return self.model.inputs([*map(np.asarray, images)])
 
     def detect(self, inputs: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         return self.model.detect(inputs)

@@ -37,6 +37,7 @@ _OTHER_MODELS = {
 }
 # Ultralytics evaluates this entry of the yaml. All of these leave a large value as it is.
 _ACTIVATION = re.compile(r"(torch\.)?nn\.(SiLU|ReLU|LeakyReLU|Hardswish|Mish|GELU)\([\d.]*\)")
+_SPPF_DEFAULTS = [5, 3, False]  # after the width: kernel size, poolings and shortcut
 _HEADS = ("", "one2one_")
 _CREDITS = ("version", "license", "docs")
 _SUPPORTED = "only Ultralytics' YOLOv8, YOLO11 and YOLO26 detectors are supported"
@@ -112,6 +113,7 @@ def _rebuilt(stored: nn.Module | Record, source: object) -> Network:
         raise InputError(f"{source}: is a {type(stored).__name__}; {_SUPPORTED}")
     yaml, parts = plain(facts["yaml"]), dict(_parts(stored))
     _check_kind(yaml, source)
+    _keep_plain_pooling(yaml, parts)
     weights = dict(_tensors(parts))
     if not any(".one2one_" in name for name in weights):
         yaml.pop("end2end", None)
@@ -155,6 +157,13 @@ def _check_kind(yaml: dict[str, Any], source: object) -> None:
         )
 
 
+def _keep_plain_pooling(yaml: dict[str, Any], parts: dict[str, Any]) -> None:
+    """Early 8.4 releases left SPPF's first activation out. Today only a longer row builds that."""
+    for index, (_, _, layer, arguments) in enumerate(yaml["backbone"] + yaml["head"]):
+        if layer == "SPPF" and type(parts.get(f"model.{index}.cv1.act")).__name__ == "Identity":
+            arguments += _SPPF_DEFAULTS[len(arguments) - 1 :]
+
+
 def _check_layers(
     network: Network, parts: dict[str, Any], weights: dict[str, Tensor], source: object
 ) -> None:
@@ -168,7 +177,7 @@ def _check_layers(
     ]
     odd += [
         name
-        for name, layer in network.named_modules()
+        for name, layer in network.named_modules(remove_duplicate=False)  # activations are shared
         if name.endswith(".act") and type(parts.get(name, layer)).__name__ != type(layer).__name__
     ]
     if odd:

@@ -17,6 +17,7 @@ from orthokeep.vision.families.yolo.branch import FLOOR, Branch, Level, Outlet, 
 from orthokeep.vision.families.yolo.checkpoint import Network, build, heads
 
 _MOST_WIDTH_FROM_CLASSES = 100  # The class branch is as wide as its first input, or else this.
+_CLASS_FILTERS = ("single_cls", "classes")  # Training settings that would hide the new classes.
 
 
 @torch.no_grad()
@@ -24,7 +25,7 @@ def graft(original: Network, branch: Branch, classes: list[str]) -> Network:
     """A new network on the CPU. It carries a note from which `parted` can undo this."""
     branch = deepcopy(branch).cpu()
     if len(classes) == original.nc:
-        return deepcopy(original).cpu()
+        return deepcopy(original).to("cpu", memory_format=torch.contiguous_format)
     grown = build(_grown_yaml(original, branch, len(classes)))
     start = len(original.model) - 1
     for layer in grown.model[start:].modules():
@@ -41,7 +42,8 @@ def graft(original: Network, branch: Branch, classes: list[str]) -> Network:
         for head, outlet in zip(heads(grown), level.each_outlet(), strict=True):
             _steer(head.boxes[index][0], outlet, column)
             _lay_lanes(head.classes[index], level, outlet, column, _class_width(original))
-    grown.names, grown.args = dict(enumerate(classes)), original.args
+    grown.names = dict(enumerate(classes))
+    grown.args = {key: value for key, value in original.args.items() if key not in _CLASS_FILTERS}
     grown.credits = getattr(original, "credits", {})
     grown.orthokeep = {
         "classes": original.nc,

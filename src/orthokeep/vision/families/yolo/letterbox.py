@@ -1,9 +1,12 @@
 """Scaling and padding an image as Ultralytics' `predict` does, and moving boxes with it."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 from torchvision.ops import clip_boxes_to_image
 
@@ -29,16 +32,16 @@ class Letterbox(NamedTuple):
         across, down = (max(round(side * ratio), 1) for side in (width, height))
         return cls(width, height, across, down, -across % stride, -down % stride)
 
-    def pixels(self, images: Tensor, device: torch.device) -> Tensor:
+    def pixels(self, images: Sequence[NDArray[np.uint8]], device: torch.device) -> Tensor:
         """From bytes with the channels last. Only OpenCV's scaling gives their very scores."""
         if (size := (self.scaled_width, self.scaled_height)) != (self.width, self.height):
             with extra("yolo"):
                 import cv2
-            arrays = images.contiguous().cpu().numpy()
-            images = torch.stack([torch.from_numpy(cv2.resize(array, size)) for array in arrays])
+            images = [np.asarray(cv2.resize(image, size), np.uint8) for image in images]
         left, top = self.spare_width // 2, self.spare_height // 2
         margins = 0, 0, left, self.spare_width - left, top, self.spare_height - top
-        return F.pad(images, margins, value=_GREY).to(device).permute(0, 3, 1, 2) / 255
+        padded = F.pad(torch.from_numpy(np.stack(images)), margins, value=_GREY)
+        return padded.to(device).permute(0, 3, 1, 2) / 255
 
     def to_input(self, boxes: Tensor) -> Tensor:
         scale, corner = self._placement(boxes)

@@ -10,10 +10,11 @@ from unittest.mock import patch
 
 from PIL import Image
 
-from orthokeep.errors import extra
+from orthokeep.errors import InputError, extra
 
 # Ultralytics reads these once, as it is imported. Offline, it sends no analytics or crash reports.
 _QUIET = {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0"}
+_OLDEST = (8, 4, 190)  # Earlier releases build other layers from the same yaml.
 
 
 @cache
@@ -29,4 +30,10 @@ def networks() -> ModuleType:
         patch.object(Image, "open", Image.open),
         redirect_stdout(sys.stderr),
     ):
+        installed = import_module("ultralytics").__version__
+        if tuple(map(int, installed.split(".")[:3])) < _OLDEST:
+            raise InputError(
+                f"ultralytics {installed} is too old to rebuild a model; in orthokeep's folder, "
+                "run: pip install '.[yolo]'"
+            )
         return import_module("ultralytics.nn.tasks")

@@ -4,8 +4,11 @@ Their `inputs` are the frozen features of each level, and then each image's `Let
 """
 
 import math
+from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torchvision.ops import batched_nms
 
@@ -39,9 +42,9 @@ class Extended(nn.Module):
     def added_classes(self) -> int:
         return len(self.outlets()[0].scores.weight) - int(self.original.nc)
 
-    def inputs(self, images: Tensor) -> list[Tensor]:
-        """For RGB images in bytes: (batch, height, width, 3)."""
-        _, height, width, _ = images.shape
+    def inputs(self, images: Sequence[NDArray[np.uint8]]) -> list[Tensor]:
+        """For RGB images of one size: (height, width, 3)."""
+        height, width, _ = images[0].shape
         letterbox = Letterbox.of(width, height, self.room, self.cell)
         device = self.outlets()[0].scores.weight.device
         outputs = trunk(self.original, letterbox.pixels(images, device))

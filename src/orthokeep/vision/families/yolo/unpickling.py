@@ -5,7 +5,7 @@ because a pickle may call them, and `DetectionModel` passes a string from its ar
 So every allowed name is bound to a stand-in that only records what it is given.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ _ALLOWED = (
     "numpy.core.multiarray.scalar",
     "numpy._core.multiarray.scalar",
     "builtins.getattr",  # A fused layer holds one of its own methods.
+    "dill._dill._load_type",  # Ultralytics 8.2 saves with dill wherever that is installed.
 )
 _YOLOV5 = "models.yolo."
 
@@ -93,7 +94,9 @@ def _check(names: list[str], path: Path) -> None:
         )
 
 
-def _stand_in(name: str) -> type[Record]:
+def _stand_in(name: str) -> Callable[..., Any]:
+    if name.startswith("dill."):
+        return lambda kind: {"set": set}[kind]
     return type(name.rpartition(".")[2], (Record,), {})
 
 
