@@ -1,7 +1,8 @@
 """What people do today to add a class to DETR: our own loop around transformers' own loss.
 
 Each gets the steps, batches and new class rows that `learn` gets, and keeps the backbone and the
-encoder frozen as it does.
+encoder frozen as it does. Like `learn`, each has a loss on every decoder layer, as in DETR's own
+training. transformers leaves that off by default, which the first baseline shows.
 """
 
 import math
@@ -22,12 +23,13 @@ from orthokeep.vision.devices import seeded
 from orthokeep.vision.training.loop import descend
 
 BASELINES = {
+    "default": "plain fine-tuning, last layer's loss only",
     "plain": "plain fine-tuning",
     "frozen": "frozen layers, old detections as labels",
     "replay": "replay of 50 old images",
 }
 REPLAYED = 50
-FROZEN_LAYERS = 3  # of the decoder, except in plain fine-tuning
+FROZEN_LAYERS = 2  # of the decoder, except in plain fine-tuning
 
 
 def fine_tune(
@@ -40,7 +42,7 @@ def fine_tune(
     adapter.start_lesson(start)
     model, decoder = adapter.model.requires_grad_(False), adapter.model.model.decoder
     parts = [decoder, model.model.query_position_embeddings]
-    if kind != "plain":
+    if kind in ("frozen", "replay"):
         new, parts = with_detections(base, new), [decoder.layers[FROZEN_LAYERS:], decoder.layernorm]
     rows = model.class_labels_classifier.requires_grad_()
     body = torch.nn.ModuleList([*parts, model.bbox_predictor]).requires_grad_()
@@ -49,12 +51,19 @@ def fine_tune(
     replayed = old[:REPLAYED] if kind == "replay" else []
     images = (one for _ in count() for one in rng.sample(new, len(new)))
 
+    def layer_loss(hidden: torch.Tensor, labels: dict[str, torch.Tensor]) -> torch.Tensor:
+        hidden = decoder.layernorm(hidden)
+        boxes = model.bbox_predictor(hidden).sigmoid()
+        return model.loss_function(rows(hidden), [labels], hidden.device, boxes, model.config)[0]
+
     def loss_of(sample: Sample) -> torch.Tensor:
         pixels = adapter.processor(Image.open(sample.image).convert("RGB"), return_tensors="pt")
         boxes = torch.tensor(sample.boxes).view(-1, 4) / torch.tensor(sample.size * 2)
         classes = torch.tensor([*map(adapter.classes.index, sample.names)], dtype=torch.long)
         labels = {"class_labels": classes, "boxes": box_convert(boxes, "xyxy", "cxcywh")}
-        return model(**pixels, labels=[labels]).loss
+        outputs = model(**pixels, labels=[labels], output_hidden_states=True)
+        earlier = () if kind == "default" else outputs.decoder_hidden_states[1:-1]
+        return sum((layer_loss(one, labels) for one in earlier if one.requires_grad), outputs.loss)
 
     def next_loss() -> torch.Tensor:
         batch = list(islice(images, schedule.batch))

@@ -79,7 +79,9 @@ def call(path: Path, image: Path) -> None:
     @torch.no_grad()
     def bare() -> None:
         """The resize and the network. Our detector's class head runs on its locator's boxes."""
-        adapter.detect(adapter.prepare_images([plain_picture(Image.fromarray(frame), adapter)]))
+        as_it_is = adapter.traits.scales_frames
+        picture = frame if as_it_is else plain_picture(Image.fromarray(frame), adapter)
+        adapter.detect(adapter.prepare_images([picture]))
 
     times = [(seconds_of(bare), seconds_of(lambda: model(frame))) for _ in range(CALLS)]
     plain, whole = map(median, zip(*times, strict=True))

@@ -65,11 +65,9 @@ class Draw:
         old = [sample for sample in parts["train"] if case.new not in sample.names]
         self.old = rng.sample(old, min(OLD_PHOTOS, len(old)))
 
-    def learned(self, name: str, images: int = NEW_IMAGES, *, old: bool = False) -> Path:
+    def learned(self, name: str, *, old: bool = False) -> Path:
         if not (out := self.folder / f"{name}.pt").exists():
-            new = write_dataset(
-                self.folder / f"new-{images}", [self.case.new], train=self.new[:images]
-            )
+            new = write_dataset(self.folder / "new", [self.case.new], train=self.new)
             photos = write_dataset(self.folder / "photos", [], train=self.old).parent
             old_photos = photos / "train" / "images" if old else None
             vision.learn(self.base, new.parent, out, old=old_photos, seed=self.seed)
@@ -110,7 +108,6 @@ def models(
     yield "the base model", [base_model(case, data, cache)]
     yield "`learn`", [draw.learned("learn") for draw in each]
     yield "`learn --old`", [draw.learned("learn-old", old=True) for draw in each]
-    yield "`learn`, from 10 images", [draw.learned("learn-10", 10) for draw in each]
     for name, title in (
         ("plain", "plain fine-tuning"),
         ("frozen", "frozen backbone, own detections as labels"),

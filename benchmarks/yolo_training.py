@@ -22,16 +22,16 @@ class Case(NamedTuple):
     folder: str
     new: str
     apart: bool  # whether the base model never saw an image that shows the new class
-    epochs: int  # of the base model, and of retraining on all the data
+    rounds: tuple[int, ...]  # their epochs, for the base model and for retraining on all the data
     tuning_epochs: int  # of the baselines, on the new images
     settings: dict[str, float]  # of every run of Ultralytics' trainer
 
 
 CASES = {
-    "ppe": Case("ppe", "helmet", False, 22, 8, {"imgsz": 256}),
+    "ppe": Case("ppe", "helmet", False, (22,), 8, {"imgsz": 256}),
     # Each photo shows one object that fills it, and so short a run cannot afford mosaics of them.
     "trashnet": Case(
-        "trashnet-boxes", "metal", True, 16, 15, {"imgsz": 128, "mosaic": 0.0, "scale": 0.25}
+        "trashnet-boxes", "metal", True, (16, 14), 15, {"imgsz": 128, "mosaic": 0.0, "scale": 0.25}
     ),
 }
 SETTINGS = {
@@ -74,6 +74,15 @@ def trained(start: Path | str, dataset: Path, out: Path, **settings: object) -> 
     return out
 
 
+def from_scratch(case: Case, dataset: Path, out: Path) -> Path:
+    """Each round starts from the weights of the last, with a fresh learning rate."""
+    model: Path | str = "yolo11n.yaml"
+    for number, epochs in enumerate(case.rounds, 1):
+        own = out if number == len(case.rounds) else out.with_stem(f"{out.stem}-{number}")
+        model = trained(model, dataset, own, epochs=epochs, **case.settings)
+    return out
+
+
 def old_names(case: Case, parts: dict[str, list[Sample]]) -> list[str]:
     return sorted({name for sample in parts["train"] for name in sample.names} - {case.new})
 
@@ -86,7 +95,7 @@ def base_model(case: Case, data: Path, cache: Path) -> Path:
         for split in ("train", "val")
     }
     dataset = write_dataset(cache / "old-data", old_names(case, parts), **seen)
-    return trained("yolo11n.yaml", dataset, cache / "base.pt", epochs=case.epochs, **case.settings)
+    return from_scratch(case, dataset, cache / "base.pt")
 
 
 def whole_dataset(case: Case, data: Path, cache: Path) -> Path:
@@ -96,5 +105,4 @@ def whole_dataset(case: Case, data: Path, cache: Path) -> Path:
 
 def retrained_model(case: Case, data: Path, cache: Path) -> Path:
     """Trained as the base model is, but on all the images with all their labels."""
-    dataset, out = whole_dataset(case, data, cache), cache / "retrained.pt"
-    return trained("yolo11n.yaml", dataset, out, epochs=case.epochs, **case.settings)
+    return from_scratch(case, whole_dataset(case, data, cache), cache / "retrained.pt")

@@ -80,9 +80,9 @@ def edit_config(folder, **changes):
     ("kind", "changes", "processing"),
     [
         *((kind, {}, {}) for kind in KINDS),
-        ("detr", {"decoder_layers": 5, "auxiliary_loss": True}, {}),
+        ("detr", {"decoder_layers": 6, "auxiliary_loss": True}, {}),
         ("detr", {"position_embedding_type": "learned"}, {}),
-        ("detr", {"decoder_layers": 4}, {"pad_size": {"height": 128, "width": 128}}),
+        ("detr", {"decoder_layers": 5}, {"pad_size": {"height": 128, "width": 128}}),
     ],
 )
 def test_it_detects_what_transformers_does(kind, changes, processing, image, tmp_path):
@@ -176,8 +176,26 @@ def test_an_object_takes_an_idle_query_and_the_busy_one_keeps_its_answer():
     wanted = wanted_of(now, now._replace(logits=logits.detach()[:, ::2]), [0], softmax=True)
     cross = Objects(torch.full((1, 4), 0.5), torch.tensor([1]))
     image_loss(now, cross, wanted, softmax=True)[1].backward()
-    assert logits.grad[0].abs().max() < 1e-3
+    assert logits.grad[0, 0] <= 0 <= logits.grad[0, 1]
     assert logits.grad[1, 1] < -1
+
+
+def test_images_of_different_shapes_are_answered_in_one_step_as_they_are_alone(folder, image):
+    adapter = vision.load_model(folder).adapter
+    batch = [adapter.prepare_images([one])[1:] for one in (image, image.resize((60, 60)))]
+    assert batch[0][1].shape != batch[1][1].shape
+    for encoded, together in zip(batch, adapter.network.decode_for_learning(batch), strict=True):
+        alone = adapter.network.decode(encoded)
+        assert (together.logits - alone.logits).norm() < 0.02 * alone.logits.norm()
+        assert len(together.earlier) == 1
+
+
+def test_the_row_of_a_known_class_learns_from_its_labels(folder, crosses, steps, tmp_path):
+    vision.learn(folder, renamed(crosses, "bar", tmp_path / "bars"), tmp_path / "new")
+    before, after = (
+        tiny_detr.held(one).class_labels_classifier for one in (folder, tmp_path / "new")
+    )
+    assert (before.weight != after.weight).any(1).tolist() == [False, True, False, False, False]
 
 
 def test_selected_queries_are_compared_by_their_candidate_and_not_their_order():

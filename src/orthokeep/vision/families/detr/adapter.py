@@ -51,13 +51,13 @@ _UNUSED = "N/A"  # DETR's name for the numbers that COCO skips
 _SCHEDULE = Schedule(
     steps=300,
     batch=3,
-    rate=5e-4,
+    rate=1e-3,
     class_rate=3e-3,
     views=4,
     most_views=120,
     epochs=40,
     old_batch=1,
-    damping=2.0,
+    damping=1.0,
 )
 
 
@@ -82,11 +82,8 @@ class Detr(Adapter):
         return self.network.deciding_layers()
 
     def learning(self) -> list[nn.Module]:
-        """Protecting a layer with a wide input would double a lesson's time, so it stays frozen."""
         parts = (part for layer in self.network.learning_layers() for part in layer.modules())
-        widest = 2 * self.model.config.d_model
-        narrow = [one for one in parts if isinstance(one, nn.Linear) and one.in_features <= widest]
-        return [*narrow, *self.class_layers()]
+        return [*(one for one in parts if isinstance(one, nn.Linear)), *self.class_layers()]
 
     def real_classes(self) -> list[str]:
         return [name for name in self.classes if not name.startswith(_UNUSED)]
@@ -159,15 +156,21 @@ class Detr(Adapter):
         examples = list(batch)
         if not any(example.old_scene for example in batch):
             examples += self._imagined(batch[0], old)
-        with _only_rows(self.class_layers(), range(len(old.classes), len(self.classes))):
-            losses = [self._example_loss(example, old) for example in examples]
-        return torch.stack(losses).mean()
+        rows = torch.arange(len(self.class_layers()[0].weight), device=self.device)
+        labelled = torch.cat([example.objects.classes for example in batch])
+        learning = torch.isin(
+            rows, torch.cat([rows[len(old.classes) : len(self.classes)], labelled])
+        )
+        with _only_rows(self.class_layers(), learning):
+            answers = self.network.decode_for_learning([one.inputs[1:] for one in examples])
+        pairs = zip(examples, answers, strict=True)
+        return torch.stack([self._example_loss(example, now, old) for example, now in pairs]).mean()
 
-    def _example_loss(self, example: Example, old: Self) -> Tensor:
+    def _example_loss(self, example: Example, now: Queries, old: Self) -> Tensor:
         if "old" not in example.notes:
             with torch.no_grad():
                 example.notes["old"] = old._queries(example.inputs)._replace(candidates=None)
-        now, softmax = self._queries(example.inputs), self.network.softmax
+        softmax = self.network.softmax
         wanted = wanted_of(now, example.notes["old"], example.unlabelled, softmax=softmax)
         objects = _relative(example.objects, example.inputs)
         boxes, classes = image_loss(now, objects, wanted, softmax=softmax)
@@ -235,12 +238,12 @@ def _relative(objects: Objects, inputs: Sequence[Tensor]) -> Objects:
 
 
 @contextmanager
-def _only_rows(layers: Sequence[nn.Linear], rows: range) -> Iterator[None]:
-    """The other rows of these layers get no gradient, though their inputs do."""
+def _only_rows(layers: Sequence[nn.Linear], rows: Tensor) -> Iterator[None]:
+    """Outside the mask, the rows of these layers get no gradient, though their inputs do."""
 
     def hold(layer: Any, inputs: tuple[Tensor], outputs: Tensor) -> Tensor:
         fixed = linear(inputs[0], layer.weight.detach(), layer.bias.detach())
-        return fixed.slice_scatter(outputs[..., rows.start : rows.stop], -1, rows.start, rows.stop)
+        return outputs.where(rows, fixed)
 
     with ExitStack() as hooks:
         for layer in layers:

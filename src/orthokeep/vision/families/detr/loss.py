@@ -10,19 +10,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, one_hot, pad
-from torchvision.ops import box_convert, generalized_box_iou, generalized_box_iou_loss
+from torchvision.ops import box_convert, box_iou, generalized_box_iou, generalized_box_iou_loss
 
 from orthokeep.vision.families.adapter import signed_sum
 from orthokeep.vision.families.detr.network import Queries
 from orthokeep.vision.families.types import Objects
 
 # The weights of the terms. Those for boxes are DETR's own.
-_L1, _GIOU, _CLASS = 5.0, 2.0, 2.0
-_KEPT_BOXES = 6.0
+_L1, _GIOU, _CLASS = 5.0, 2.0, 6.0
+_EARLIER_BOXES, _EARLIER_CLASS = 0.5, 0.1  # of those, for each earlier layer's answer to an object
+_KEPT_BOXES, _KEPT_SCORES = 6.0, 4.0
 _QUIET_SCENE = 4.0  # of the scores in a scene that has no labelled object
 
 _FAVOURITE = 0.3  # makes an object stay with the query that has begun to learn it
 _BUSY = 1.0  # the cost of taking a query with which the old model detects something
+_LEAST_TARGET = 0.25  # an object's score should rise from this to 1 with the fit of its box
+_LEAST_KEPT = 0.02  # the lowest of the old scores that are held firmly
 _SMALLEST_SIDE = 0.05  # a box's drift is measured against its side plus this share of the image
 _IDLE_BOXES = 0.05  # how much they count in a scene that has no new object
 _CANDIDATES = 3  # that the encoder should select for each object
@@ -59,21 +62,29 @@ def image_loss(
     cost = _BUSY * busy[:, None] - own - _FAVOURITE * own.clamp(min=1e-8).log()
     queries, taken = _matched(cost + _box_cost(now.boxes, objects.boxes))
 
-    labels = one_hot(objects.classes[taken], scores.shape[1]).to(scores)
-    weights = torch.full_like(busy, 1 if len(taken) else _QUIET_SCENE).index_fill(
-        0, queries, _CLASS
-    )
-    errors = _cross_entropy(now.logits, targets.index_copy(0, queries, labels), softmax=softmax)
-    classification = weights @ errors
+    truth, classes = objects.boxes[taken], objects.classes[taken]
+    free = torch.ones_like(busy).index_fill(0, queries, 0)
+    scene = 1.0 if len(taken) else _QUIET_SCENE
+
+    labels = one_hot(classes, scores.shape[1]).to(scores)
+    fit = box_iou(corners(now.boxes[queries].detach()), corners(truth)).diagonal()[:, None]
+    graded = targets.index_copy(0, queries, labels * (_LEAST_TARGET + (1 - _LEAST_TARGET) * fit))
+    errors = _cross_entropy(now.logits, graded, softmax=softmax)
+    drift = _score_drift(scores_of(now.logits, softmax=softmax), targets)
+    classification = _CLASS * errors[queries].sum() + scene * free @ (errors + _KEPT_SCORES * drift)
     if now.candidates:
         classification = classification + _selection_loss(now.candidates, objects)
 
-    boxes, truth = now.boxes[queries], objects.boxes[taken]
-    overlap = generalized_box_iou_loss(corners(boxes), corners(truth), "sum")
-    held = busy**2 if len(taken) else busy.clamp(min=_IDLE_BOXES)
+    held = free * (busy**2 if len(taken) else busy.clamp(min=_IDLE_BOXES))
     drift = _in_sides(now.boxes - old_boxes, old_boxes).abs().sum(1)
-    kept = _KEPT_BOXES * held.index_fill(0, queries, 0) @ drift
-    return _L1 * (boxes - truth).abs().sum() + _GIOU * overlap + kept, classification
+    localisation = _box_loss(now.boxes[queries], truth) + _KEPT_BOXES * held @ drift
+
+    # Without these, a query takes too many steps to learn where it must look for a small object.
+    for early in now.earlier:
+        errors = _cross_entropy(early.logits[queries], labels, softmax=softmax)
+        classification = classification + _EARLIER_CLASS * _CLASS * errors.sum()
+        localisation = localisation + _EARLIER_BOXES * _box_loss(early.boxes[queries], truth)
+    return localisation, classification
 
 
 def output_probe(now: Queries, *, softmax: bool) -> Tensor:
@@ -91,6 +102,20 @@ def output_probe(now: Queries, *, softmax: bool) -> Tensor:
 
 def corners(boxes: Tensor) -> Tensor:
     return box_convert(boxes, "cxcywh", "xyxy")
+
+
+def _box_loss(boxes: Tensor, truth: Tensor) -> Tensor:
+    overlap: Tensor = generalized_box_iou_loss(corners(boxes), corners(truth), "sum")
+    return _L1 * (boxes - truth).abs().sum() + _GIOU * overlap
+
+
+def _score_drift(scores: Tensor, old: Tensor) -> Tensor:
+    """For each query, how far its log-odds have moved, weighted by about the slope of the score.
+
+    Unlike the cross-entropy, this resists a small drift as firmly as a large one.
+    """
+    moved = (scores.logit(1e-4) - old.logit(1e-4)).abs()
+    return (moved * old * (1 - 0.9 * old) * (old > _LEAST_KEPT)).sum(1)
 
 
 def _selection_loss(candidates: Queries, objects: Objects) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-LEARNING_LAYERS = 3  # the last so many of the decoder
+LEARNING_LAYERS = 4  # the last so many of the decoder
 
 
 class Queries(NamedTuple):
@@ -17,6 +17,7 @@ class Queries(NamedTuple):
     boxes: Tensor  # (queries, 4)
     places: Tensor  # (queries,): which query it is, or which candidate it was selected from
     candidates: "Queries | None" = None  # from which the encoder selects, if it does
+    earlier: Sequence["Queries"] = ()  # the answers after each earlier layer of the decoder
 
 
 class Network(ABC):
@@ -34,6 +35,10 @@ class Network(ABC):
     @abstractmethod
     def decode(self, encoded: Sequence[Tensor]) -> Queries:
         """The rest, for one image."""
+
+    def decode_for_learning(self, batch: Sequence[Sequence[Tensor]]) -> list[Queries]:
+        """The same for each image of a step, where speed matters more than the last digits."""
+        return [self.decode(encoded) for encoded in batch]
 
     @abstractmethod
     def class_layers(self) -> list[nn.Linear]:

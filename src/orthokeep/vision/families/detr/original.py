@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
+from orthokeep.vision.devices import fast_arithmetic
 from orthokeep.vision.families.detr.network import LEARNING_LAYERS, Network, Queries
 
 _VIVIDNESS = 2.0  # at the strength of real features, the model sees nothing in scrambled ones
@@ -24,13 +26,13 @@ class Original(Network):
         return [*encoded, _tokens(self._scrambled(features, projected))]
 
     def decode(self, encoded: Sequence[Tensor]) -> Queries:
-        hidden = self._through(self.learning_layers(), *encoded[:4])
-        hidden = self.model.model.decoder.layernorm(hidden)
-        logits, boxes = (
-            self.model.class_labels_classifier(hidden),
-            self.model.bbox_predictor(hidden),
-        )
-        return Queries(logits[0], boxes[0].sigmoid(), torch.arange(len(boxes[0])).to(boxes.device))
+        return self._answers(self._through(self.learning_layers(), *encoded[:4])[-1])
+
+    def decode_for_learning(self, batch: Sequence[Sequence[Tensor]]) -> list[Queries]:
+        padded = [pad_sequence([one[n][0] for one in batch], batch_first=True) for n in range(4)]
+        with fast_arithmetic(batch[0][0].device):
+            _, *hidden = self._through(self.learning_layers(), *padded)
+        return [self._answers(own) for own in torch.stack(hidden, 1).float()]
 
     def class_layers(self) -> list[nn.Linear]:
         return [self.model.class_labels_classifier]
@@ -61,25 +63,24 @@ class Original(Network):
             inputs_embeds=tokens, attention_mask=mask, spatial_position_embeddings=positions
         ).last_hidden_state
         start = image.new_zeros(len(image), *body.query_position_embeddings.weight.shape)
-        hidden = self._through(
-            body.decoder.layers[:-LEARNING_LAYERS], start, image, positions, mask
-        )
-        return [hidden, image, positions, mask]
+        frozen = body.decoder.layers[:-LEARNING_LAYERS]
+        return [self._through(frozen, start, image, positions, mask)[-1], image, positions, mask]
 
     def _through(
         self,
         layers: Sequence[nn.Module],
-        hidden: Tensor,
+        start: Tensor,
         image: Tensor,
         positions: Tensor,
         mask: Tensor,
-    ) -> Tensor:
-        body, padding = self.model.model, None
+    ) -> list[Tensor]:
+        """The queries as they start, and after each layer."""
+        body, padding, states = self.model.model, None, [start]
         if not mask.all():
-            padding = torch.where(mask, 0, torch.finfo(image.dtype).min)[:, None, None]
+            padding = torch.where(mask, 0, -torch.inf)[:, None, None]
         for layer in layers:
             hidden = layer(
-                hidden,
+                states[-1],
                 spatial_position_embeddings=positions,
                 object_queries_position_embeddings=body.query_position_embeddings.weight[None],
                 encoder_hidden_states=image,
@@ -87,7 +88,17 @@ class Original(Network):
             )
             if self.model.config.auxiliary_loss:  # as transformers does, also in inference
                 hidden = body.decoder.layernorm(hidden)
-        return hidden
+            states.append(hidden)
+        return states
+
+    def _answers(self, hidden: Tensor) -> Queries:
+        """From one image's queries after each of some layers, which all share the heads."""
+        hidden = self.model.model.decoder.layernorm(hidden)
+        logits = self.model.class_labels_classifier(hidden)
+        boxes = self.model.bbox_predictor(hidden).sigmoid()
+        places = torch.arange(hidden.shape[1], device=hidden.device)
+        *earlier, last = (Queries(*own, places) for own in zip(logits, boxes, strict=True))
+        return last._replace(earlier=earlier)
 
 
 def _tokens(maps: Tensor) -> Tensor:
