@@ -91,13 +91,14 @@ class Draw:
         )
 
 
-def scores(model: Path, dataset: Path) -> list[float]:
+def scores(model: Path, dataset: Path, classes: int) -> list[float]:
     """`COLUMNS`, from Ultralytics' own `val` on the test split."""
     if not (kept := model.with_suffix(".json")).exists():
         where = {"project": model.parent, "name": "val", "exist_ok": True}
         found = YOLO(model).val(data=dataset, split="test", plots=False, workers=0, **where).box
         kept.write_text(json.dumps([found.ap50.tolist(), found.ap.tolist()]))
-    ap50, ap = json.loads(kept.read_text())
+    # The base model has no figure for the new class.
+    ap50, ap = ([*each, 0.0][:classes] for each in json.loads(kept.read_text()))
     return [fmean(ap50[:-1]), fmean(ap[:-1]), ap50[-1], fmean(ap50), fmean(ap)]
 
 
@@ -134,8 +135,9 @@ def main() -> None:
     for name in options.cases:
         case, cache = CASES[name], root / name
         dataset, tables[name] = whole_dataset(case, data, cache), []
+        classes = len(old_names(case, splits(case, data))) + 1
         for title, paths in models(case, data, cache, options.draws, options.baseline_draws):
-            columns = zip(*(scores(path, dataset) for path in paths), strict=True)
+            columns = zip(*(scores(path, dataset, classes) for path in paths), strict=True)
             tables[name].append([title, len(paths), *map(spread, columns)])
     for name, rows in tables.items():
         print_table([f"{name} learns {CASES[name].new}", "runs", *COLUMNS], rows)

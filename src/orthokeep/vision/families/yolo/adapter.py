@@ -20,6 +20,8 @@ from orthokeep.vision.families.yolo.grafting import graft, parted
 from orthokeep.vision.families.yolo.network import Extended
 from orthokeep.vision.families.yolo.unpickling import starts_like_a_pickle
 
+_DROPOUT = 0.2  # The branch would otherwise learn a hundred images by heart.
+
 
 @register
 class Yolo(Adapter):
@@ -122,4 +124,4 @@ class Yolo(Adapter):
         return losses.probe(self.model, inputs, objects.boxes)
 
     def epoch_loss(self, batch: Sequence[Example], old: Self) -> Tensor:
-        return losses.lesson_loss(self.model, old.model, batch)
+        return losses.lesson_loss(self.model, old.model, batch, _DROPOUT)

@@ -34,10 +34,13 @@ class _Notes(NamedTuple):
     distilled: Tensor  # for each class of the earlier lessons, whether it may lack labels here
 
 
-def lesson_loss(new: Extended, old: Extended, batch: Sequence[Example]) -> Tensor:
+def lesson_loss(
+    new: Extended, old: Extended, batch: Sequence[Example], dropped: float = 0
+) -> Tensor:
     """Find the labelled objects and nothing else, and leave the old model's boxes where they are.
 
-    The original classes' scores need no term, since the branch cannot reach them.
+    The original classes' scores need no term, since the branch cannot reach them. Each view
+    hides the share `dropped` of the frozen channels.
     """
     by_shape: dict[torch.Size, list[Example]] = {}
     for example in batch:
@@ -45,6 +48,7 @@ def lesson_loss(new: Extended, old: Extended, batch: Sequence[Example]) -> Tenso
     shown, scores, steering = [], [], []
     for group in by_shape.values():
         maps = [torch.cat(own) for own in zip(*(one.inputs[:-1] for one in group), strict=True)]
+        maps = [F.dropout2d(own, dropped) for own in maps]
         notes = [_notes(old, example) for example in group]
         outputs = new.branch(maps, noting=not shown)
         with torch.no_grad():
