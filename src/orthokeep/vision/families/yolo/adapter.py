@@ -18,7 +18,7 @@ from orthokeep.vision.families.yolo import checkpoint, losses
 from orthokeep.vision.families.yolo.checkpoint import Network
 from orthokeep.vision.families.yolo.grafting import graft, parted
 from orthokeep.vision.families.yolo.network import Extended
-from orthokeep.vision.families.yolo.unpickling import starts_like_a_pickle
+from orthokeep.vision.families.yolo.unpickling import plain, starts_like_a_pickle
 
 _DROPOUT = 0.2  # The branch would otherwise learn a hundred images by heart.
 
@@ -74,7 +74,7 @@ class Yolo(Adapter):
             raise InputError(f"{inner}: is an export; give the .pt that it was made from")
         network = checkpoint.rebuilt(inner, "the model")
         stored = (getattr(model, "ckpt", None) or {}).get("train_args", {})
-        network.args = checkpoint.plain(stored) | network.args  # A `YOLO` keeps only a few.
+        network.args = plain(stored) | network.args  # A `YOLO` keeps only a few.
         names = output_names(network.nc, classes, [*network.names.values()])
         network.names = dict(enumerate(names))
         return cls(network)

@@ -78,7 +78,7 @@ def build(yaml: dict[str, Any], class_width: int | None = None) -> Network:
     """
     classes = yaml["nc"]
     with torch.random.fork_rng(devices=[]):
-        posed = deepcopy(yaml) | {"nc": class_width or classes}
+        posed: dict[str, Any] = deepcopy(yaml) | {"nc": class_width or classes}
         posed["head"][-1][3] = ["nc"]
         network = networks().DetectionModel(posed, verbose=False)
         detect = network.model[-1]

@@ -37,6 +37,7 @@ def graft(original: Network, branch: Branch, classes: list[str]) -> Network:
         look, mix = added.pop(), added.pop()
         for layer, conv, seen in (mix, level.mix, level.mixed), (look, level.look, level.looked):
             _corner(layer.conv.weight, conv.weight).copy_(conv.weight)
+            assert conv.bias is not None
             _add_bias(layer, 0, conv.bias, *seen.of(conv.out_channels))
         column = branch.taps[index].channels[0]
         for head, outlet in zip(heads(grown), level.each_outlet(), strict=True):
@@ -174,6 +175,7 @@ def _lay_lanes(layers: Any, level: Level, outlet: Outlet, column: int, lane: int
         _pass_on(stages.pop(0), column, *level.activated.of(level.look.out_channels))
     first, *others = stages
     known = outlet.original_classes
+    assert outlet.scores.bias is not None
     weight, bias = outlet.scores.weight[known:, :, 0, 0], outlet.scores.bias[known:]
     middle = first.conv.kernel_size[0] // 2
     _corner(first.conv.weight[lane:, column:, middle, middle], weight).copy_(weight)

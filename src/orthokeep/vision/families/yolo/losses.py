@@ -45,7 +45,8 @@ def lesson_loss(
     by_shape: dict[torch.Size, list[Example]] = {}
     for example in batch:
         by_shape.setdefault(example.inputs[0].shape, []).append(example)
-    shown, scores, steering = [], [], []
+    shown: list[Shown] = []
+    scores, steering = [], []
     for group in by_shape.values():
         maps = [torch.cat(own) for own in zip(*(one.inputs[:-1] for one in group), strict=True)]
         maps = [F.dropout2d(own, dropped) for own in maps]
