@@ -153,9 +153,7 @@ class Detr(Adapter):
                 layer.bias[new] += HANDICAP
 
     def epoch_loss(self, batch: Sequence[Example], old: Self) -> Tensor:
-        examples = list(batch)
-        if not any(example.old_scene for example in batch):
-            examples += self._imagined(batch[0], old)
+        examples = [*batch, *self._imagined(batch[0], old)]
         rows = torch.arange(len(self.class_layers()[0].weight), device=self.device)
         labelled = torch.cat([example.objects.classes for example in batch])
         learning = torch.isin(
@@ -177,7 +175,7 @@ class Detr(Adapter):
         return boxes + classes
 
     def _imagined(self, example: Example, old: Self) -> list[Example]:
-        """A made-up scene that stands in for a photo of the old one, if the network has any."""
+        """A made-up scene that is full of the old classes, if the network has any."""
         if "imagined" not in example.notes:
             size, *encoded = example.inputs
             scene = old.network.imagined_scene(encoded)
