@@ -253,7 +253,8 @@ def test_each_form_of_checkpoint_keeps_its_scores(form, tmp_path):
     assert_built_by_its_yaml(new)
     pixels = torch.rand(1, 3, 64, 64)
     before, after = (raw_outputs(path, pixels)[-1]["scores"] for path in (old, new))
-    torch.testing.assert_close(after[:, :-1], before, atol=0.01 if form == "half" else 1e-3, rtol=0)
+    spread = before.std(2).mean()  # Random weights give scores of any size, and rounding to match.
+    assert (after[:, :-1] - before).abs().max() < 0.01 * spread
 
 
 def test_settings_that_would_hide_the_new_class_are_dropped(tmp_path):
