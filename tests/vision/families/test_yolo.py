@@ -56,6 +56,11 @@ def raw_outputs(path, pixels):
     return [outputs["one2many"], outputs["one2one"]] if "one2one" in outputs else [outputs]
 
 
+def assert_same_scores(after, before):
+    """Random weights give scores of any size, so rounding is judged against their spread."""
+    torch.testing.assert_close(after, before, atol=0.003 * float(before.std(2).mean()), rtol=0)
+
+
 def assert_built_by_its_yaml(path):
     network = tiny_yolo.held(path).model
     built = networks().DetectionModel(deepcopy(network.yaml), verbose=False)
@@ -78,9 +83,7 @@ def test_ultralytics_computes_the_old_scores_and_the_branch(name, classes, tmp_p
     outputs = adapter.model.branch(inputs[:-1])
     pairs = zip(raw_outputs(old, pixels), raw_outputs(new, pixels), strict=True)
     for head, (before, after) in enumerate(pairs):
-        torch.testing.assert_close(
-            after["scores"][:, :classes], before["scores"], atol=1e-3, rtol=0
-        )
+        assert_same_scores(after["scores"][:, :classes], before["scores"])
         logits = torch.cat([one.logits[head].flatten(2) for one in outputs], 2)
         assert logits.std() > 0.1
         saved = after["scores"][:, classes:]
@@ -253,8 +256,7 @@ def test_each_form_of_checkpoint_keeps_its_scores(form, tmp_path):
     assert_built_by_its_yaml(new)
     pixels = torch.rand(1, 3, 64, 64)
     before, after = (raw_outputs(path, pixels)[-1]["scores"] for path in (old, new))
-    spread = before.std(2).mean()  # Random weights give scores of any size, and rounding to match.
-    assert (after[:, :-1] - before).abs().max() < 0.01 * spread
+    assert_same_scores(after[:, :-1], before)
 
 
 def test_settings_that_would_hide_the_new_class_are_dropped(tmp_path):
