@@ -111,13 +111,11 @@ def test_a_kill_at_any_point_leaves_the_old_model_or_the_new(family, renames, tm
     assert numbers(path) == (3, 3)
 
 
-def test_a_folder_keeps_the_users_other_files_and_a_strange_one_is_refused(tmp_path):
+def test_a_folder_keeps_the_users_other_files_and_a_wrong_suffix_is_refused(tmp_path):
     version(InAFolder, 1).save(tmp_path / "model")
     (tmp_path / "model" / "README.md").write_text("mine")
     version(InAFolder, 2).save(tmp_path / "model")
     assert (tmp_path / "model" / "README.md").read_text() == "mine"
-    with pytest.raises(InputError, match="holds other files"):
-        version(InAFolder, 2).save(tmp_path)
     with pytest.raises(InputError, match=r"is saved as a \.theirs file"):
         version(InAFile, 2).save(tmp_path / "model.safetensors")
 

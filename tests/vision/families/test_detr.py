@@ -279,8 +279,9 @@ def test_a_hub_name_is_fetched_and_other_paths_are_not(folder, monkeypatch, tmp_
 def test_it_is_written_only_where_nothing_else_is_lost(folder, monkeypatch, tmp_path):
     model, other = vision.load_model(folder), tmp_path / "bert"
     transformers.BertConfig().save_pretrained(other)
-    with pytest.raises(InputError, match="holds other files"):
-        model.save(other)
+    for strange in (other, tmp_path):
+        with pytest.raises(InputError, match="holds other files"):
+            model.save(strange)
     with pytest.raises(InputError, match="saved as a folder"):
         model.save(tmp_path / "detr.pt")
     monkeypatch.chdir(folder)
