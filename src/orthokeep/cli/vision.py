@@ -228,8 +228,10 @@ def _print_lesson(result: "Learned", *, guessed: bool, assigned: bool) -> None:
         if guessed:
             print("If those classes are absent instead, give --labels all.")
     moved, forgetting = result["estimate"]["moved"], result["estimate"]["forgetting"]
-    if moved or forgetting is None:
+    if moved:
         print(f"On old images, the layers' outputs are likely to have moved by {moved:.1%}.")
+    elif forgetting is None:
+        print("The old classes' scores should be as they were.")
     if forgetting is not None:
         print(f"The old classes' F1 is likely to change by {round(-forgetting, 2) + 0:+.2f}.")
     if check := result["check"]:

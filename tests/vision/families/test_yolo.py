@@ -225,6 +225,14 @@ def test_changed_weights_count_as_original(taught, tmp_path):
     assert_built_by_its_yaml(tmp_path / "more.pt")
 
 
+def test_movement_is_reported_once_an_old_class_depends_on_the_branch(
+    trained, taught, beside_a_cross, run, tmp_path
+):
+    more = beside_a_cross, "--limit", 1, "--out", tmp_path / "new.pt"
+    assert "scores should be as they were" in run("learn", trained, *more)[1]
+    assert "likely to have moved" in run("learn", taught, *more)[1]
+
+
 def test_labels_of_the_original_classes_are_said_to_teach_nothing(trained, tmp_path):
     write_scenes(tmp_path / "known", 1, seed=0)
     with pytest.warns(UserWarning, match="stay as they are"):

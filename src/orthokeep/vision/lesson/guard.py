@@ -32,6 +32,8 @@ class Check(TypedDict):
 
 
 def estimate(old: Model, new: Adapter) -> Estimate:
+    if old.adapter.fixed_classes() == old.adapter.classes:  # No old score uses what has learned.
+        return {"moved": 0.0, "forgetting": None}
     before, forgetting = learning_parameters(old.adapter), None
     was, now = old.adapter.solvable(), new.solvable()
     if old.statistics and was and now and not old.rates:
