@@ -16,6 +16,7 @@ from typing_extensions import Self
 from orthokeep.vision.data import Sample
 from orthokeep.vision.devices import fast_arithmetic
 from orthokeep.vision.families.adapter import Adapter
+from orthokeep.vision.inference.heap import HeapTrimmer
 from orthokeep.vision.inference.views import View
 
 CACHE_BYTES = 3 * 10**9
@@ -50,7 +51,7 @@ class FeatureCache:
     ) -> None:
         """Features are rounded to `dtype`. Without `varied`, augmented views are not kept."""
         self.room, self.dtype, self.varied = nbytes, dtype, varied
-        self._outer = _active.get()
+        self._outer, self._heap = _active.get(), HeapTrimmer()
         self._kept: dict[Key, list[Tensor]] = {}
         self._tokens: list[Token[FeatureCache | None]] = []
 
@@ -69,6 +70,7 @@ class FeatureCache:
             self._kept[key], self.room = tensors, self.room - nbytes
 
     def features(self, adapter: Adapter, views: Sequence[View]) -> Any:
+        self._heap.trim_if_grown()
         if not self.varied and any(view.light is not None for view in views):
             return _through(self._outer, adapter, views)
         keys = [(adapter.frozen_key, _without_labels(view)) for view in views]
