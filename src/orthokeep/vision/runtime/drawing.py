@@ -21,8 +21,9 @@ _PALETTE = sv.ColorPalette.from_hex(
 def annotated(image: Image.Image, found: Found) -> Image.Image:
     unit = max(*image.size, 400) / 400
     font_size, padding = max(round(7 * unit), 11), round(1.5 * unit)
-    boxes, indices = found.boxes, found.class_ids
-    labels = [f"{name} {score:.2f}" for name, score in zip(found.names, found.scores, strict=True)]
+    order = np.argsort(found.scores)  # The surest is drawn last, so that nothing covers its label.
+    boxes, indices = found.boxes[order], found.class_ids[order]
+    labels = [f"{found.names[one]} {found.scores[one]:.2f}" for one in order]
     font = font_manager.findfont("DejaVu Sans")  # Pillow's own font has no accents
     widths = np.array([*map(ImageFont.truetype(font, font_size).getlength, labels)]) + 2 * padding
     # A label stands on its box, and moves in where the image ends.
