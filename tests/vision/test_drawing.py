@@ -7,7 +7,7 @@ from orthokeep.vision.runtime.found import Found
 
 def test_the_surest_detection_lies_on_top():
     def drawn(count):
-        boxes, scores = np.float32([[20, 30, 90, 60]] * count), np.float32([0.9, 0.5][:count])
+        boxes, scores = np.float32([[20, 30, 90, 60]] * 2)[:count], np.float32([0.9, 0.5])[:count]
         found = Found(boxes, scores, ["cardboard", "can"][:count], np.arange(count))
         return annotated(Image.new("RGB", (160, 80)), found).tobytes()
 
