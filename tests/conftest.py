@@ -90,6 +90,20 @@ def frozen(scenes, once, offline):
     return once("frozen.safetensors", partial(vision.train, scenes, **options))
 
 
+@pytest.fixture(scope="session")
+def colour_blind(tmp_path_factory, once, offline):
+    """Like `frozen`, but it has seen all colours, so it takes anything round for a disc.
+
+    What `frozen` makes of a colour that it never saw depends on its random backbone.
+    """
+
+    def write(path):
+        write_scenes(data := tmp_path_factory.mktemp("colours") / "data", 160, 0, "disc", darkest=0)
+        vision.train(data, path, backbone="test_resnet", image_size=128)
+
+    return once("colour-blind.safetensors", write)
+
+
 @pytest.fixture
 def run(monkeypatch, capsys):
     """Run the command line, and return its exit status, standard output and standard error."""

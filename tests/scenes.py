@@ -18,7 +18,7 @@ def voc_xml(objects, size, filename=""):
     )
 
 
-def draw_scene(names, rng):
+def draw_scene(names, rng, darkest=130):
     """The named shapes side by side, in a 96×64 image."""
     image = Image.new("RGB", (96, 64), (40, 40, 40))
     draw, objects = ImageDraw.Draw(image), []
@@ -26,24 +26,24 @@ def draw_scene(names, rng):
         side = rng.randint(20, 30)
         x0, y0 = left + rng.randint(0, 44 - side), rng.randint(2, 62 - side)
         x1, y1 = x0 + side, y0 + (side // 2 if name == "bar" else side)
-        colour = tuple(rng.randint(130, 255) for _ in range(3))
-        if name == "pea":  # a model that does not know it takes it for a disc, and misses a cross
+        colour = tuple(rng.randint(darkest, 255) for _ in range(3))
+        if name == "pea":  # a green disc
             colour = (60, 255, 60)
         if name == "cross":
             draw.line((x0, y0, x1, y1), colour, 4)
             draw.line((x0, y1, x1, y0), colour, 4)
-        else:
+        elif name != "film":  # which is clear
             (draw.rectangle if name == "bar" else draw.ellipse)((x0, y0, x1, y1), colour)
         objects.append((name, (x0, y0, x1, y1)))
     return image, objects
 
 
-def write_scenes(folder, count, seed, new="cross"):
+def write_scenes(folder, count, seed, new="cross", darkest=130):
     folder.mkdir(parents=True)
     rng = random.Random(seed)
     for index in range(count):
         names = [new] * 2 if index % 2 else rng.choices(["disc", "bar"], k=2)
-        image, objects = draw_scene(names, rng)
+        image, objects = draw_scene(names, rng, darkest)
         image.save(folder / f"scene{index}.png")
         (folder / f"scene{index}.xml").write_text(voc_xml(objects, image.size))
 

@@ -36,7 +36,7 @@ to = "belt"
 [nodes.belt]
 type = "conveyor"
 delay = 10
-camera = { model = "frozen.safetensors", learn = true, buffer = 60 }
+camera = { model = "colour-blind.safetensors", learn = true, buffer = 60 }
 scale = { noise = 0.005 }
 to = "magnet"
 [nodes.magnet]
@@ -87,17 +87,19 @@ def operated(path, seconds, sampled):
 
 
 @pytest.mark.parametrize("sampled", [True, False], ids=["samples", "residuals"])
-def test_the_camera_learns_a_class_with_no_boxes(sampled, frozen, peas, tmp_path, monkeypatch):
+def test_the_camera_learns_a_class_with_no_boxes(
+    sampled, colour_blind, peas, tmp_path, monkeypatch
+):
     monkeypatch.setattr(camera_learning, "_LESSONS", (90,))
-    shutil.copy(frozen, tmp_path)
+    shutil.copy(colour_blind, tmp_path)
     declared = [('unknown = ["pea"]', ""), ("scale = { noise = 0.005 }", "")]
     path = written(tmp_path, PLANT, *([] if sampled else declared))
     twin, periods = operated(path, 165 if sampled else 250, sampled)
     assert "belt.camera disagrees with the plant" in " ".join(events(periods, "flagged"))
     (lesson,) = events(periods, "learned")
     assert lesson.startswith("belt.camera learned pea")
-    assert (tmp_path / "frozen.safetensors").read_bytes() == frozen.read_bytes()
-    scores = vision.evaluate(tmp_path / "frozen-1.safetensors", peas)["classes"]
+    assert (tmp_path / "colour-blind.safetensors").read_bytes() == colour_blind.read_bytes()
+    scores = vision.evaluate(tmp_path / "colour-blind-1.safetensors", peas)["classes"]
     assert min(one["f1"] for one in scores.values()) > 0.7
     camera = twin._nodes["belt"].camera
     assert camera.sensor.mass("pea") == pytest.approx(0.05, rel=0.3)
@@ -106,12 +108,14 @@ def test_the_camera_learns_a_class_with_no_boxes(sampled, frozen, peas, tmp_path
     assert Checkpoint.load(node.path, node.progress.setup).camera == camera.state
 
 
-def test_a_restarted_camera_keeps_its_frames_and_takes_up_a_declared_material(frozen, tmp_path):
+def test_a_restarted_camera_keeps_its_frames_and_takes_up_a_declared_material(
+    colour_blind, tmp_path
+):
     def started(*changes):
         plant = describe(written(tmp_path, PLANT, *changes))
         return Node(plant, Topology(plant), "belt", tmp_path / "state", advisory=False)
 
-    shutil.copy(frozen, tmp_path)
+    shutil.copy(colour_blind, tmp_path)
     node = started()
     for second, (image, _) in enumerate(belt(4)):
         image.save(file := BytesIO(), "PNG")
@@ -132,14 +136,15 @@ def groups(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("column", "each"), [("count", 1), ("Mass (kg)", 0.05)])
-def test_learn_takes_totals(column, each, run, frozen, groups, peas, tmp_path):
+def test_learn_takes_totals(column, each, run, colour_blind, groups, peas, tmp_path):
     rows = [f"span {n}-*;pea;{count * each:.2f}" for n, count in enumerate(groups[1])]
     (totals := tmp_path / "totals.csv").write_text(
         "\r\n".join([f"Images;Class;{column}", *rows]).replace(".", ",")
     )
     out = tmp_path / "new.safetensors"
     assert (
-        "New classes: pea" in run("learn", frozen, groups[0], "--totals", totals, "--out", out)[1]
+        "New classes: pea"
+        in run("learn", colour_blind, groups[0], "--totals", totals, "--out", out)[1]
     )
     assert min(one["f1"] for one in vision.evaluate(out, peas)["classes"].values()) > 0.7
 
@@ -154,21 +159,22 @@ def test_learn_takes_totals(column, each, run, frozen, groups, peas, tmp_path):
         ("span 0*,Disc,1,", "has the class 'Disc' and the model 'disc'"),
     ],
 )
-def test_bad_totals_are_named(rows, message, frozen, groups, tmp_path):
+def test_bad_totals_are_named(rows, message, colour_blind, groups, tmp_path):
     (tmp_path / "totals.csv").write_text(f"images,class,count,mass\n{rows}")
     with pytest.raises(InputError, match=rf"totals\.csv: {message}"):
-        vision.learn(frozen, groups[0], tmp_path / "new", totals=tmp_path / "totals.csv")
+        vision.learn(colour_blind, groups[0], tmp_path / "new", totals=tmp_path / "totals.csv")
 
 
-def test_totals_of_objects_that_the_model_does_not_find_are_refused(frozen, tmp_path):
+def test_totals_of_objects_that_the_model_does_not_find_are_refused(colour_blind, tmp_path):
+    """Clear film passes over the belt, and does not show in the frames."""
     counts = [0] * 4
-    for second, (image, names) in enumerate(belt(60, "cross")):
+    for second, (image, names) in enumerate(belt(60, "film")):
         image.save(tmp_path / f"{second // 15}-{second}.png")
-        counts[second // 15] += names.count("cross")
-    rows = "".join(f"{n}-*,cross,{count}\n" for n, count in enumerate(counts))
+        counts[second // 15] += names.count("film")
+    rows = "".join(f"{n}-*,film,{count}\n" for n, count in enumerate(counts))
     (tmp_path / "totals.csv").write_text(f"images,class,count\n{rows}")
-    with pytest.raises(InputError, match="no kind of detection follows the totals of cross"):
-        vision.learn(frozen, tmp_path, tmp_path / "new", totals=tmp_path / "totals.csv")
+    with pytest.raises(InputError, match="no kind of detection follows the totals of film"):
+        vision.learn(colour_blind, tmp_path, tmp_path / "new", totals=tmp_path / "totals.csv")
 
 
 def test_a_machine_model_follows_wear_and_keeps_the_other_ranges(tmp_path, monkeypatch):

@@ -81,16 +81,18 @@ def test_only_the_new_class_needs_labels(run, request, model, scenes, tmp_path):
     assert min(f1_by_class(tmp_path / "new", scenes).values()) > 0.8
 
 
-def test_false_detections_are_unlearned_and_not_filled_back_in(frozen, tmp_path):
+def test_false_detections_are_unlearned_and_not_filled_back_in(colour_blind, tmp_path):
     def false_detections(model):
         counts = vision.evaluate(model, held_out)["confusion"]["counts"]
         return sum(counts[-1])
 
     held_out = beside_a_button(tmp_path / "test", 40, seed=1)
     data = beside_a_button(tmp_path / "data", 40, seed=0)
-    assert vision.learn(frozen, data, tmp_path / "new")["filled"] == {}
-    assert false_detections(tmp_path / "new") < false_detections(frozen) / 2
-    before, after = (vision.evaluate(path, held_out)["f1"] for path in (frozen, tmp_path / "new"))
+    assert vision.learn(colour_blind, data, tmp_path / "new")["filled"] == {}
+    assert false_detections(tmp_path / "new") < false_detections(colour_blind) / 2
+    before, after = (
+        vision.evaluate(path, held_out)["f1"] for path in (colour_blind, tmp_path / "new")
+    )
     assert after > before
 
 
