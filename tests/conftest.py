@@ -98,7 +98,8 @@ def colour_blind(tmp_path_factory, once, offline):
     """
 
     def write(path):
-        write_scenes(data := tmp_path_factory.mktemp("colours") / "data", 160, 0, "disc", darkest=0)
+        data = tmp_path_factory.mktemp("colours") / "data"
+        write_scenes(data, 240, seed=0, new=None, darkest=50)
         vision.train(data, path, backbone="test_resnet", image_size=128)
 
     return once("colour-blind.safetensors", write)

@@ -42,7 +42,7 @@ def write_scenes(folder, count, seed, new="cross", darkest=130):
     folder.mkdir(parents=True)
     rng = random.Random(seed)
     for index in range(count):
-        names = [new] * 2 if index % 2 else rng.choices(["disc", "bar"], k=2)
+        names = [new] * 2 if new and index % 2 else rng.choices(["disc", "bar"], k=2)
         image, objects = draw_scene(names, rng, darkest)
         image.save(folder / f"scene{index}.png")
         (folder / f"scene{index}.xml").write_text(voc_xml(objects, image.size))

@@ -34,7 +34,7 @@ def beside_a_button(folder, count, seed):
     rng = random.Random(seed)
     for index in range(count):
         image, (kept, (_, box)) = draw_scene([("disc", "bar")[index % 2], "disc"], rng)
-        ImageDraw.Draw(image).ellipse(box, "yellow")
+        ImageDraw.Draw(image).ellipse(box, (255, 255, 60))
         image.save(folder / f"{index}.png")
         (folder / f"{index}.xml").write_text(voc_xml([kept], image.size))
     return folder
