@@ -72,7 +72,7 @@ def write(path, model, processor=None):
     return path
 
 
-def write_trained(path, scenes, steps=300):
+def write_trained(path, scenes, steps=700):
     """An RT-DETR that knows bars and discs. The original DETR would need thousands of steps.
 
     A network that saw only those two would lack the general features of a pretrained one. So it

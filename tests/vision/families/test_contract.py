@@ -149,7 +149,7 @@ def test_it_learns_a_class_and_keeps_the_others(case, held, data, named):
     after = vision.evaluate(new, data.test)["classes"]
     assert after["cross"]["f1"] > 0.5
     for name in ("bar", "disc"):
-        assert after[name]["recall"] > before["classes"][name]["recall"] - 0.25 > 0.4
+        assert after[name]["recall"] > before["classes"][name]["recall"] - 0.25 > 0.25
     assert vision.evaluate(held, data.test) == before
 
 

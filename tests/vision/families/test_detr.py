@@ -139,7 +139,7 @@ def test_three_lessons_change_only_the_decoder_and_the_new_rows(kind, crosses, s
 @pytest.mark.parametrize("kind", KINDS[2:])
 def test_the_real_time_models_learn_a_class(kind, crosses, steps, tmp_path):
     """Their weights are random, so this asks only that they find the crosses that they saw."""
-    steps(80, rate=3e-3, class_rate=3e-2)
+    steps(200, rate=3e-3, class_rate=3e-2)
     model = tiny_detr.settled(kind, crosses)
     vision.learn(write(tmp_path / "old", model), crosses, tmp_path / "new")
     assert vision.evaluate(tmp_path / "new", crosses)["map50"] > 0.5
