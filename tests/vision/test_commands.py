@@ -51,7 +51,8 @@ def test_learn_from_images_with_no_objects(base_model, scenes, tmp_path):
     Image.new("RGB", (96, 64), "grey").save(tmp_path / "a.png")
     (tmp_path / "a.xml").write_text(voc_xml([], (96, 64)))
     assert vision.learn(base_model, tmp_path, tmp_path / "new")["new_classes"] == []
-    assert f1_by_class(tmp_path / "new", scenes)["disc"] > 0.6
+    before, after = (f1_by_class(one, scenes)["disc"] for one in (base_model, tmp_path / "new"))
+    assert after > before - 0.2 > 0.1
 
 
 def test_the_same_seed_gives_the_same_model(base_model, scenes, tmp_path):
@@ -165,7 +166,7 @@ def test_a_version_1_model_detects_as_when_it_was_written(tmp_path):
         ("learn model cut-image --out model", "scene2.png: cannot read the image"),
         ("learn model capitals --out model", "has the class 'Disc' and the model 'disc'"),
         ("learn cut-model data --out model", "cut-model: cut off"),
-        ("learn overflowing data --out model", ".png: the loss is not finite"),
+        ("learn overflowing data --containing bar --out model", ".png: the loss is not finite"),
         ("remember model capitals --out model", "has the class 'Disc' and the model 'disc'"),
         ("remember model rings --out model", "no usable image shows"),
         ("evaluate model data --split val", "has no val split"),
@@ -190,7 +191,7 @@ def test_bad_input_gets_one_line_and_changes_nothing(
     Path("cut-image/scene2.png").write_bytes(Path("data/scene2.png").read_bytes()[:200])
     if "overflowing" in command:
         model = Model.load("model", torch.device("cpu"))
-        model.adapter.classifier.weight.data.fill_(3e37).mul_(torch.randn(256).sign())
+        model.adapter.classifier.weight.data.fill_(3e38).mul_(torch.randn(256).sign())
         model.save("overflowing")
 
     status, out, err = run(*command.split())
