@@ -20,8 +20,9 @@ class HeapTrimmer:
 
     def trim_if_grown(self) -> None:
         """Not each time, since the pages that are given back are slow to get again."""
-        if _resident_bytes() > self._resident + _GROWTH and platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).malloc_trim(0)
+        if _resident_bytes() > self._resident + _GROWTH:
+            if platform.libc_ver()[0] == "glibc":
+                ctypes.CDLL(None).malloc_trim(0)
             self._resident = _resident_bytes()
 
 
