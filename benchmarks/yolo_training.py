@@ -1,6 +1,7 @@
 """The part of `yolo.py` that Ultralytics does itself: its data sets, its trainer and its scores."""
 
 import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -60,7 +61,13 @@ def splits(case: Case, data: Path) -> dict[str, list[Sample]]:
     return {"train": training, "val": validation, "test": dataset.testing()}
 
 
-def trained(start: Path | str, dataset: Path, out: Path, **settings: object) -> Path:
+def trained(
+    start: Path | str,
+    dataset: Path,
+    out: Path,
+    callbacks: Mapping[str, Callable] | None = None,
+    **settings: object,
+) -> Path:
     """Run Ultralytics' trainer, unless `out` is there. An interrupted run goes on."""
     if not out.exists():
         run = out.with_suffix("")
@@ -69,7 +76,10 @@ def trained(start: Path | str, dataset: Path, out: Path, **settings: object) -> 
             YOLO(last).train(resume=True)
         else:
             where = {"project": run.parent, "name": run.name, "exist_ok": True}
-            YOLO(start).train(data=dataset, **where, **SETTINGS | settings)
+            model = YOLO(start)
+            for event, callback in (callbacks or {}).items():
+                model.add_callback(event, callback)
+            model.train(data=dataset, **where, **SETTINGS | settings)
         last.rename(out)
     return out
 

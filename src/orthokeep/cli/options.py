@@ -26,12 +26,22 @@ Budget = Annotated[
     str | None, Option(metavar="SIZE", help="The most that the memory may take, such as 8MB.")
 ]
 Backbone = Annotated[
-    str,
+    str | None,
     Option(
         metavar="NAME",
-        help="A timm model, pretrained and frozen; or, from scratch, tiny, vgg11, vgg11-quarter.",
+        help="A pretrained timm model; or, from random weights, small, tiny, vgg11, vgg11-quarter. "
+        "By default MobileNetV3 for a detector, and ResNet-18 for a classifier.",
     ),
 ]
+Describer = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="The frozen vision transformer that helps a detector name objects, by default "
+        "DINOv2-small. With none, the detector is faster and learns new classes less well.",
+    ),
+]
+Quick = Annotated[bool, Option("--quick", help="Train for a fifth of the steps.")]
 ImageSize = Annotated[
     int | None,
     Option(metavar="N", help="The input's longer side. By default it suits the objects' size."),

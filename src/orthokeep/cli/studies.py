@@ -9,7 +9,6 @@ from orthokeep import study
 from orthokeep.cli import options
 from orthokeep.cli.printing import print_table, size
 from orthokeep.study.comparison import catalogue
-from orthokeep.vision import defaults
 
 if TYPE_CHECKING:
     from orthokeep.study.comparison.results import Results
@@ -86,8 +85,10 @@ def compare(
         int | None,
         Option(metavar="N", help="The stream's length; by default 300 mixed or 150 new."),
     ] = None,
-    backbone: options.Backbone = defaults.BACKBONE,
+    backbone: options.Backbone = None,
+    describer: options.Describer = None,
     image_size: options.ImageSize = None,
+    quick: options.Quick = False,
     seed: options.Seed = 0,
     device: options.Device = None,
 ) -> None:
@@ -102,7 +103,9 @@ def compare(
         budget=budget,
         limit=limit,
         backbone=backbone,
+        describer=describer,
         image_size=image_size,
+        quick=quick,
         seed=seed,
         device=device,
     )

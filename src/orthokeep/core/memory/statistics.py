@@ -11,6 +11,7 @@ P is the projection of Eq. 1. It takes out of a class's mean the directions in w
 objects vary anyway, and the step along what is left has an exact size.
 """
 
+from copy import copy
 from dataclasses import dataclass, replace
 
 import torch
@@ -120,6 +121,14 @@ class Tally:
         self.noise += shares.sum(0) * (_LIKENESS + (1 - _LIKENESS) / views)
         self.sums += shares.T @ features
         self.squares.addmm_(features.T, features, alpha=1 / views)
+
+    def without(self, part: "Tally") -> "Tally":
+        """As if some of the objects that it has counted had never come."""
+        rest = copy(self)
+        for name, sums in vars(part).items():
+            setattr(rest, name, getattr(self, name) - sums)
+        rest.counts[rest.counts < 1e-9] = 0
+        return rest
 
     def statistics(self, *, keeps_rows: bool = False) -> Statistics:
         means, covariance = self._moments()

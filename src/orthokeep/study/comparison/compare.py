@@ -33,8 +33,10 @@ def compare(
     methods: Collection[str] = catalogue.DEFAULT,
     budget: int | str = "8MB",
     limit: int | None = None,
-    backbone: str = defaults.BACKBONE,
+    backbone: str | None = None,
+    describer: str | None = None,
     image_size: int | None = None,
+    quick: bool = False,
     seed: int = 0,
     device: str | None = None,
 ) -> Results:
@@ -47,12 +49,14 @@ def compare(
         stream: "mixed" for any images, or "new" for only those that show the new class.
         methods: Names of methods. "default" and "all" stand for several.
         limit: The stream's length; by default 300 mixed images or 150 new ones.
+        backbone, describer, image_size, quick: As in `vision.train`.
     """
     asked = _expand([methods] if isinstance(methods, str) else methods)
     place, out = choose_device(device), Path(out)
     check_writable(out / "report.html")
-    if model is not None and (backbone, image_size) != (defaults.BACKBONE, None):
-        raise InputError("a model that is given takes no backbone or image size")
+    named = backbone not in (None, defaults.CLASSIFIER_BACKBONE)  # that one was once the default
+    if model is not None and (named or describer or image_size is not None or quick):
+        raise InputError("a model that is given takes no backbone, describer, image size or quick")
     given = None if model is None else open_model(model, device, with_memory=False).adapter
     settings = memory_settings("auto", budget, given.traits.schedule if given else None)
     dataset = DataSet(data).requiring(boxes=given.traits.has_boxes) if given else DataSet(data)
@@ -64,10 +68,13 @@ def compare(
         setup |= {"model": fingerprint(given)}
     else:
         size = fitting_image_size(task.old) if image_size is None and task.has_boxes else image_size
-        recipe = Recipe(backbone, size, seed, place, task.has_boxes)
+        recipe = Recipe(
+            backbone, size, seed, place, task.has_boxes, quick=quick, describer=describer
+        )
     with seeded(seed):
         check_budget(given or recipe.untrained(task.old), task.old, settings)
-    setup |= {"backbone": recipe.backbone, "image size": recipe.image_size}
+    setup |= {"backbone": recipe.backbone_name, "image size": recipe.image_size}
+    setup |= {"describer": describer, "choice of quick": quick or None}
     setup |= {"budget": settings.budget, "data set": _fingerprint(task)}
     journal = Journal(out / "progress", setup)
     experiment = Experiment(task, recipe, settings, journal, given)

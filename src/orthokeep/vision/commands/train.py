@@ -4,7 +4,6 @@ from collections.abc import Collection
 from pathlib import Path
 
 from orthokeep.io.files import StrPath, check_writable, locked
-from orthokeep.vision import defaults
 from orthokeep.vision.commands.written import Written, written
 from orthokeep.vision.data import DataSet
 from orthokeep.vision.data.images import open_image
@@ -25,8 +24,11 @@ def train(
     out: StrPath,
     *,
     exclude: Collection[str] = (),
-    backbone: str = defaults.BACKBONE,
+    backbone: str | None = None,
+    describer: str | None = None,
     image_size: int | None = None,
+    overhead: bool | None = None,
+    quick: bool = False,
     method: str = "auto",
     budget: int | str | None = None,
     seed: int = 0,
@@ -38,8 +40,14 @@ def train(
 
     Args:
         exclude: Leave out the images that show any of these classes.
-        backbone: A timm model, pretrained and frozen; or from scratch: tiny, vgg11, vgg11-quarter.
+        backbone: A pretrained timm model; or from random weights: small, tiny, vgg11 or
+            vgg11-quarter. By default a detector tunes MobileNetV3, and a classifier has ResNet-18.
+        describer: The frozen vision transformer that helps a detector name objects, or "none".
+            By default it is DINOv2-small, unless the backbone starts from random weights.
         image_size: The longer side of the input. By default it follows the size of the objects.
+        overhead: Whether the camera looks down, so that images may be mirrored top to bottom.
+            By default this is judged from the images.
+        quick: Take a fifth of the training steps.
     """
     settings, place = memory_settings(method, budget), choose_device(device)
     exclude = [exclude] if isinstance(exclude, str) else exclude
@@ -48,7 +56,16 @@ def train(
     dataset.require_boxes(training + validation, exclude)
     for sample in validation:
         open_image(sample.image)  # a broken one should not wait until the training is over
-    recipe = Recipe(backbone, image_size, seed, place, dataset.has_boxes)
+    recipe = Recipe(
+        backbone,
+        image_size,
+        seed,
+        place,
+        dataset.has_boxes,
+        quick=quick,
+        describer=describer,
+        overhead=overhead,
+    )
     check_writable(Path(out))
     with locked(Path(out)), seeded(seed):
         adapter, statistics, scores = recipe.train(training, validation, settings)

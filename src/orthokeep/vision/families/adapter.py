@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
+from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -16,6 +17,8 @@ from typing_extensions import Self
 from orthokeep.core.modes import training_repeatably, unwrapped
 from orthokeep.errors import InputError
 from orthokeep.io.tensorfile import Section
+from orthokeep.vision.families.cells import Located
+from orthokeep.vision.families.finder import Finder
 from orthokeep.vision.families.growing import HANDICAP, ClassLayer, grow
 from orthokeep.vision.families.types import Example, Loss, Objects, Term, Traits, Transform
 
@@ -44,6 +47,7 @@ class Adapter(ABC):
     threshold: float = 0.5
     traits: Traits = Traits()
     file_section: ClassVar[str | None] = None  # the name under which our own file holds the family
+    file_version: ClassVar[int] = 1  # of that section
 
     def __init__(self, model: nn.Module, classes: Sequence[str]) -> None:
         self.model, self.classes = model, list(classes)
@@ -184,6 +188,9 @@ class Adapter(ABC):
         """All that `from_section` needs to build the network again. None if only code can."""
         return None
 
+    def file_tensors(self) -> dict[str, Tensor]:
+        return self.model.state_dict()
+
     @classmethod
     def from_section(cls, section: Section) -> Self:
         """From that header and the model's weights."""
@@ -218,13 +225,38 @@ class Solvable(Adapter):
         """How many of those inputs tell of objects that are so many pixels across."""
         return self.class_head.in_features
 
-    def correction_loss(self, inputs: Any, old: Self, boxes: Tensor, complete: bool) -> Loss:
+    def correction_loss(self, inputs: Any, old: Self, objects: Objects, complete: bool) -> Loss:
         """What is left for steps to learn once the class head is solved."""
         return Loss(None)
+
+    def with_finder(self) -> "WithFinder | None":
+        """Itself, if where its added classes are can be solved too."""
+        return None
+
+
+class WithFinder(Solvable):
+    """A detector in which a linear layer over each cell's features finds the added classes."""
+
+    finder: Finder
+
+    def with_finder(self) -> Self:
+        return self
+
+    @abstractmethod
+    def located(self, inputs: Any) -> Located:
+        """What the frozen layers make of one image, which is the finder's input."""
 
 
 def learning_parameters(adapter: Adapter) -> dict[str, Tensor]:
     return {name: p for name, p in adapter.model.named_parameters() if p.requires_grad}
+
+
+def digest_of(network: nn.Module) -> bytes:
+    """The SHA-256 of its weights."""
+    digest = sha256()
+    for tensor in network.state_dict().values():
+        digest.update(tensor.cpu().numpy().tobytes())
+    return digest.digest()
 
 
 def signed_sum(outputs: Tensor) -> Tensor:

@@ -91,6 +91,7 @@ class Traits:
     scales_frames: bool = False  # its `prepare_images` takes whole frames, and arrays too
     stride: int = 1  # the input's sides are multiples of this
     mirrors: tuple[int, ...] = (0,)  # the axes along which a view may be mirrored
+    zoom: tuple[float, float] = (0.8, 1.2)  # the least and the most in a view
     stepped_views: int = 4  # of an image, where the class outputs take one step for each
     schedule: Schedule | None = None  # without one, each image is seen once
     saved_as: str = ""  # the suffix of its library's own format, or FOLDER; empty for our file

@@ -17,10 +17,10 @@ from orthokeep.vision.data.scaling import Size, canvas_of, placed, scaled
 from orthokeep.vision.families.adapter import Adapter
 from orthokeep.vision.families.types import Objects
 
-_MIRRORING = Image.Transpose.FLIP_LEFT_RIGHT, Image.Transpose.FLIP_TOP_BOTTOM
-_ZOOM = (0.8, 1.2)
+MIRRORING = Image.Transpose.FLIP_LEFT_RIGHT, Image.Transpose.FLIP_TOP_BOTTOM
 _LIGHT = (0.8, 1.2)
 ENOUGH = 150  # images, and objects of a class, from which on augmentation adds little
+_FIRST = 5
 _LEAST_VISIBLE = 0.3  # of its area, for an object that a view cuts to count as shown
 
 
@@ -44,7 +44,7 @@ class View:
         size = scaled(self.sample.size, self.longer_side)
         image = placed(image, size, self.canvas, self.corner)
         for axis in self.mirrored:
-            image = image.transpose(_MIRRORING[axis])
+            image = image.transpose(MIRRORING[axis])
         return image
 
     def pixels(self) -> Tensor:
@@ -72,7 +72,7 @@ def view_of(adapter: Adapter, sample: Sample, number: int = 0, canvas: Size | No
     if number == 0:
         return View(sample, adapter.input_side(sample.size), canvas)
     rng = random.Random(f"{sample.image.name} {number}".encode(errors="replace"))
-    longer_side = adapter.input_side(sample.size) * rng.uniform(*_ZOOM)
+    longer_side = adapter.input_side(sample.size) * rng.uniform(*adapter.traits.zoom)
     size = scaled(sample.size, longer_side)
     x, y = (round(rng.random() * (room - side)) for room, side in zip(canvas, size, strict=True))
     mirrored = tuple(axis for axis in adapter.traits.mirrors if rng.random() < 0.5)
@@ -96,13 +96,17 @@ def plain_picture(image: Image.Image, adapter: Adapter) -> Image.Image:
 
 
 class Augmentation:
-    """Gives an image `most` views while images, or objects of its classes, are still few."""
+    """Gives an image `usual` views while images, or objects of its classes, are still few.
 
-    def __init__(self, most: int) -> None:
-        self.most, self.images, self.objects = most, 0, Counter[str]()
+    The first five may get more, up to `first`, which then falls off with the number of images.
+    """
+
+    def __init__(self, usual: int, first: int = 0) -> None:
+        self.usual, self.first, self.images, self.objects = usual, first, 0, Counter[str]()
 
     def views(self, adapter: Adapter, sample: Sample) -> list[View]:
         few = min([self.images, *(self.objects[name] for name in sample.names)]) < ENOUGH
         self.images += 1
         self.objects.update(sample.names)
-        return [view_of(adapter, sample, number) for number in range(self.most if few else 1)]
+        count = max(self.usual, self.first * _FIRST // max(self.images, _FIRST)) if few else 1
+        return [view_of(adapter, sample, number) for number in range(count)]

@@ -1,18 +1,24 @@
 """The ways in which a lesson changes the weights. What the model can do decides which is taken."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
+
+import torch
 
 from orthokeep.core.memory.memory import fitted
 from orthokeep.core.memory.statistics import Statistics, Tally
 from orthokeep.vision.data import Sample
-from orthokeep.vision.families.adapter import Adapter, Solvable
+from orthokeep.vision.families.adapter import Adapter, Solvable, WithFinder
 from orthokeep.vision.head import solving
 from orthokeep.vision.inference.features import rough_features, view_features
-from orthokeep.vision.inference.views import View
+from orthokeep.vision.inference.views import Augmentation, View
+from orthokeep.vision.lesson.finding import FOLDS, FinderLesson
 from orthokeep.vision.lesson.steps import FixedRateStepper, Stepper
 from orthokeep.vision.models.model import Model
+
+_FIRST_VIEWS = 24  # of each of the first images, for a finder
 
 
 class NewImage(NamedTuple):
@@ -23,6 +29,9 @@ class NewImage(NamedTuple):
 
 class Learner(ABC):
     views: int  # of an image, at most
+
+    def augmentation(self) -> Augmentation:
+        return Augmentation(self.views)
 
     @abstractmethod
     def see(self, image: NewImage) -> bool:
@@ -88,12 +97,68 @@ class SolvingLearner(Learner):
     def statistics(self) -> Statistics:
         return self.tally.statistics(keeps_rows=self.earlier.keeps_rows)
 
+    def _tallies(self) -> list[Tally]:
+        """Those that count the present image."""
+        return [self.tally]
+
     def _count(self, image: NewImage, view: View, inputs: Any) -> bool:
         if not all(maps.isfinite().all() for maps in inputs):
             return False
         truth = replace(view, sample=image.pseudo_labelled).objects(self.new)
-        solving.count(self.new, self.tally, inputs, [truth], len(image.views))
-        boxes = view.objects(self.new).boxes
+        with torch.no_grad():
+            described = self.new.box_features(inputs, [truth.boxes])
+        for tally in self._tallies():
+            tally.add(described, truth.classes, len(image.views))
+        labelled = view.objects(self.new)
         return self.stepper.step(
-            lambda moving: moving.correction_loss(inputs, self.old, boxes, self.complete)
+            lambda moving: moving.correction_loss(inputs, self.old, labelled, self.complete)
         )
+
+
+class FindingLearner(SolvingLearner):
+    """The finder is solved too, for the added classes that have labels."""
+
+    new: WithFinder
+
+    def __init__(
+        self, old: Model, new: WithFinder, earlier: Statistics, unlabelled: Collection[str]
+    ) -> None:
+        super().__init__(old, new, earlier, complete=not unlabelled)
+        added = range(len(new.classes) - new.finder.count, len(new.classes))
+        taught = [index for index in added if new.classes[index] not in unlabelled]
+        self.finding = FinderLesson(new, taught) if taught else None
+        self.parts = [Tally(len(new.classes), earlier.size) for _ in range(FOLDS if taught else 0)]
+        self.images, self.solved_at = 0, 0
+
+    def augmentation(self) -> Augmentation:
+        return Augmentation(self.views, _FIRST_VIEWS)
+
+    def see(self, image: NewImage) -> bool:
+        self.images += 1
+        return super().see(image)
+
+    def result(self) -> Adapter:
+        if self.solved_at != self.images:
+            super().result()
+            if self.finding:
+                self.finding.solve_into(self.new, self._without)
+            self.solved_at = self.images
+        return self.new
+
+    def _count(self, image: NewImage, view: View, inputs: Any) -> bool:
+        if not super()._count(image, view, inputs):
+            return False
+        if self.finding:
+            fold, views = self.images % FOLDS, len(image.views)
+            self.finding.count(fold, self.new, inputs, view.objects(self.new), views)
+            if view is image.views[0]:
+                self.finding.keep(fold, view.sample, inputs)
+        return True
+
+    def _tallies(self) -> list[Tally]:
+        return [self.tally, *self.parts[self.images % FOLDS :][:1]]
+
+    def _without(self, fold: int) -> WithFinder:
+        trial = self.new.copy()
+        solving.solve(trial, self.tally.without(self.parts[fold]), self.old, self.earlier)
+        return trial

@@ -14,9 +14,14 @@ from orthokeep.vision.data import Sample, class_names
 from orthokeep.vision.families.adapter import Adapter
 from orthokeep.vision.inference.detection import detect_in
 from orthokeep.vision.inference.features import FeatureCache, view_features
-from orthokeep.vision.inference.views import Augmentation
 from orthokeep.vision.lesson.epochs import EpochLearner
-from orthokeep.vision.lesson.learners import Learner, NewImage, SolvingLearner, SteppingLearner
+from orthokeep.vision.lesson.learners import (
+    FindingLearner,
+    Learner,
+    NewImage,
+    SolvingLearner,
+    SteppingLearner,
+)
 from orthokeep.vision.lesson.new_classes import with_classes_of
 from orthokeep.vision.lesson.old_images import ready_for_a_lesson, remembering_too
 from orthokeep.vision.lesson.pseudo_labels import pseudo_labelled, with_detections
@@ -59,11 +64,13 @@ class Lesson:
             new = with_classes_of(model.adapter, images)
             self.old = ready_for_a_lesson(model, images, unlabelled, old_photos)
         self._learner = self._choose_learner(new, old_photos)
-        self._augmentation = Augmentation(self._learner.views)
+        self._augmentation = self._learner.augmentation()
 
     def _choose_learner(self, new: Adapter, old_photos: Sequence[Sample]) -> Learner:
         old = self.old
         if not old.rates and old.statistics and (solvable := new.solvable()):
+            if finding := solvable.with_finder():
+                return FindingLearner(old, finding, old.statistics, self.unlabelled)
             return SolvingLearner(old, solvable, old.statistics, complete=not self.unlabelled)
         if not old.rates and (schedule := new.traits.schedule):
             return EpochLearner(old, new, schedule, self.unlabelled, old_photos)

@@ -17,11 +17,11 @@ from orthokeep.io import tensorfile
 from orthokeep.io.files import check_writable, replacing, replacing_folder, restore_folder
 from orthokeep.io.tensorfile import Section
 from orthokeep.vision.devices import seeded
-from orthokeep.vision.families.adapter import Adapter, load_weights
+from orthokeep.vision.families.adapter import Adapter, digest_of, load_weights
 from orthokeep.vision.families.registry import families, family_of_file, ready
 from orthokeep.vision.families.types import FOLDER
 
-_VERSION = 1  # of each section that is named here, and of each family's
+_VERSION = 1  # of each section that is named here
 _WEIGHTS = "weights"  # the section for a network that only its user's code can build
 _OWNER = "owner"
 _STATE = "orthokeep.safetensors"
@@ -43,10 +43,12 @@ def read_adapter(path: Path, like: Adapter | None = None) -> tuple[Adapter, Mapp
     if not tensorfile.is_one(path) and (family := family_of_file(path)):
         return ready(family.read_file(path)), {}
     names = tensorfile.section_names(path)
-    family = next((one for one in families() if one.file_section in names), None)
-    if _WEIGHTS not in names and not family:
+    versions = {one.file_version: one for one in families() if one.file_section in names}
+    if _WEIGHTS not in names and not versions:
         raise InputError(f"{path}: holds no orthokeep detector or classifier")
-    section = tensorfile.read(path, (family and family.file_section) or _WEIGHTS, _VERSION)
+    newest = max(versions, default=_VERSION)
+    section = tensorfile.read(path, versions[newest].file_section if versions else _WEIGHTS, newest)
+    family = versions.get(section.version)
     with about(path):
         adapter = family.from_section(section) if family else _filled_copy(like, section)
     return ready(adapter), section.header
@@ -100,10 +102,7 @@ def weights_digest(path: Path) -> str:
 
 def fingerprint(adapter: Adapter) -> int:
     """64 bits that tell a model's weights from others, also where it has no file."""
-    digest = sha256()
-    for tensor in adapter.model.state_dict().values():
-        digest.update(tensor.cpu().numpy().tobytes())
-    return int.from_bytes(digest.digest()[:8], "little", signed=True)
+    return int.from_bytes(digest_of(adapter.model)[:8], "little", signed=True)
 
 
 def file_name(adapter: Adapter, stem: str) -> str:
@@ -135,7 +134,7 @@ def write(
         if name is None or own is None:
             plain = _WeightsHeader(network=adapter.network_summary()[0], classes=adapter.classes)
             name, own = _WEIGHTS, plain.model_dump()
-        section = Section(_VERSION, own | dict(header), adapter.model.state_dict())
+        section = Section(adapter.file_version, own | dict(header), adapter.file_tensors())
         return tensorfile.write(path, {name: section, **state})
     if adapter.traits.saved_as == FOLDER:
         with replacing_folder(path) as folder:

@@ -52,11 +52,11 @@ def _iou(first: NDArray[np.float32], second: NDArray[np.float32]) -> NDArray[np.
     return shared / (own[:, None] + other - shared)
 
 
-def _match(overlap: NDArray[np.float32]) -> NDArray[np.int64]:
+def _match(overlap: NDArray[np.float32], least: float = _IOU) -> NDArray[np.int64]:
     """Let each detection in turn take the free object that it overlaps most."""
     overlap, match = overlap.copy(), np.full(len(overlap), -1)
-    for detection in np.flatnonzero((overlap >= _IOU).any(1)):
-        if overlap[detection].max() >= _IOU:
+    for detection in np.flatnonzero((overlap >= least).any(1)):
+        if overlap[detection].max() >= least:
             match[detection] = overlap[detection].argmax()
             overlap[:, match[detection]] = 0
     return match
@@ -93,7 +93,7 @@ class Scorer:
                 counts[truth, said] += 1
         return {
             "f1": self._f1(threshold),
-            "map50": fmean(map(self._average_precision, self.present)),
+            "map50": self.mean_average_precision(),
             "classes": {name: self._class_scores(name, threshold) for name in self.labels},
             "confusion": {"labels": [*self.labels, "background"], "counts": counts.tolist()},
         }
@@ -105,8 +105,11 @@ class Scorer:
         good = thresholds[f1 >= f1.max() - 0.005]
         return float(good[(len(good) - 1) // 2])
 
+    def class_f1(self, name: str, threshold: float) -> float:
+        return self._class_scores(name, threshold)["f1"]
+
     def _f1(self, threshold: float) -> float:
-        return fmean(self._class_scores(name, threshold)["f1"] for name in self.present)
+        return fmean(self.class_f1(name, threshold) for name in self.present)
 
     def _class_scores(self, name: str, threshold: float) -> ClassScores:
         index = self.labels.index(name)
@@ -118,12 +121,17 @@ class Scorer:
             "f1": 2 * right / max(said + real, 1),
         }
 
-    def _average_precision(self, name: str) -> float:
+    def mean_average_precision(self, iou: float = _IOU) -> float:
+        """Where a right detection has to overlap its object by that much."""
+        matches = [_match(im.overlap * (im.classes[:, None] == im.truth), iou) for im in self.images]
+        return fmean(self._average_precision(name, matches) for name in self.present)
+
+    def _average_precision(self, name: str, matches: Sequence[NDArray[np.int64]]) -> float:
         """COCO's: the mean, over 101 recalls, of the best precision at that recall or above."""
         index = self.labels.index(name)
-        own = [(im, np.flatnonzero(im.classes == index)[:_MAP_DETECTIONS]) for im in self.images]
-        scores = np.concatenate([image.scores[rows] for image, rows in own])
-        hits = np.concatenate([image.match[rows] >= 0 for image, rows in own])
+        own = [np.flatnonzero(image.classes == index)[:_MAP_DETECTIONS] for image in self.images]
+        scores = np.concatenate([im.scores[rows] for im, rows in zip(self.images, own, strict=True)])
+        hits = np.concatenate([match[rows] >= 0 for match, rows in zip(matches, own, strict=True)])
         right = hits[np.argsort(-scores, kind="stable")].cumsum()
         precision = np.append(right / np.arange(1, len(right) + 1), 0)
         best = np.maximum.accumulate(precision[::-1])[::-1]

@@ -10,6 +10,9 @@ from orthokeep.errors import InputError
 from orthokeep.progress import track
 from orthokeep.vision.devices import fast_arithmetic
 
+BATCH_SIZE = 8
+WEIGHT_DECAY = 0.05
+QUICK = 0.2  # of the steps, in a quick run
 _WARM_UP = 0.05  # of the steps
 _LONGEST_GRADIENT = 5.0
 

@@ -1,6 +1,8 @@
 """Feature extractors. Each maps RGB images in [0, 1] to feature maps at `STRIDES`."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import timm
@@ -8,16 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from orthokeep.errors import InputError
-
-STRIDES = (8, 16, 32)
+from orthokeep.vision.families.cells import STRIDES
 
 # The paper's network, by the width of its first layer. It starts from random weights.
 _VGG_WIDTHS = {"vgg11": 64, "vgg11-quarter": 16}
+# The channels of each convolution, stage by stage. These start from random weights too.
+_PLAIN_WIDTHS = {
+    "tiny": ((16,), (32, 32), (64, 64), (96, 96), (96,)),
+    "small": ((16,), (32, 32), (64, 64, 64), (112, 112, 112), (128, 128)),
+}
+LEARN_THROUGHOUT = ("tiny", *_VGG_WIDTHS)  # the backbones that `train` puts into a basic detector
 
 
 class Backbone(nn.Module):
     channels: list[int]
-    frozen: bool  # pretrained weights never change; otherwise every layer learns
+    pretrained = False
     mean: Tensor
     std: Tensor
 
@@ -31,11 +38,13 @@ class Backbone(nn.Module):
         images = torch.addcmul(-self.mean / self.std, images, 1 / self.std)
         return images.contiguous(memory_format=torch.channels_last)
 
+    def first_layers(self) -> list[nn.Module]:
+        """Those that tuning leaves alone. They see only edges and colours, and cost the most."""
+        return []
+
 
 class Vgg11(Backbone):
     """VGG11's eight convolutions and five poolings."""
-
-    frozen = False
 
     def __init__(self, name: str) -> None:
         super().__init__(name, mean=(0.45,) * 3, std=(0.25,) * 3)
@@ -58,23 +67,21 @@ class Vgg11(Backbone):
         return [*maps[-2:], x]
 
 
-class Tiny(Backbone):
-    """Eight narrow convolutions, which two cores can train in minutes."""
-
-    frozen = False
+class Plain(Backbone):
+    """About ten narrow convolutions, which two cores can train in minutes."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name, mean=(0.45,) * 3, std=(0.25,) * 3)
         self.stages = nn.ModuleList()
         inputs = 3
-        for widths in ((16,), (32, 32), (64, 64), (96, 96), (96,)):
+        for widths in _PLAIN_WIDTHS[name]:
             stage = nn.Sequential()
             for index, width in enumerate(widths):
                 convolution = nn.Conv2d(inputs, width, 3, 1 if index else 2, 1, bias=False)
                 stage.extend([convolution, nn.BatchNorm2d(width, affine=False), nn.ReLU(True)])
                 inputs = width
             self.stages.append(stage)
-        self.channels = [64, 96, 96]
+        self.channels = [widths[-1] for widths in _PLAIN_WIDTHS[name][-len(STRIDES) :]]
 
     def forward(self, images: Tensor) -> list[Tensor]:
         maps = [self.normalise(images)]
@@ -86,13 +93,15 @@ class Tiny(Backbone):
 class Pretrained(Backbone):
     """A timm model."""
 
-    frozen = True
+    pretrained = True
 
     def __init__(self, name: str, *, download: bool) -> None:
         if not timm.is_model(name):
-            raise InputError(f"backbone {name!r} is not a timm model, tiny, vgg11 or vgg11-quarter")
+            own = ", ".join([*_PLAIN_WIDTHS, *_VGG_WIDTHS])
+            raise InputError(f"backbone {name!r} is not a timm model, nor one of {own}")
         try:
-            net: Any = timm.create_model(name, pretrained=download, features_only=True)
+            with _without_timms_notes():
+                net: Any = timm.create_model(name, pretrained=download, features_only=True)
         except Exception as error:  # timm and the hub's client share no base class
             raise InputError(f"backbone {name!r} cannot be loaded: {error}") from error
         info = net.feature_info
@@ -107,15 +116,40 @@ class Pretrained(Backbone):
         self.levels = [levels[stride] for stride in STRIDES]
         self.channels = [info.channels()[level] for level in self.levels]
 
-    def train(self, mode: bool = True) -> "Pretrained":
-        return super().train(False)
+    def first_layers(self) -> list[nn.Module]:
+        """Up to the last map that is finer than those it gives."""
+        layers = [(name, part) for name, part in self.net.named_modules() if _is_layer(part)]
+        finer = {one["module"] for one in self.net.feature_info if one["reduction"] < STRIDES[0]}
+        ends = [
+            index
+            for index, (name, _) in enumerate(layers)
+            if any(f"{name}.".startswith((f"{end}.", f"{end.replace('.', '_')}.")) for end in finer)
+        ]
+        return [part for _, part in layers[: max(ends, default=-1) + 1]]
 
     def forward(self, images: Tensor) -> list[Tensor]:
         maps = self.net(self.normalise(images))
         return [maps[level] for level in self.levels]
 
 
+def _is_layer(part: nn.Module) -> bool:
+    """And not a block that only holds layers."""
+    return not [*part.children()] or bool([*part.parameters(recurse=False)])
+
+
+@contextmanager
+def _without_timms_notes() -> Iterator[None]:
+    """It would list the weights of the classification head, which is left out on purpose."""
+    logger = logging.getLogger("timm")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
 def make_backbone(name: str, *, download: bool) -> Backbone:
-    if name == "tiny":
-        return Tiny(name)
+    if name in _PLAIN_WIDTHS:
+        return Plain(name)
     return Vgg11(name) if name in _VGG_WIDTHS else Pretrained(name, download=download)

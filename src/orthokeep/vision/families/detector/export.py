@@ -1,27 +1,37 @@
 """Our detector as an ONNX graph."""
 
+from collections.abc import Sequence
 from copy import deepcopy
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from orthokeep.vision.data.scaling import PADDING, canvas_of, scaled
-from orthokeep.vision.families.detector.backbones import STRIDES
-from orthokeep.vision.families.detector.network import (
-    MOST_DETECTIONS,
-    MOST_PROPOSALS,
-    SAME_OBJECT_IOU,
-    Network,
-)
+from orthokeep.vision.families.cells import STRIDES
 from orthokeep.vision.families.onnx_graphs import PLANES, resized, traced, with_metadata, wrapped
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
+MOST_PROPOSALS = 1000
+MOST_DETECTIONS = 300
 
-def detector_graph(detector: Network, frame_size: tuple[int, int], *, fixed: bool) -> "ModelProto":
+
+class Exportable(Protocol):
+    classes: list[str]
+    image_size: int
+    threshold: float
+    same_object_iou: ClassVar[float]
+
+    def prepare(self, images: Tensor) -> Sequence[Tensor]: ...
+
+    def fixed_proposals(self, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]: ...
+
+
+def detector_graph(
+    detector: Exportable, frame_size: tuple[int, int], *, fixed: bool
+) -> "ModelProto":
     width, height = canvas_of([scaled(frame_size, detector.image_size)], STRIDES[-1])
     stride = None if fixed else STRIDES[-1]
     graph = traced(_Proposals(detector), _Proposals.outputs, (height, width), stride)
@@ -34,22 +44,19 @@ class _Proposals(nn.Module):
 
     outputs = ("corners", "objectness", "probabilities")
 
-    def __init__(self, detector: Network) -> None:
+    def __init__(self, detector: Exportable) -> None:
         super().__init__()
-        self.detector = deepcopy(detector).to(memory_format=torch.contiguous_format)
+        self.detector = deepcopy(detector)
+        self.to(memory_format=torch.contiguous_format)
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        features = self.detector.backbone(pixels)
-        cells = self.detector.locator(features)
-        padded = F.pad(cells.objectness.sigmoid(), (0, MOST_PROPOSALS))
-        objectness, chosen = padded.topk(MOST_PROPOSALS)
-        boxes = F.pad(cells.boxes()[0], (0, 0, 0, MOST_PROPOSALS))[chosen[0]]
-        probabilities = self.detector.classify(features, [boxes]).softmax(1)
+        inputs = self.detector.prepare(pixels)
+        boxes, objectness, probabilities = self.detector.fixed_proposals(inputs)
         rows, classes = (1, MOST_PROPOSALS), len(self.detector.classes)  # for older exporters
         return boxes.view(*rows, 4), objectness.view(rows), probabilities.view(*rows, classes)
 
 
-def _with_decoding(network: "ModelProto", detector: Network) -> "ModelProto":
+def _with_decoding(network: "ModelProto", detector: Exportable) -> "ModelProto":
     before = f"""{PLANES}
         longest = ReduceMax(size)
         wanted = Constant<value=double {{{detector.image_size}}}>()
@@ -71,7 +78,7 @@ def _with_decoding(network: "ModelProto", detector: Network) -> "ModelProto":
         second = Constant<value_ints=[1]>()
         by_class = Unsqueeze(objectness, second)
         most = Constant<value_ints=[{MOST_DETECTIONS}]>()
-        overlap = Constant<value_floats=[{SAME_OBJECT_IOU}]>()
+        overlap = Constant<value_floats=[{detector.same_object_iou}]>()
         threshold = Constant<value_floats=[{detector.threshold:f}]>()
         picks = NonMaxSuppression(corners, by_class, most, overlap, threshold)
         third = Constant<value_int=2>()

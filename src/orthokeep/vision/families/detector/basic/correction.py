@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.ops import box_iou
 
-from orthokeep.vision.families.detector.locator import Cells
-from orthokeep.vision.families.detector.losses import locating_term, owners_of
+from orthokeep.vision.families.detector.basic.locator import Cells
+from orthokeep.vision.families.detector.basic.losses import locating_term, owners_of
 from orthokeep.vision.families.types import Term
 
 _FOUND_IOU = 0.6

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from orthokeep.vision.families.detector.backbones import STRIDES
+from orthokeep.vision.families.cells import STRIDES, Grid
 
 _WIDTH = 64
 
@@ -28,10 +28,6 @@ class Cells(NamedTuple):
         return torch.cat([self.centres - reach[..., :2], self.centres + reach[..., 2:]], -1)
 
 
-def cell_centres(count: int, stride: int, device: torch.device) -> Tensor:
-    return (torch.arange(count, dtype=torch.float32, device=device) + 0.5) * stride
-
-
 class Locator(nn.Module):
     """A feature pyramid under one anchor-free tower, which every level shares."""
 
@@ -48,7 +44,7 @@ class Locator(nn.Module):
         self.output.bias = nn.Parameter(torch.tensor([-4.0, 0, 0, 0, 0]))  # objects are rare
 
     def forward(self, features: Sequence[Tensor]) -> Cells:
-        outputs, centres, strides, coarser = [], [], [], None
+        outputs, coarser = [], None
         for level in reversed(range(len(STRIDES))):
             x = self.laterals[level](features[level])
             if coarser is not None:
@@ -56,9 +52,4 @@ class Locator(nn.Module):
             coarser = x
             x = F.layer_norm(x.movedim(1, 3), [_WIDTH]).movedim(3, 1)
             outputs.append(self.output(self.tower(x)).flatten(2).transpose(1, 2).float())
-            ys, xs = (cell_centres(count, STRIDES[level], x.device) for count in x.shape[2:])
-            centres.append(
-                torch.stack(torch.meshgrid(ys, xs, indexing="ij")[::-1], 2).flatten(0, 1)
-            )
-            strides.append(torch.full_like(centres[-1][:, 0], STRIDES[level]))
-        return Cells(torch.cat(outputs, 1), torch.cat(centres), torch.cat(strides))
+        return Cells(torch.cat(outputs, 1), *Grid.of(features[::-1], STRIDES[::-1]))

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.ops import box_area, generalized_box_iou_loss
 
-from orthokeep.vision.families.detector.backbones import STRIDES
-from orthokeep.vision.families.detector.locator import Cells
+from orthokeep.vision.families.cells import STRIDES
+from orthokeep.vision.families.detector.basic.locator import Cells
 from orthokeep.vision.families.types import Objects, Term
 
 # An object belongs to the levels on which it is this many cells across. The ranges of
@@ -16,7 +16,6 @@ from orthokeep.vision.families.types import Objects, Term
 _SIZES_IN_CELLS = (2.5, 6.5)
 _RADIUS_IN_CELLS = 1.25
 _BOX_WEIGHT = 2.0
-_JITTER = 0.1
 
 
 def weighted_outputs(cells: Cells, boxes: Tensor) -> Tensor:
@@ -26,12 +25,6 @@ def weighted_outputs(cells: Cells, boxes: Tensor) -> Tensor:
         positive = (owners_of(cells, boxes) >= 0).float()
         curvature = torch.stack([p * (1 - p), *[positive / 4] * 4], 1)
     return (cells.outputs[0] * curvature.sqrt()).flatten()
-
-
-def jittered(boxes: Tensor) -> Tensor:
-    """The classifier will be given the locator's boxes, which are a little off."""
-    sizes = (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2)
-    return boxes + _JITTER * sizes * (2 * torch.rand_like(boxes) - 1)
 
 
 def owners_of(cells: Cells, boxes: Tensor) -> Tensor:

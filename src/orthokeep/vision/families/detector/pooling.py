@@ -1,0 +1,40 @@
+"""The class head's input: features averaged inside a box."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from orthokeep.vision.families.cells import cell_centres
+
+_JITTER = 0.1
+
+
+def pooled(maps: Sequence[Tensor], strides: Sequence[int], boxes: Sequence[Tensor]) -> Tensor:
+    """One row for each box of every image."""
+    levels = [
+        torch.cat([_pool(one, stride, own) for one, own in zip(level, boxes, strict=True)])
+        for level, stride in zip(maps, strides, strict=True)
+    ]
+    return torch.cat(levels, 1)
+
+
+def jittered(boxes: Tensor) -> Tensor:
+    """The class head will be given the locator's boxes, which are a little off."""
+    sizes = (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2)
+    return boxes + _JITTER * sizes * (2 * torch.rand_like(boxes) - 1)
+
+
+def _pool(level: Tensor, stride: int, boxes: Tensor) -> Tensor:
+    """Average a (channels, height, width) map over each box, most heavily at its middle."""
+    middles = (boxes[:, :2] + boxes[:, 2:]) / 2
+    spreads = ((boxes[:, 2:] - boxes[:, :2]) / 4).clamp(min=stride / 3)
+
+    def weights(axis: int, count: int) -> Tensor:
+        offsets = cell_centres(count, stride, boxes.device) - middles[:, axis, None]
+        bell = (-0.5 * (offsets / spreads[:, axis, None]) ** 2).softmax(1)
+        return bell * (bell > 1e-8)  # its tails are subnormal, and slow on some CPUs
+
+    window = weights(1, level.shape[1])[:, :, None] * weights(0, level.shape[2])[:, None]
+    return F.layer_norm(window.flatten(1) @ level.flatten(1).T, [int(level.shape[0])])

@@ -1,0 +1,257 @@
+"""The tuned detector, and its adapter.
+
+Nearly all of it is frozen once it is trained. A lesson changes three linear layers: the class head,
+the finder, and a correction of the objectness.
+"""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeInt
+from torch import Tensor, nn
+from typing_extensions import Self
+
+from orthokeep.errors import InputError
+from orthokeep.io.tensorfile import Section
+from orthokeep.vision.data.scaling import canvas_of
+from orthokeep.vision.families.adapter import WithFinder, digest_of, load_weights, signed_sum
+from orthokeep.vision.families.cells import STRIDES, Grid, Located
+from orthokeep.vision.families.detector.backbones import Backbone, make_backbone
+from orthokeep.vision.families.detector.common import FAINTEST, Header, OwnDetector, Proposals
+from orthokeep.vision.families.detector.export import MOST_DETECTIONS, MOST_PROPOSALS
+from orthokeep.vision.families.detector.pooling import jittered
+from orthokeep.vision.families.detector.tuned import describer as describers
+from orthokeep.vision.families.detector.tuned.losses import correcting_term, objectness_term
+from orthokeep.vision.families.detector.tuned.pyramid import WIDTH, Pyramid, at_cells, boxes_from
+from orthokeep.vision.families.detector.tuned.suppression import best_of_their_class, merged
+from orthokeep.vision.families.finder import Finder
+from orthokeep.vision.families.registry import register
+from orthokeep.vision.families.types import Detections, Loss, Objects, Term, Traits
+
+_MOST_CHANNELS = 128  # that later layers read of each of the backbone's two finer maps
+_EVIDENCE = 2.0  # the power of a cell's confidence in a class, in that class's probability
+
+
+class _Header(Header):
+    describer: str | None
+    overhead: bool
+    added: NonNegativeInt  # how many of the classes, the last ones, have a row in the finder
+
+
+class _Maps(NamedTuple):
+    """What `prepare` gives, by its source."""
+
+    mixed: Sequence[Tensor]
+    for_boxes: Sequence[Tensor]
+    for_scores: Sequence[Tensor]
+    backbone: Sequence[Tensor]
+    described: Sequence[Tensor]
+
+    @classmethod
+    def of(cls, inputs: Sequence[Tensor]) -> "_Maps":
+        return cls(inputs[:3], inputs[3:6], inputs[6:9], inputs[9:11], inputs[11:])
+
+
+@register
+class TunedDetector(OwnDetector, WithFinder):
+    traits = Traits(background=0, stride=STRIDES[-1], zoom=(0.6, 1.45), stepped_views=1)
+    file_version = 2
+    head_damping = 0.5
+    same_object_iou = 1.0  # its proposals are already without repeats
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        classes: Sequence[str],
+        image_size: int,
+        describer: str | None = None,
+        *,
+        download: bool = False,
+    ) -> None:
+        super().__init__(backbone, classes, image_size)
+        side, _ = canvas_of([(image_size, image_size)], STRIDES[-1])
+        self.pyramid = Pyramid(backbone.channels)
+        self.to(memory_format=torch.channels_last)
+        self.describer = (
+            describers.Describer(describer, side, download=download) if describer else None
+        )
+        described = self.describer.channels if self.describer else []
+        shared = 3 * WIDTH + sum(min(count, _MOST_CHANNELS) for count in backbone.channels[:2])
+        self.classifier = nn.Linear(shared + sum(described), len(classes))
+        self.finder = Finder(shared + sum(described[-1:]))
+        self.correction = nn.Linear(shared + sum(described[-1:]), 1)
+        for parameter in self.correction.parameters():
+            nn.init.zeros_(parameter)
+        self.eval()
+
+    @property
+    def overhead(self) -> bool:
+        """Whether its objects have no top and bottom, as under a camera that looks down."""
+        return 1 in self.traits.mirrors
+
+    @overhead.setter
+    def overhead(self, value: bool) -> None:
+        self.traits = replace(self.traits, mirrors=(0, 1) if value else (0,))
+
+    def learning(self) -> list[nn.Module]:
+        return [self.correction, self.classifier]
+
+    def _frozen(self) -> list[nn.Module]:
+        return [self.backbone, self.pyramid, *filter(None, [self.describer])]
+
+    @cached_property
+    def frozen_key(self) -> str:  # type: ignore[override]
+        return digest_of(self.pyramid).hex()  # which was trained together with its backbone
+
+    @torch.no_grad()
+    def freeze(self) -> None:
+        """End its training. The frozen weights are rounded as its file will round them."""
+        for part in self._frozen():
+            for parameter in part.eval().requires_grad_(False).parameters():
+                parameter.copy_(_stored(parameter))
+        vars(self).pop("frozen_key", None)
+
+    def copy(self) -> "TunedDetector":
+        """A detector that can learn by itself. The frozen parts are shared."""
+        return deepcopy(self, {id(part): part for part in self._frozen()})
+
+    def add_classes(self, names: Sequence[str]) -> None:
+        super().add_classes(names)
+        self.finder.grow(len(names))
+
+    def prepare(self, images: Tensor) -> list[Tensor]:
+        maps = self.backbone(images)
+        mixed, for_boxes, for_scores = self.pyramid(maps)
+        finer = [level[:, :_MOST_CHANNELS] for level in maps[:2]]
+        described = self.describer(images) if self.describer else []
+        return [*mixed, *for_boxes, *for_scores, *finer, *described]
+
+    def naming_maps(self, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[int]]:
+        maps = _Maps.of(inputs)
+        strides = [*STRIDES, *STRIDES[:2], *[describers.STRIDE] * len(maps.described)]
+        return [*maps.for_scores, *maps.backbone, *maps.described], strides
+
+    def located(self, inputs: Sequence[Tensor]) -> Located:
+        maps, features = _Maps.of(inputs), []
+        others = [*zip(maps.backbone, STRIDES, strict=False)]
+        others += [(last, describers.STRIDE) for last in maps.described[-1:]]
+        for *own, stride in zip(maps.mixed, maps.for_boxes, maps.for_scores, STRIDES, strict=True):
+            parts = [*own, *(_resampled(one, theirs, stride) for one, theirs in others)]
+            features.append(torch.cat([part[0].movedim(0, 2) for part in parts], 2).flatten(0, 1))
+        grid = Grid.of(maps.mixed)
+        boxes = boxes_from(self.pyramid.side_logits(maps.for_boxes)[0], grid)
+        logits = at_cells(self.pyramid.objectness, maps.for_scores)[0]
+        logits = logits + torch.cat([self.correction(level) for level in features])
+        return Located(features, boxes, logits[:, 0], grid)
+
+    @torch.no_grad()
+    def detect(self, inputs: Sequence[Tensor]) -> Detections:
+        """Everything in one image that might be an object, the surest first."""
+        boxes, objectness, probabilities = self._proposals(inputs, fixed=False)
+        probability, classes = probabilities.max(1)
+        scores, order = (objectness * probability.sqrt()).sort(descending=True)
+        kept = order[scores > 0]
+        return Detections(boxes[kept], classes[kept], scores[scores > 0])
+
+    def fixed_proposals(self, inputs: Sequence[Tensor]) -> Proposals:
+        boxes, objectness, probabilities = self._proposals(inputs, fixed=True)
+        rows = (0, MOST_PROPOSALS - MOST_DETECTIONS)
+        return Proposals(
+            F.pad(boxes, (0, 0, *rows)),
+            F.pad(objectness, rows),
+            F.pad(probabilities, (0, 0, *rows)),
+        )
+
+    def _proposals(self, inputs: Sequence[Tensor], *, fixed: bool) -> Proposals:
+        located = self.located(inputs)
+        boxes, objectness = located.boxes, located.logits.sigmoid()
+        trained = len(self.classes) - self.finder.count
+        confidence = objectness[:, None].expand(-1, trained)  # in each class
+        if self.finder.count:
+            added, own_boxes = self.finder(located)
+            boxes = torch.where(added.amax(1, True) > objectness[:, None], own_boxes, boxes)
+            confidence = torch.cat([confidence, added], 1)
+        boxes, confidence = _surest(boxes, confidence, MOST_PROPOSALS, fixed=fixed)
+        boxes, kept = merged(boxes, confidence.amax(1))
+        boxes, confidence = _surest(boxes, confidence * kept[:, None], MOST_DETECTIONS, fixed=fixed)
+        evidence = _EVIDENCE * confidence.clamp(min=FAINTEST).log()
+        probabilities = (self.classify(inputs, [boxes]) + evidence).softmax(1)
+        probability, classes = probabilities.max(1)
+        objectness = confidence.gather(1, classes[:, None])[:, 0]
+        kept = best_of_their_class(boxes, classes, objectness * probability.sqrt())
+        return Proposals(boxes, objectness * kept, probabilities)
+
+    def loss_terms(self, inputs: Sequence[Tensor], objects: Objects) -> Loss:
+        logits = self.classify(inputs, [jittered(objects.boxes)])
+        entropy = F.cross_entropy(logits, objects.classes, reduction="sum")
+        locating = objectness_term(self.located(inputs), objects.boxes)
+        return Loss(locating, Term(entropy, len(logits), logits))
+
+    def memory_probe(self, inputs: Sequence[Tensor], objects: Objects) -> Tensor:
+        logits = self.located(inputs).logits
+        curvature = (logits.sigmoid() * (-logits).sigmoid()).detach()
+        named = self.classify(inputs, [jittered(objects.boxes)])
+        return signed_sum(torch.cat([logits * curvature.sqrt(), named.flatten()]))
+
+    def correction_loss(
+        self, inputs: Sequence[Tensor], old: "TunedDetector", objects: Objects, complete: bool
+    ) -> Loss:
+        own = objects.classes < len(self.classes) - self.finder.count
+        if not complete and not own.any():
+            return Loss(None)
+        with torch.no_grad():
+            before = old.located(inputs).logits
+        located = self.located(inputs)
+        return Loss(correcting_term(located, before, old.threshold, objects.boxes, own, complete))
+
+    def file_header(self) -> dict[str, Any]:
+        return _Header(
+            **self.header().model_dump(),
+            describer=self.describer.name if self.describer else None,
+            overhead=self.overhead,
+            added=self.finder.count,
+        ).model_dump()
+
+    def file_tensors(self) -> dict[str, Tensor]:
+        frozen = {id(parameter) for part in self._frozen() for parameter in part.parameters()}
+        weights = self.state_dict(keep_vars=True).items()
+        return {name: (_stored(t) if id(t) in frozen else t).detach() for name, t in weights}
+
+    @classmethod
+    def from_section(cls, section: Section) -> Self:
+        header = _Header.model_validate(section.header)
+        if header.added >= len(header.classes):
+            raise InputError("damaged: its finder does not fit its classes")
+        backbone = make_backbone(header.backbone, download=False)
+        detector = cls(backbone, header.classes, header.image_size, header.describer)
+        detector.threshold, detector.overhead = header.threshold, header.overhead
+        detector.finder.grow(header.added)
+        load_weights(detector, section)
+        return detector
+
+
+def _stored(weight: Tensor) -> Tensor:
+    return weight.half() if weight.ndim > 1 else weight
+
+
+def _resampled(maps: Tensor, stride: int, wanted: int) -> Tensor:
+    if wanted > stride:
+        return F.avg_pool2d(maps, wanted // stride)
+    if wanted < stride:
+        return F.interpolate(maps, scale_factor=stride // wanted, mode="bilinear")
+    return maps
+
+
+def _surest(boxes: Tensor, confidence: Tensor, most: int, *, fixed: bool) -> tuple[Tensor, Tensor]:
+    """At most so many rows, without the faint ones. If `fixed`, empty rows make up the number."""
+    confidence = confidence * (confidence.amax(1, True) > FAINTEST)
+    if fixed:
+        boxes, confidence = (F.pad(part, (0, 0, 0, most)) for part in (boxes, confidence))
+    best = confidence.amax(1)
+    chosen = best.topk(most if fixed else min(most, int(best.count_nonzero()))).indices
+    return boxes[chosen], confidence[chosen]
