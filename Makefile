@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo demo-model test lint
 
 install: $(VENV)/installed
 
@@ -13,6 +13,13 @@ $(VENV)/installed: pyproject.toml
 
 demo: install
 	$(BIN)/orthokeep demo
+
+# The base model that the demo ships. It takes about ten minutes on two cores.
+demo-model: install
+	rm -rf runs/demo-belt
+	$(BIN)/orthokeep simulate --exclude can --seconds 500 --out runs/demo-belt
+	$(BIN)/orthokeep train runs/demo-belt --backbone small --image-size 416 --overhead \
+		--budget 550kB --out src/orthokeep/study/demonstration/base.safetensors
 
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile

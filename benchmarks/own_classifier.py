@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from orthokeep import vision
 from orthokeep.vision import load_model
 from orthokeep.vision.data import DataSet, hold_out
-from orthokeep.vision.defaults import BACKBONE
+from orthokeep.vision.defaults import CLASSIFIER_BACKBONE as BACKBONE
 from orthokeep.vision.families.classifier.classifier import Classifier
 from orthokeep.vision.families.classifier.preprocessing import preprocessing_of
 from orthokeep.vision.inference.features import view_features

@@ -37,7 +37,8 @@ from orthokeep.vision.inference.features import FeatureCache
 from orthokeep.vision.models.memory import loss_column, make_memory, memory_settings
 from orthokeep.vision.models.memory import spread as evenly
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.training.pipeline import Recipe, steps_for
+from orthokeep.vision.training.basic import steps_for
+from orthokeep.vision.training.pipeline import Recipe
 
 BACKBONE, IMAGE_SIZE, CPU = "vgg11-quarter", 270, torch.device("cpu")
 RECIPE = Recipe(BACKBONE, IMAGE_SIZE, 0, CPU)

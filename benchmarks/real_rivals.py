@@ -1,9 +1,9 @@
 """The outside baselines of `real_scenes.py`: two networks under Ultralytics' own trainer.
 
 YOLO11n starts from random weights, since COCO's were not to be had. The other is YOLO11n's neck and
-head on ResNet-18 with ImageNet's weights. Each gets our input size, and as many epochs as take twice
-the processor time of our `train`. That time is measured on short runs, so that the long ones may
-run on any device.
+head on ResNet-18 with ImageNet's weights. Each gets our input size, and as many epochs as take
+twice the processor time of our `train`. That time is measured on short runs, so that the long ones
+may run on any device.
 """
 
 import time

@@ -2,8 +2,8 @@
 
     python benchmarks/real_scenes.py DATA [--out DIR] [--only PART]... [--seeds N]...
 
-DATA holds real-belt, ppe, trashnet-boxes and bccd. It resumes, and several copies may share one DIR,
-each with its own parts. `--only` takes the start of a part's name, such as "train/ppe" or "learn".
+DATA holds real-belt, ppe, trashnet-boxes and bccd. It resumes, and several copies may share one
+DIR, each with its own parts. `--only` takes the start of a part's name, such as "train/ppe".
 `--seeds` are those of `train`. Each lesson is drawn three times, on the model of the first seed.
 """
 
@@ -156,7 +156,7 @@ def _counted(samples: Sequence[Sample], name: str) -> Group:
 
 def _seconds_to_train(samples: list[Sample]) -> float:
     """Of processor time, worked out from a few steps and a few images."""
-    training, validation = hold_out(samples)
+    training, _ = hold_out(samples)
     detector = Recipe(None, None, 0, torch.device("cpu")).new_detector(training)
     steps = tuning.steps_for(len(training), Collages(detector, training, 0).canvas, quick=False)
     moments = [time.process_time() for _ in tuning.tune(detector, training, 0, 20, quick=False)]

@@ -3,36 +3,31 @@
     python benchmarks/retraining.py DATA [--out DIR] [--only NAME]... [--seeds N]...
 
 DATA holds trashnet-boxes and bccd. It resumes, and several copies may share one DIR, each with its
-own scenarios or seeds. `--only` takes the start of a scenario's name, or "8" or "ablation".
+own scenarios or seeds. `--only` takes the start of a scenario's name, or "8".
+
+It needs twenty models, so each is trained once, as by `train --quick`. The seed draws the lesson.
 """
 
 import argparse
+import os
 import resource
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from unittest.mock import patch
 
-import torch
-from baselines import BASELINES, Baselines
 from common import SEEDS
-from disk_cache import DiskCache
 from retraining_tables import print_tables
 from scenarios import Scenario, Scenarios, Split
 from trained import trained
 
-from orthokeep.core.memory import statistics
-from orthokeep.core.memory.memory import Memory, header_of, states_of
 from orthokeep.study.comparison.journal import Journal
 from orthokeep.vision.data import class_names
-from orthokeep.vision.devices import seeded
-from orthokeep.vision.families.detector import correction
-from orthokeep.vision.families.detector.detector import Detector
-from orthokeep.vision.head import solving
+from orthokeep.vision.devices import choose_device, seeded
+from orthokeep.vision.families.adapter import Adapter
 from orthokeep.vision.inference.detection import detect_sample, score
+from orthokeep.vision.inference.features import FeatureCache
 from orthokeep.vision.lesson.guard import estimate
 from orthokeep.vision.lesson.lesson import Lesson
 from orthokeep.vision.lesson.pseudo_labels import unlabelled_classes
@@ -41,10 +36,9 @@ from orthokeep.vision.runtime.scoring import Scorer
 
 CURVE = (5, 15, 30, 150)
 LONG_CURVE = (150, 300, 600, 1000, 1500, 2000, 2500)
-ABLATED = ("5 platelets", "4 only cans labelled")
 
 
-def scored(detector: Detector, split: Split) -> dict:
+def scored(detector: Adapter, split: Split) -> dict:
     found = {s.image: detect_sample(detector, s) for s in {*split.everything, *split.old_task}}
     whole, old = (
         Scorer(detector.classes, part, [found[s.image] for s in part]).scores(detector.threshold)
@@ -54,8 +48,8 @@ def scored(detector: Detector, split: Split) -> dict:
     return {"f1": whole["f1"], "classes": classes, "old_task": old["f1"]}
 
 
-def lesson_for(model: Model, stream: list, labels: str = "auto") -> Lesson:
-    unlabelled = unlabelled_classes(model.adapter.classes, class_names(stream), labels)
+def lesson_for(model: Model, stream: list) -> Lesson:
+    unlabelled = unlabelled_classes(model.adapter.classes, class_names(stream), "auto")
     return Lesson(model, stream, unlabelled)
 
 
@@ -71,22 +65,18 @@ class Benchmark:
     def __init__(self, data: Path, out: Path) -> None:
         self.out, self.journal = out, Journal(out / "results", {})
         self.scenarios = Scenarios(data, out / "films")
-        self.baselines = Baselines(self.journal, self.scenarios, self.base)
 
-    def base(self, scenario: Scenario, seed: int) -> Model:
-        old, validation = scenario.old, scenario.validation.old_task
-        seed = 0 if scenario.shared else seed
-        path = self.out / "models" / f"{scenario.base}-{seed}.safetensors"
-        return trained(path, old, validation, seed)
+    def base(self, scenario: Scenario) -> Model:
+        path = self.out / "models" / f"{scenario.base}.safetensors"
+        return trained(path, scenario.old, scenario.validation.old_task)
 
     def run(self, name: str, seed: int) -> None:
         scenario = self.scenarios.by_name[name](seed)
-        base = self.base(scenario, seed)
+        base = self.base(scenario)
         parts = {
             "before": lambda: scored(base.adapter, scenario.test),
             "learn": partial(self.learned, base, scenario, seed),
-            **{kind: partial(self.baseline, kind, base, scenario) for kind in BASELINES},
-            "retrained": partial(self.retrained, scenario, seed),
+            "retrained": partial(self.retrained, self.scenarios.by_name[name](0)),
         }
         for part, work in parts.items():
             with seeded(seed):
@@ -106,9 +96,9 @@ class Benchmark:
             for count in stops(lesson, stream, counts):
                 curve[count] = score(lesson.adapter(), scenario.test.everything)["classes"]["can"]
             estimates.append(estimate(model, lesson.adapter()))
-            path = self.out / "models" / f"learned-{scenario.retrained}-{seed}.safetensors"
+            path = self.out / "models" / f"learned-{os.getpid()}.safetensors"
             lesson.model().save(path)
-            model = Model.load(path, torch.device("cpu"))
+            model = Model.load(path, choose_device(None))
             path.unlink()
         return scored(model.adapter, scenario.test) | {
             "curve": {count: scores["f1"] for count, scores in curve.items()},
@@ -116,67 +106,25 @@ class Benchmark:
             "bytes": model.memory.nbytes,
         }
 
-    def baseline(self, kind: str, base: Model, scenario: Scenario) -> dict:
-        detector = self.baselines.learned(kind, base, scenario)
-        return scored(detector, scenario.test) | {"estimate": estimate(base, detector)}
-
-    def retrained(self, scenario: Scenario, seed: int) -> dict:
+    def retrained(self, scenario: Scenario) -> dict:
+        path = self.out / "models" / f"retrained-{scenario.retrained}.safetensors"
         samples, validation = scenario.retraining_set(), scenario.validation.everything
-        seed = 0 if scenario.shared else seed
-        path = self.out / "models" / f"retrained-{scenario.retrained}-{seed}.safetensors"
-        model = trained(path, samples, validation, seed, with_memory=False)
+        model = trained(path, samples, validation, with_memory=False)
         return scored(model.adapter, scenario.test)
 
     def long_stream(self, seed: int) -> dict:
         scenario = self.scenarios.long_stream(seed)
         (stream,) = scenario.streams
-        lesson, curve, ram = lesson_for(self.base(scenario, seed), stream), {}, {}
+        lesson, curve, ram = lesson_for(self.base(scenario), stream), {}, {}
         with seeded(seed):
             for count in chain(stops(lesson, stream, LONG_CURVE), [len(stream)]):
                 curve[count] = score(lesson.adapter(), scenario.test.everything)["f1"]
                 ram[count] = resident_bytes()
         return {"curve": curve, "ram": ram}
 
-    def ablation(self, name: str, variant: str) -> dict:
-        """On validation images, with one part of `learn` taken away."""
-        scenario = self.scenarios.by_name[name](0)
-        model, (stream,), labels = self.base(scenario, 0), scenario.streams, "auto"
-        memory, early = model.memory, None
-        with ExitStack() as patches, seeded(0):
-            match variant:
-                case "no class statistics":
-                    model = Model(model.adapter, Memory(header_of(memory), states_of(memory)))
-                case "no projection in the locator":
-                    patches.enter_context(patch.object(Memory, "project", lambda _, g: g))
-                case "no filling in":
-                    labels = "all"
-                case "steps toward all labels":
-                    patches.enter_context(patch.object(correction, "_FOUND_IOU", 2))
-                case "one view":
-                    patches.enter_context(patch.object(solving, "MOST_VIEWS", 1))
-                case "no allowance for few objects":
-                    patches.enter_context(
-                        patch.object(statistics.Tally, "_small_sample_bias", lambda *_: 0)
-                    )
-            lesson = lesson_for(model, stream, labels)
-            for _ in stops(lesson, stream, (15,)):
-                early = score(lesson.adapter(), scenario.validation.everything)["f1"]
-            return scored(lesson.adapter(), scenario.validation) | {"early": early}
-
 
 def resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-
-
-VARIANTS = (
-    "as it is",
-    "no class statistics",
-    "no projection in the locator",
-    "no filling in",
-    "steps toward all labels",
-    "one view",
-    "no allowance for few objects",
-)
 
 
 def main(data: Path, out: Path, only: list[str] | None, seeds: list[int] | None) -> None:
@@ -187,15 +135,12 @@ def main(data: Path, out: Path, only: list[str] | None, seeds: list[int] | None)
     def chosen(name: str) -> bool:
         return name.startswith(tuple(only or [""]))
 
-    with DiskCache(out / "features"):
+    with FeatureCache(varied=False):
         for seed in seeds or SEEDS:
             for name in filter(chosen, benchmark.scenarios.by_name):
                 benchmark.run(name, seed)
             if chosen("8 long stream"):
                 once(f"8 long stream/{seed}/learn", partial(benchmark.long_stream, seed))
-        for name in ABLATED if chosen("ablation") else ():
-            for variant in VARIANTS:
-                once(f"ablation/{name}/{variant}", partial(benchmark.ablation, name, variant))
     print_tables(benchmark.journal.folder)
 
 

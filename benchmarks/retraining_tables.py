@@ -1,17 +1,15 @@
-"""The tables and the figure of `retraining.py`, from whatever results it has so far."""
+"""The tables of `retraining.py`, from whatever results it has so far."""
 
 import json
 from collections import defaultdict
 from pathlib import Path
-from statistics import correlation, fmean
+from statistics import fmean
 
 from common import print_table, spread
-from matplotlib.figure import Figure
 
-BASELINES = {"sgd": "tuned SGD", "output": "new output", "replay": "replay"}
 _LEAST_GAP = 0.05
 
-Run = dict[str, dict]  # by part: before, learn, the baselines, retrained
+Run = dict[str, dict]  # by part: before, learn, retrained
 
 
 def _read(folder: Path) -> dict[str, dict]:
@@ -24,11 +22,9 @@ def print_tables(folder: Path) -> None:
         runs[path.parent.parent.name].append(_read(path.parent))
     if runs:
         _gaps(runs)
-        _baselines(runs)
         _curves(runs)
-        _guard(runs, folder.parent / "guard.png")
+        _guard(runs)
     _long_stream([json.loads(path.read_text()) for path in sorted(folder.glob("8 */*/learn.json"))])
-    _ablation({path.name: _read(path) for path in sorted(folder.glob("ablation/*"))})
 
 
 def _stability(run: Run, part: str) -> float:
@@ -57,16 +53,6 @@ def _gaps(runs: dict[str, list[Run]]) -> None:
     print(f"The largest memory has {largest:,} bytes.")
 
 
-def _baselines(runs: dict[str, list[Run]]) -> None:
-    print_table(
-        ["scenario", "`learn`", *BASELINES.values()],
-        (
-            [name, *(spread(run[part]["f1"] for run in seeds) for part in ("learn", *BASELINES))]
-            for name, seeds in runs.items()
-        ),
-    )
-
-
 def _curves(runs: dict[str, list[Run]]) -> None:
     rows = []
     for name, seeds in runs.items():
@@ -81,36 +67,13 @@ def _curves(runs: dict[str, list[Run]]) -> None:
     print_table(["F1 of cans after", "5", "15", "30", "150", "all", "30, as a share"], rows)
 
 
-def _guard(runs: dict[str, list[Run]], picture: Path) -> None:
-    rows, figure = [], Figure(figsize=(9, 3.8), layout="constrained")
-    panels = figure.subplots(1, 2, sharey=True)
-    for label, parts in {"the baselines": [*BASELINES], "learn": ["learn"]}.items():
-        pairs = [(run, part) for seeds in runs.values() for run in seeds for part in parts]
-        real = [1 - _stability(run, part) for run, part in pairs]
-        likely, moved = (
-            [run[part]["estimate"][key] for run, part in pairs] for key in ("forgetting", "moved")
-        )
-        if len(set(likely)) < 2:
-            continue
-        errors = [abs(a - b) for a, b in zip(real, likely, strict=True)]
-        fits = (f"{correlation(real, values):.2f}" for values in (likely, moved))
-        means = (f"{value:.3f}" for value in (fmean(real), fmean(errors), max(errors)))
-        rows.append([label, len(real), *means, *fits])
-        for panel, values in zip(panels, (likely, moved), strict=True):
-            panel.scatter(values, real, 14, alpha=0.7, label=label)
-    panels[0].plot([0, 1], [0, 1], color="grey", linewidth=0.8)
-    panels[0].set(xlabel="estimated fall in old-class F1", ylabel="measured fall")
-    panels[1].set(xlabel="movement of the locator's layers")
-    for panel in panels:
-        panel.set_xscale("symlog", linthresh=0.05)
-        panel.set_yscale("symlog", linthresh=0.05)
-        panel.set_yticks([0, 0.02, 0.05, 0.2, 1], ["0", "0.02", "0.05", "0.2", "1"])
-        panel.set_xticks([0, 0.02, 0.05, 0.2, 1], ["0", "0.02", "0.05", "0.2", "1"])
-        panel.set(xlim=(-0.01, 1.5), ylim=(-0.03, 1.5))
-    panels[0].legend()
-    figure.savefig(picture, dpi=100)
-    header = ["runs", "mean fall", "mean error", "largest error", "correlation", "of the movement"]
-    print_table(["", *header], rows)
+def _guard(runs: dict[str, list[Run]]) -> None:
+    errors = [
+        abs(1 - _stability(run, "learn") - run["learn"]["estimate"]["forgetting"])
+        for seeds in runs.values()
+        for run in seeds
+    ]
+    print(f"\nThe estimated fall is off by {fmean(errors):.3f}, and at most by {max(errors):.3f}.")
 
 
 def _long_stream(seeds: list[dict]) -> None:
@@ -123,14 +86,3 @@ def _long_stream(seeds: list[dict]) -> None:
     growth = (seed["ram"][counts[-1]] / seed["ram"]["300"] for seed in seeds)
     print(f"\nIt ends {spread(falls, 2)} points below its peak.")
     print(f"RAM at the end is {spread(growth)} times that after 300 frames.")
-
-
-def _ablation(scenarios: dict[str, dict[str, dict]]) -> None:
-    variants = sorted({variant for found in scenarios.values() for variant in found})
-    cell = "{early:.3f}, {f1:.3f}, {old_task:.3f}".format_map
-    rows = (
-        [variant, *(cell(one[variant]) if variant in one else "" for one in scenarios.values())]
-        for variant in variants
-    )
-    if scenarios:
-        print_table(["F1 after 15 images, at the end, and on the old task", *scenarios], rows)

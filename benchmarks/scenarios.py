@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
+from filelock import FileLock
+
 from orthokeep.plant.layout import Camera, read_layout
 from orthokeep.plant.simulator.recording import record
 from orthokeep.study.comparison.task import for_retraining
@@ -39,8 +41,6 @@ class Scenario:
     truth: Samples  # the same images with all their labels
     validation: Split
     test: Split
-    # Whether all seeds share the base model and the retrained locator, which saves two hours.
-    shared: bool = False
 
     @property
     def new(self) -> list[str]:
@@ -100,12 +100,15 @@ class Scenarios:
         training, validation = hold_out(self.read(root, "train"))
         test = self.read(root, "test")
         # One model without metal serves both streams, so it has seen neither.
-        drawn = choose_stream(training, None, 300, seed) if new == ["metal"] else []
+        drawn = choose_stream(training, None, 300, 0) if new == ["metal"] else []
         old = [sample for sample in without(training, new) if sample not in drawn]
         streams = [
             choose_stream(without(training, set(new) - {name}), name, 150, seed) for name in new
         ]
-        streams, name = [drawn] if mixed else streams, "-".join(new)
+        streams, name = (
+            [choose_stream(drawn, None, None, seed)] if mixed else streams,
+            "-".join(new),
+        )
         return Scenario(
             "trashnet",
             f"no-{name}",
@@ -114,7 +117,6 @@ class Scenarios:
             streams,
             [sample for stream in streams for sample in stream],
             *(Split(samples, without(samples, new)) for samples in (validation, test)),
-            shared=not drawn,
         )
 
     def platelets(self, seed: int) -> Scenario:
@@ -160,6 +162,12 @@ class Scenarios:
         )
 
     def film(self, name: str, split: str) -> Samples:
+        self.films.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.films / f"{name}.filming"):
+            self._record(name)
+        return self.read(self.films / name, split)
+
+    def _record(self, name: str) -> None:
         if not (self.films / name).exists():
             plant = read_layout()
             old = plant.without({"can"})
@@ -174,7 +182,6 @@ class Scenarios:
             }
             layout, sizes = films[name]
             record(layout, self.films / name, sizes, list(films).index(name))
-        return self.read(self.films / name, split)
 
     def _drawn(self, film: str, count: int, seed: int) -> Samples:
         return random.Random(seed).sample(self.film(film, "train")[: count * 3 // 2], count)

@@ -1,34 +1,29 @@
-"""The models that `train` makes for a scenario, each trained once and then kept."""
+"""The models that `train --quick` makes for a scenario, each trained once and then kept."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
+from filelock import FileLock
 
 from orthokeep.vision.data import Sample
-from orthokeep.vision.defaults import BACKBONE
-from orthokeep.vision.devices import seeded
+from orthokeep.vision.devices import choose_device, seeded
 from orthokeep.vision.models.memory import make_memory, memory_settings
 from orthokeep.vision.models.model import Model
 from orthokeep.vision.training.pipeline import Recipe
 
-CPU = torch.device("cpu")
-
 
 def trained(
-    path: Path,
-    samples: Sequence[Sample],
-    validation: Sequence[Sample],
-    seed: int,
-    *,
-    with_memory: bool = True,
+    path: Path, samples: Sequence[Sample], validation: Sequence[Sample], *, with_memory: bool = True
 ) -> Model:
-    if not path.exists():
-        with seeded(seed):
-            adapter, statistics, _ = Recipe(BACKBONE, None, seed, CPU).train(samples, validation)
+    device = choose_device(None)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".training")), seeded(0):
+        if not path.exists():
+            recipe = Recipe(None, None, 0, device, quick=True)
+            adapter, statistics, _ = recipe.train(samples, validation)
             model, settings = Model(adapter), memory_settings("auto", None)
             if with_memory:
                 memory = make_memory(adapter, samples, settings, statistics=statistics)
                 model = Model(adapter, memory)
-        model.save(path)
-    return Model.load(path, CPU)
+            model.save(path)
+    return Model.load(path, device)

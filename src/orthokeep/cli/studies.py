@@ -24,7 +24,7 @@ def demo(
     seed: options.Seed = 0,
     device: options.Device = None,
 ) -> None:
-    """Watch a detector on a simulated belt learn cans. Takes a few minutes."""
+    """Watch a detector on a simulated belt learn cans from 30 frames, in about a minute."""
     shown = study.demo(out, seed=seed, device=device)
     _print_results(shown["results"], {"auto": "protected"})
     print("\nThe last minute of belt, as the protected model weighs it:\n")

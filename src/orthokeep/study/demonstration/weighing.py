@@ -26,7 +26,7 @@ def weigh_minutes(
 ) -> list[dict[str, Weight]]:
     """Each material's kilograms in each minute of these consecutive frames.
 
-    The sensor is calibrated as a plant would do it: the frames that were labelled for learning
+    The sensor is calibrated as a plant would do it: the frames that were labelled
     are weighed too, which gives the mass that one detection stands for.
     """
     with (recording / "flows.csv").open(newline="", encoding="utf-8") as file:
@@ -43,7 +43,7 @@ def weigh_minutes(
         )
         return list(mass_flow(named, samples[0].size[0], materials))
 
-    weighed, materials = task.stream[:_CALIBRATION_SECONDS], {}
+    weighed, materials = (task.stream + task.validation)[:_CALIBRATION_SECONDS], {}
     counts = sense(weighed, dict.fromkeys(adapter.classes, Material(1)))
     for name, scores in runs.validated(adapter, task)["classes"].items():
         mass = true_mass(name, weighed) / max(sum(second[name].rate for second in counts), 1)

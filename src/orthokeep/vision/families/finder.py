@@ -57,13 +57,12 @@ class Finder(nn.Module):
         self.objects[which] += objects.to(self.objects)
 
     def forward(self, located: Located) -> tuple[Tensor, Tensor]:
-        """Each cell's confidence in each class, and its box for the likeliest of them."""
+        """Each cell's own score for each class, and its box for the likeliest of them."""
         scores = _applied(self.scores.permute(1, 2, 0), located)
-        confidence = (scores + self.trust * located.logits.sigmoid()[:, None]).clamp(0, 1)
         shifts = _applied(self.shifts.permute(1, 2, 0, 3).flatten(2), located)
-        likeliest = confidence.argmax(1, keepdim=True)
+        likeliest = scores.argmax(1, keepdim=True)
         chosen = shifts.gather(1, 4 * likeliest + torch.arange(4, device=shifts.device))
-        return confidence, shifted(located.boxes, chosen)
+        return scores, shifted(located.boxes, chosen)
 
 
 def _applied(weights: Tensor, located: Located) -> Tensor:

@@ -23,9 +23,11 @@ from orthokeep.vision.runtime.scoring import Scorer
 FOLDS = 3
 _KEPT_BYTES = 150e6  # of the features of images, to score them again
 _USUAL_SCORE = 0.15  # of least squares, from which an object is likely
-_MIXES = (0.0, 0.5, 1.0)  # the finder's share in a class's confidence, beside the locator's
-_SCALES = np.geomspace(0.5, 2.5, 17)
-_CAUTION = 0.02  # the F1 that a scale of e, or 1/e, has to gain
+# The weights of the locator's objectness and of the finder's score, in a class's confidence.
+_MIXES = ((1.0, 0.0), (0.5, 1.0), (0.0, 1.0))
+_USUAL_MIX = 1  # its index
+_SCALES = np.geomspace(0.4, 2.5, 21)
+_CAUTION, _CAUTION_OF_FEW = 0.02, 2.0  # the F1 that a choice must gain, and more over its objects
 _SMOOTHING = 0.12  # of the F1 over the scale's logarithm
 
 
@@ -59,50 +61,49 @@ class FinderLesson:
         adapter.finder.load_state_dict(self.start)
         if not (seen := self.objects.sum(0) > 0).any():
             return
-        mixes, scales = self._chosen(adapter.threshold, without)
-        rows = _rows(*solved(self.tallies), mixes, scales, adapter.threshold)
+        rows = _rows(
+            *solved(self.tallies), self._chosen(adapter.threshold, without), adapter.threshold
+        )
         rows = Rows(*(part[seen] for part in rows))
         adapter.finder.blend(self.rows[seen], rows, self.objects.sum(0)[seen])
 
-    def _chosen(
-        self, threshold: float, without: Callable[[int], WithFinder]
-    ) -> tuple[Tensor, Tensor]:
-        """For each class, its mix and its scale. With too few images to try, the middle ones."""
-        ones = torch.ones(len(self.classes))
-        usable = [
-            fold
-            for fold in range(FOLDS)
-            if self.kept[fold] and self.objects.sum() > self.objects[fold].sum()
-        ]
-        if not usable:
-            return ones / 2, ones
-        found: dict[float, list[Detections]] = {mix: [] for mix in _MIXES}
-        for fold in usable:
+    def _chosen(self, threshold: float, without: Callable[[int], WithFinder]) -> Tensor:
+        """(classes, 2): each one's mix, times its scale. With too few images, the usual one."""
+        mixes = torch.tensor(_MIXES)[:, None].expand(-1, len(self.classes), -1)
+        each = self.objects.sum(1)
+        folds = [n for n in range(FOLDS) if self.kept[n] and each[n] < each.sum()]
+        if not folds:
+            return mixes[_USUAL_MIX]
+        found: list[list[Detections]] = [[] for _ in mixes]
+        for fold in folds:
             trial = without(fold)
-            scores, shifts = solved([one for n, one in enumerate(self.tallies) if n != fold])
-            for mix in _MIXES:
+            weights = solved([one for n, one in enumerate(self.tallies) if n != fold])
+            for mix, own in zip(mixes, found, strict=True):
                 trial.finder.objects.zero_()
-                trial.finder.blend(
-                    self.rows, _rows(scores, shifts, mix * ones, ones, threshold), ones
-                )
+                trial.finder.blend(self.rows, _rows(*weights, mix, threshold), torch.ones(len(mix)))
                 for sample, kept in self.kept[fold]:
-                    found[mix].append(detect_in(trial, [x.float() for x in kept], sample.size))
-        samples = [sample for fold in usable for sample, _ in self.kept[fold]]
-        scorers = [Scorer(trial.classes, samples, found[mix]) for mix in _MIXES]
-        mixes, scales = zip(*(_best(scorers, name, threshold) for name in self.names), strict=True)
-        return torch.tensor(mixes), torch.tensor(scales)
+                    own.append(detect_in(trial, [maps.float() for maps in kept], sample.size))
+        samples = [sample for fold in folds for sample, _ in self.kept[fold]]
+        scorers = [Scorer(trial.classes, samples, own) for own in found]
+        counts = [sum(sample.names.count(name) for sample in samples) for name in self.names]
+        pairs = zip(self.names, counts, strict=True)
+        return torch.stack([_best(scorers, name, count, threshold) for name, count in pairs])
 
 
-def _best(scorers: Sequence[Scorer], name: str, threshold: float) -> tuple[float, float]:
+def _best(scorers: Sequence[Scorer], name: str, objects: int, threshold: float) -> Tensor:
+    """`scorers` has one for each mix. A few objects can justify only a small departure."""
     f1 = np.array([[one.class_f1(name, threshold / scale) for scale in _SCALES] for one in scorers])
-    logs = np.log(_SCALES)
+    # What the class takes from the others counts too. Their labels are mostly the old detections.
+    others = [other for other in scorers[0].present if other != name]
+    f1 += [[sum(one.class_f1(other, threshold) for other in others)] for one in scorers]
+    logs, caution = np.log(_SCALES), _CAUTION + _CAUTION_OF_FEW / max(objects, 1)
     kernel = np.exp(-0.5 * ((logs[:, None] - logs) / _SMOOTHING) ** 2)
-    merit = f1 @ kernel / kernel.sum(0) - _CAUTION * logs**2
-    merit[len(_MIXES) // 2] += _CAUTION
+    merit = f1 @ kernel / kernel.sum(0) - caution * logs**2
+    merit[_USUAL_MIX] += caution / 4
     mix, scale = np.unravel_index(merit.argmax(), merit.shape)
-    return _MIXES[mix], float(_SCALES[scale])
+    return torch.tensor(_MIXES[mix]) * float(_SCALES[scale])
 
 
-def _rows(scores: Tensor, shifts: Tensor, mixes: Tensor, scales: Tensor, threshold: float) -> Rows:
-    gains = scales * mixes * threshold / _USUAL_SCORE
-    return Rows(scores * gains[:, None, None], shifts, scales * (1 - mixes))
+def _rows(scores: Tensor, shifts: Tensor, mixes: Tensor, threshold: float) -> Rows:
+    trust, gains = mixes.unbind(1)
+    return Rows(scores * (gains * threshold / _USUAL_SCORE)[:, None, None], shifts, trust)

@@ -152,7 +152,7 @@ class FindingLearner(SolvingLearner):
             fold, views = self.images % FOLDS, len(image.views)
             self.finding.count(fold, self.new, inputs, view.objects(self.new), views)
             if view is image.views[0]:
-                self.finding.keep(fold, view.sample, inputs)
+                self.finding.keep(fold, image.pseudo_labelled, inputs)
         return True
 
     def _tallies(self) -> list[Tally]:

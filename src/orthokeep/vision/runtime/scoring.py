@@ -123,14 +123,18 @@ class Scorer:
 
     def mean_average_precision(self, iou: float = _IOU) -> float:
         """Where a right detection has to overlap its object by that much."""
-        matches = [_match(im.overlap * (im.classes[:, None] == im.truth), iou) for im in self.images]
+        matches = [
+            _match(im.overlap * (im.classes[:, None] == im.truth), iou) for im in self.images
+        ]
         return fmean(self._average_precision(name, matches) for name in self.present)
 
     def _average_precision(self, name: str, matches: Sequence[NDArray[np.int64]]) -> float:
         """COCO's: the mean, over 101 recalls, of the best precision at that recall or above."""
         index = self.labels.index(name)
         own = [np.flatnonzero(image.classes == index)[:_MAP_DETECTIONS] for image in self.images]
-        scores = np.concatenate([im.scores[rows] for im, rows in zip(self.images, own, strict=True)])
+        scores = np.concatenate(
+            [im.scores[rows] for im, rows in zip(self.images, own, strict=True)]
+        )
         hits = np.concatenate([match[rows] >= 0 for match, rows in zip(matches, own, strict=True)])
         right = hits[np.argsort(-scores, kind="stable")].cumsum()
         precision = np.append(right / np.arange(1, len(right) + 1), 0)

@@ -17,7 +17,7 @@ _VGG_WIDTHS = {"vgg11": 64, "vgg11-quarter": 16}
 # The channels of each convolution, stage by stage. These start from random weights too.
 _PLAIN_WIDTHS = {
     "tiny": ((16,), (32, 32), (64, 64), (96, 96), (96,)),
-    "small": ((16,), (32, 32), (64, 64, 64), (112, 112, 112), (128, 128)),
+    "small": ((16,), (32, 32), (64, 64, 64), (96, 96, 96), (128, 128)),
 }
 LEARN_THROUGHOUT = ("tiny", *_VGG_WIDTHS)  # the backbones that `train` puts into a basic detector
 

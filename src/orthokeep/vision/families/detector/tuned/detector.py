@@ -28,12 +28,13 @@ from orthokeep.vision.families.detector.pooling import jittered
 from orthokeep.vision.families.detector.tuned import describer as describers
 from orthokeep.vision.families.detector.tuned.losses import correcting_term, objectness_term
 from orthokeep.vision.families.detector.tuned.pyramid import WIDTH, Pyramid, at_cells, boxes_from
-from orthokeep.vision.families.detector.tuned.suppression import best_of_their_class, merged
+from orthokeep.vision.families.detector.tuned.suppression import best_of_their_class, distinct
 from orthokeep.vision.families.finder import Finder
 from orthokeep.vision.families.registry import register
 from orthokeep.vision.families.types import Detections, Loss, Objects, Term, Traits
 
 _MOST_CHANNELS = 128  # that later layers read of each of the backbone's two finer maps
+_MOST_FOUND = 100  # of the finder's boxes
 _EVIDENCE = 2.0  # the power of a cell's confidence in a class, in that class's probability
 
 
@@ -160,7 +161,7 @@ class TunedDetector(OwnDetector, WithFinder):
 
     def fixed_proposals(self, inputs: Sequence[Tensor]) -> Proposals:
         boxes, objectness, probabilities = self._proposals(inputs, fixed=True)
-        rows = (0, MOST_PROPOSALS - MOST_DETECTIONS)
+        rows = (0, MOST_PROPOSALS - boxes.shape[0])
         return Proposals(
             F.pad(boxes, (0, 0, *rows)),
             F.pad(objectness, rows),
@@ -168,21 +169,27 @@ class TunedDetector(OwnDetector, WithFinder):
         )
 
     def _proposals(self, inputs: Sequence[Tensor], *, fixed: bool) -> Proposals:
+        """The locator's boxes may be of any class, and the finder's only of an added one."""
         located = self.located(inputs)
-        boxes, objectness = located.boxes, located.logits.sigmoid()
-        trained = len(self.classes) - self.finder.count
+        objectness, trained = located.logits.sigmoid(), len(self.classes) - self.finder.count
         confidence = objectness[:, None].expand(-1, trained)  # in each class
+        sources = [(located.boxes, objectness, MOST_PROPOSALS, MOST_DETECTIONS)]
         if self.finder.count:
-            added, own_boxes = self.finder(located)
-            boxes = torch.where(added.amax(1, True) > objectness[:, None], own_boxes, boxes)
+            scores, boxes = self.finder(located)
+            added = (scores + self.finder.trust * objectness[:, None]).clamp(0, 1)
             confidence = torch.cat([confidence, added], 1)
-        boxes, confidence = _surest(boxes, confidence, MOST_PROPOSALS, fixed=fixed)
-        boxes, kept = merged(boxes, confidence.amax(1))
-        boxes, confidence = _surest(boxes, confidence * kept[:, None], MOST_DETECTIONS, fixed=fixed)
+            sources.append((boxes, scores.amax(1), MOST_DETECTIONS, _MOST_FOUND))
+        each = [distinct(*source, fixed=fixed) for source in sources]
+        boxes, cells, real = (torch.cat(parts) for parts in zip(*each, strict=True))
+        confidence = confidence[cells]
         evidence = _EVIDENCE * confidence.clamp(min=FAINTEST).log()
         probabilities = (self.classify(inputs, [boxes]) + evidence).softmax(1)
+        if self.finder.count:
+            found = torch.arange(boxes.shape[0], device=boxes.device) >= each[0][0].shape[0]
+            old = torch.arange(len(self.classes), device=boxes.device) < trained
+            probabilities = probabilities * ~(found[:, None] & old)
         probability, classes = probabilities.max(1)
-        objectness = confidence.gather(1, classes[:, None])[:, 0]
+        objectness = confidence.gather(1, classes[:, None])[:, 0] * real
         kept = best_of_their_class(boxes, classes, objectness * probability.sqrt())
         return Proposals(boxes, objectness * kept, probabilities)
 
@@ -245,13 +252,3 @@ def _resampled(maps: Tensor, stride: int, wanted: int) -> Tensor:
     if wanted < stride:
         return F.interpolate(maps, scale_factor=stride // wanted, mode="bilinear")
     return maps
-
-
-def _surest(boxes: Tensor, confidence: Tensor, most: int, *, fixed: bool) -> tuple[Tensor, Tensor]:
-    """At most so many rows, without the faint ones. If `fixed`, empty rows make up the number."""
-    confidence = confidence * (confidence.amax(1, True) > FAINTEST)
-    if fixed:
-        boxes, confidence = (F.pad(part, (0, 0, 0, most)) for part in (boxes, confidence))
-    best = confidence.amax(1)
-    chosen = best.topk(most if fixed else min(most, int(best.count_nonzero()))).indices
-    return boxes[chosen], confidence[chosen]
