@@ -1,6 +1,7 @@
 import os
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import timm
@@ -85,22 +86,34 @@ def base_model(scenes, once):
 
 @pytest.fixture(scope="session")
 def frozen(scenes, once, offline):
-    """The same, on a small frozen backbone."""
-    options = {"exclude": ["cross"], "backbone": "test_resnet", "image_size": 128}
+    """The same, as a tuned detector, whose backbone is frozen after its training."""
+    options = {"exclude": ["cross"], "backbone": "small", "describer": "test_vit", "quick": True}
     return once("frozen.safetensors", partial(vision.train, scenes, **options))
+
+
+@pytest.fixture(scope="session")
+def taught(frozen, beside_a_cross, once):
+    """`frozen`, after a lesson on crosses."""
+    return once("taught.safetensors", partial(vision.learn, frozen, beside_a_cross, limit=15))
+
+
+@pytest.fixture(scope="session")
+def first_release():
+    """The same, as version 1 made it on a pretrained backbone."""
+    return Path(__file__).parent / "stored" / "frozen-detector-v1.safetensors"
 
 
 @pytest.fixture(scope="session")
 def colour_blind(tmp_path_factory, once, offline):
     """Like `frozen`, but it has seen all colours, so it takes anything round for a disc.
 
-    What `frozen` makes of a colour that it never saw depends on its random backbone.
+    What `frozen` makes of a colour that it never saw depends on its seed.
     """
 
     def write(path):
         data = tmp_path_factory.mktemp("colours") / "data"
         write_scenes(data, 240, seed=0, new=None, darkest=50)
-        vision.train(data, path, backbone="test_resnet", image_size=128)
+        vision.train(data, path, backbone="small", describer="test_vit", quick=True)
 
     return once("colour-blind.safetensors", write)
 

@@ -4,8 +4,6 @@ import re
 import shlex
 
 import pytest
-import torch
-from safetensors.torch import load_file
 from scenes import write_scenes
 
 from orthokeep import study, vision
@@ -102,10 +100,8 @@ def test_bad_input(run, compared, flags, message):
     assert message in err
 
 
-def test_a_small_demo_leaves_a_model_and_a_report(run, tmp_path, monkeypatch):
-    size = demonstration._Size(
-        old=12, stream=6, validation=4, test=14, remembered=2, steps=5, evaluations=2
-    )
+def test_the_demo_teaches_cans_to_the_model_that_it_ships(run, tmp_path, monkeypatch):
+    size = demonstration._Size(stream=8, validation=8, test=24, evaluations=2)
     monkeypatch.setattr(demonstration, "SIZE", size)
     status, out, _ = run("demo", "--out", tmp_path)
     assert status == 0
@@ -113,9 +109,7 @@ def test_a_small_demo_leaves_a_model_and_a_report(run, tmp_path, monkeypatch):
     assert rows.count("protected") == rows.count("unprotected") == 1
     assert all(word in out for word in ("measured kg", "report.html"))
     assert vision.inspect(tmp_path / "model.safetensors")["classes"][-1] == "can"
-    before, after = (
-        load_file(tmp_path / name) for name in ("progress/base.safetensors", "model.safetensors")
-    )
-    key = "detector/backbone.stages.0.0.weight"
-    assert not torch.equal(before[key], after[key])
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results["methods"]["auto"]["f1"] > results["before"]["f1"] + 0.05
+    assert demonstration.BASE.stat().st_size < 3e6
     assert (tmp_path / "report.html").exists()

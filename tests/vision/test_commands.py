@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from copy import deepcopy
 from pathlib import Path
 
 import pytest
@@ -77,26 +78,35 @@ def test_remember_changes_the_method_and_not_the_weights(run, base_model, tmp_pa
     assert vision.learn(out, tmp_path / "few", out)["method"] == method
 
 
-def test_a_timm_backbone_stays_frozen_and_needs_no_download_later(tmp_path, monkeypatch):
-    create, downloads = timm.create_model, []
+def test_a_timm_backbone_is_tuned_once_and_needs_no_download_later(tmp_path, monkeypatch):
+    create, downloaded = timm.create_model, []
 
     def create_offline(name, pretrained, **options):
-        downloads.append(pretrained)
-        return create(name, pretrained=False, **options)
+        model = create(name, pretrained=False, **options)
+        if pretrained:
+            downloaded.append(deepcopy(model.state_dict()))
+        return model
 
     monkeypatch.setattr(timm, "create_model", create_offline)
     write_scenes(tmp_path / "data", 16, seed=0)
     base, new = tmp_path / "base", tmp_path / "new"
-    vision.train(tmp_path / "data", base, exclude=["cross"], backbone="test_resnet", budget="1MB")
+    options = {"backbone": "test_resnet", "describer": "test_vit", "budget": "1MB", "quick": True}
+    vision.train(tmp_path / "data", base, exclude=["cross"], **options)
     vision.learn(base, tmp_path / "data", new, limit=4)
     before, after = load_file(base), load_file(new)
     changed = {key.split(".")[0] for key in before if not torch.equal(before[key], after[key])}
     assert {key for key in changed if key.startswith("detector")} == {
-        "detector/locator",
-        "detector/classifier",
+        f"detector/{part}" for part in ("finder", "correction", "classifier")
     }
-    assert downloads == [True, False]
     assert orthokeep.load(new).nbytes <= 1e6
+
+    backbone, describer = downloaded
+    for part, weights, key, kept in (
+        ("backbone", backbone, "layer1.0.conv1.weight", True),
+        ("backbone", backbone, "layer2.0.conv1.weight", False),
+        ("describer", describer, "blocks.5.mlp.fc1.weight", True),
+    ):
+        assert torch.equal(before[f"detector/{part}.net.{key}"], weights[key].half()) == kept
 
 
 def test_evaluate_json(run, base_model, scenes):
@@ -130,19 +140,17 @@ def test_predict_on_an_empty_scene(run, base_model, tmp_path, suffix):
     )
 
 
-def test_a_version_1_model_detects_as_when_it_was_written(tmp_path):
+@pytest.mark.parametrize("name", ["model-v1", "frozen-detector-v1", "detector-v2"])
+def test_a_stored_model_detects_as_when_it_was_written(tmp_path, name):
     write_scenes(tmp_path / "data", 1, seed=7)
-    found = vision.predict(STORED / "model-v1.safetensors", tmp_path / "data")
-    expected = json.loads((STORED / "model-v1-predictions.json").read_text())
+    found = vision.predict(model := STORED / f"{name}.safetensors", tmp_path / "data")
+    expected = json.loads((STORED / f"{name}-predictions.json").read_text())
     assert [one["class"] for one in found] == [one["class"] for one in expected] != []
     for one, wanted in zip(found, expected, strict=True):
         assert [one["score"], *one["box"]] == pytest.approx(
             [wanted["score"], *wanted["box"]], rel=0.01
         )
-    assert (
-        vision.learn(STORED / "model-v1.safetensors", tmp_path / "data", tmp_path / "new")["images"]
-        == 1
-    )
+    assert vision.learn(model, tmp_path / "data", tmp_path / "new")["images"] == 1
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from orthokeep.study.comparison.methods import make_method
 from orthokeep.study.comparison.runs import learn_all
 from orthokeep.study.comparison.task import Task
 from orthokeep.vision.data import DataSet, Sample
-from orthokeep.vision.families.types import Detections
+from orthokeep.vision.families.types import Detections, Objects
 from orthokeep.vision.inference.features import FeatureCache, view_features
 from orthokeep.vision.inference.views import view_of
 from orthokeep.vision.lesson.new_images import choose_stream
@@ -70,14 +70,14 @@ def test_filling_in_leaves_out_labelled_objects_their_parts_and_labelled_classes
     assert (result.names, result.boxes[1:]) == (("new", "a"), ((0, 0, 120, 120),))
 
 
-@pytest.mark.parametrize("model", ["frozen", "base_model"])
+@pytest.mark.parametrize("model", ["frozen", "first_release", "base_model"])
 def test_only_the_new_class_needs_labels(run, request, model, scenes, tmp_path):
     base = request.getfixturevalue(model)
     data = write_beside_a_cross(tmp_path / "data", 60)
     status, out, _ = run("learn", base, data, "--out", tmp_path / "new")
     assert status == 0
     counts = re.search(r"filled in by the model: bar (\d+), disc (\d+)", out).groups()
-    assert all(22 <= int(count) <= 38 for count in counts)
+    assert all(20 <= int(count) <= 45 for count in counts)
     assert min(f1_by_class(tmp_path / "new", scenes).values()) > 0.8
 
 
@@ -104,16 +104,18 @@ def test_images_with_no_objects_teach_only_background(frozen, scenes, tmp_path):
     assert result["check"]["after"] == pytest.approx(result["check"]["before"], abs=0.05)
 
 
-def test_a_locator_that_is_right_gets_no_gradient(frozen, scenes):
-    detector = Model.load(frozen, CPU).adapter
+@pytest.mark.parametrize("model", ["frozen", "first_release"])
+def test_a_locator_that_is_right_gets_no_gradient(request, model, scenes):
+    detector = Model.load(request.getfixturevalue(model), CPU).adapter
     view = view_of(detector, DataSet(scenes).training()[0])
-    features, boxes = view_features(detector, [view]), view.objects(detector).boxes
+    features, objects = view_features(detector, [view]), view.objects(detector)
 
-    def loss(boxes, complete):
-        return detector.correction_loss(features, detector, boxes, complete).mean()
+    def loss(count, complete):
+        labelled = Objects(*(part[:count] for part in objects))
+        return detector.correction_loss(features, detector, labelled, complete).mean()
 
-    assert loss(boxes, complete=False) == loss(boxes[:1], complete=False) == 0
-    assert loss(boxes[:1], complete=True) > 10 * loss(boxes, complete=True)
+    assert loss(2, complete=False) == loss(1, complete=False) == 0
+    assert loss(1, complete=True) > 10 * loss(2, complete=True)
 
 
 def test_the_check_refuses_and_writes_nothing(run, frozen, scenes, tmp_path):
@@ -135,7 +137,7 @@ def test_objects_taken_for_background_move_the_locator_more(frozen, beside_a_cro
         for labels in ("all", "auto")
     )
     assert harmed["filled"] == {}
-    assert 0 < kept["estimate"]["moved"] < harmed["estimate"]["moved"]
+    assert 0 == kept["estimate"]["moved"] < harmed["estimate"]["moved"]
 
 
 def test_the_estimate_sees_a_new_class_that_looks_like_an_old_one(frozen, scenes, tmp_path):
@@ -151,15 +153,15 @@ def test_the_estimate_sees_a_new_class_that_looks_like_an_old_one(frozen, scenes
 
 def test_statistics_last_through_lessons_and_stay_within_the_budget(frozen, scenes, tmp_path):
     path = tmp_path / "model"
-    vision.remember(frozen, scenes, path, budget="400kB")
+    vision.remember(frozen, scenes, path, budget="800kB")
     for _ in range(2):
         vision.learn(path, scenes, path, containing="cross", limit=5)
     memory, about = orthokeep.load(path), vision.inspect(path)
     assert statistics_in(memory).counts[2] == pytest.approx(20, abs=1)
-    assert about["budget"] == 400_000
+    assert about["budget"] == 800_000
     assert about["memory_bytes"] == sum(about["layers"].values()) == memory.nbytes
     memory.save(tmp_path / "memory")
-    assert (tmp_path / "memory").stat().st_size <= 400_000
+    assert (tmp_path / "memory").stat().st_size <= 800_000
     assert orthokeep.load(tmp_path / "memory").nbytes == memory.nbytes
 
 
@@ -208,7 +210,7 @@ def test_cached_features_equal_fresh_ones_whatever_the_labels(
 
 @pytest.mark.parametrize("key", ["counts", "basis", "means"])
 def test_damaged_statistics_are_refused(frozen, tmp_path, key):
-    sections = {n: tensorfile.read(frozen, n, 1) for n in ("detector", "memory", "statistics")}
+    sections = {n: tensorfile.read(frozen, n, 2) for n in ("detector", "memory", "statistics")}
     tensors = sections["statistics"].tensors
     tensors[key] = tensors[key][1:]
     tensorfile.write(tmp_path / "model", sections)

@@ -16,11 +16,13 @@ from orthokeep.vision.data import video
 from orthokeep.vision.families.types import Detections
 
 
-def test_onnx_gives_what_predict_gives_at_any_size(frozen, scenes, tmp_path):
+@pytest.mark.parametrize("name", ["first_release", "taught"])
+def test_onnx_gives_what_predict_gives_at_any_size(request, name, scenes, tmp_path):
+    frozen = request.getfixturevalue(name)
     vision.export(frozen, tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(str(tmp_path / "model.onnx"))
-    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == ["bar", "disc"]
-    images = [Image.open(scenes / "test" / f"scene{2 * index}.png") for index in range(4)]
+    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"])[:2] == ["bar", "disc"]
+    images = [Image.open(scenes / "test" / f"scene{index}.png") for index in (0, 1, 4)]
     images = [images[0], images[1].resize((333, 201)), images[2].rotate(90, expand=True)]
     count = 0
     for image in [*images, Image.new("RGB", (96, 64), (40, 40, 40))]:

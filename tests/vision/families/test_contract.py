@@ -61,7 +61,8 @@ def of_torchvision(family, kind, wrap=vision.load_model):
 
 
 CASES = {
-    "our detector": from_fixture("Detector", "frozen"),
+    "our detector": from_fixture("TunedDetector", "frozen"),
+    "our basic detector": from_fixture("BasicDetector", "first_release"),
     "classifier": from_fixture("Classifier", "classifier"),
     "FCOS": of_torchvision("SingleStage", "fcos"),
     "Faster R-CNN": of_torchvision("TwoStage", "faster"),

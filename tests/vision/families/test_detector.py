@@ -1,3 +1,5 @@
+from itertools import islice
+
 import pytest
 import timm
 import torch
@@ -6,15 +8,16 @@ from PIL import Image, ImageDraw
 from orthokeep import InputError
 from orthokeep.vision.data import DataSet, Sample
 from orthokeep.vision.families.detector.backbones import make_backbone
-from orthokeep.vision.families.detector.detector import Detector
-from orthokeep.vision.families.detector.losses import owners_of
+from orthokeep.vision.families.detector.basic.detector import BasicDetector
+from orthokeep.vision.families.detector.basic.losses import owners_of
+from orthokeep.vision.inference.features import FeatureCache
 from orthokeep.vision.inference.views import canvas_for, view_of
-from orthokeep.vision.training import batches
+from orthokeep.vision.training import basic
 from orthokeep.vision.training.pipeline import fitting_image_size
 
 
 def detector_on(backbone, classes=("bar", "cross", "disc"), size=96):
-    return Detector(make_backbone(backbone, download=False), classes, size)
+    return BasicDetector(make_backbone(backbone, download=False), classes, size)
 
 
 @pytest.mark.parametrize("backbone", ["resnet18", "mobilenetv3_small_050", "vgg11-quarter", "tiny"])
@@ -70,13 +73,11 @@ def test_boxes_follow_the_pixels_in_every_view(tmp_path, size):
 
 
 def test_a_full_cache_changes_nothing_but_the_time(scenes, monkeypatch):
-    detector, samples = detector_on("resnet18"), DataSet(scenes).training()[:6]
-    monkeypatch.setattr(batches, "CACHE_BYTES", 100_000)
-    small, roomy = (batches.Batches(detector, samples, 2, seed=0) for _ in range(2))
-    roomy.cache.room = 10**9
-    for _, first, second in zip(range(6), small, roomy, strict=False):
-        torch.testing.assert_close(first, second, atol=0.05, rtol=0.02)
-    assert 0 <= small.cache.room < 100_000 < 10**9 - roomy.cache.room
+    detector, samples = detector_on("tiny"), DataSet(scenes).training()[:12]
+    monkeypatch.setattr(basic, "CACHE_BYTES", 100_000)
+    small = [*islice(basic.batches(detector, samples, 0), 6)]
+    monkeypatch.setattr(basic, "FeatureCache", lambda _: FeatureCache())
+    torch.testing.assert_close(small, [*islice(basic.batches(detector, samples, 0), 6)])
 
 
 @pytest.mark.parametrize(("side", "expected"), [(900, 320), (64, 512), (5, 640)])

@@ -7,6 +7,7 @@ from orthokeep.core.memory.base import LayerMemory
 from orthokeep.core.memory.memory import Memory, header_bytes, header_of, states_of
 from orthokeep.errors import InputError, warn
 
+_ALL_OF_IT = 0.999  # of a trace; rounding to 16 bits changes about as much as the rest
 _BISECTIONS = 24
 
 
@@ -41,9 +42,11 @@ def fit_budget(memory: Memory) -> Memory:
         too_large, fits = (middle, fits) if size(middle) > budget else (too_large, middle)
     result = cut(fits)
     shares = [kept for _, kept in result.values()]
-    warn(
-        f"the {memory.method} memory was truncated from {whole:,} to {size(fits):,} bytes; it "
-        f"keeps {fmean(shares):.1%} of a layer's trace on average, and {min(shares):.1%} at least"
-    )
+    if min(shares) < _ALL_OF_IT:
+        warn(
+            f"the {memory.method} memory was truncated from {whole:,} to {size(fits):,} bytes; it "
+            f"keeps {fmean(shares):.1%} of a layer's trace on average, and {min(shares):.1%} at "
+            "least"
+        )
     # Copies, since a slice would keep the whole tensor alive.
     return Memory(header, {name: s.to(s.like.device, copy=True) for name, (s, _) in result.items()})

@@ -11,17 +11,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from orthokeep.vision.families.cells import STRIDES, Located
+from orthokeep.vision.families.cells import STRIDES, Grid, Located
 
+EXTRA = 5  # inputs after a cell's features: the locator's box, encoded, and a constant 1
 _SMALLEST_SIDE = 2.0  # pixels
-_MOST_STRETCH = 3.0  # as a logarithm
+_USUAL_SIDE = 4  # cells
+_MOST_STRETCH = 4.0  # from that side, as a logarithm
 
 
 class Rows(NamedTuple):
-    """The finder's weights for some classes. The last feature is a constant 1."""
+    """The finder's weights for some classes."""
 
-    scores: Tensor  # (classes, levels, features + 1)
-    shifts: Tensor  # (classes, levels, features + 1, 4)
+    scores: Tensor  # (classes, levels, inputs)
+    shifts: Tensor  # (classes, levels, inputs, 4)
     trust: Tensor  # (classes,): the share of the locator's objectness in a class's confidence
 
 
@@ -35,7 +37,7 @@ class Finder(nn.Module):
 
     def __init__(self, features: int) -> None:
         super().__init__()
-        row = (0, len(STRIDES), features + 1)
+        row = (0, len(STRIDES), features + EXTRA)
         for name, shape in (("scores", row), ("shifts", (*row, 4)), ("trust", 0), ("objects", 0)):
             self.register_buffer(name, torch.zeros(shape))
 
@@ -58,32 +60,31 @@ class Finder(nn.Module):
 
     def forward(self, located: Located) -> tuple[Tensor, Tensor]:
         """Each cell's own score for each class, and its box for the likeliest of them."""
-        scores = _applied(self.scores.permute(1, 2, 0), located)
-        shifts = _applied(self.shifts.permute(1, 2, 0, 3).flatten(2), located)
-        likeliest = scores.argmax(1, keepdim=True)
-        chosen = shifts.gather(1, 4 * likeliest + torch.arange(4, device=shifts.device))
-        return scores, shifted(located.boxes, chosen)
+        weights = torch.cat([self.scores[..., None], self.shifts], 3).permute(1, 2, 0, 3).flatten(2)
+        inputs = inputs_of(located)
+        outputs = torch.cat([x @ weights[level] for level, x in enumerate(inputs)])
+        scores = outputs[:, ::5]
+        columns = 5 * scores.argmax(1, keepdim=True) + torch.arange(1, 5, device=scores.device)
+        codes = encoded(located.boxes, located.grid) + outputs.gather(1, columns)
+        return scores, decoded(codes, located.grid)
 
 
-def _applied(weights: Tensor, located: Located) -> Tensor:
-    """`weights` is (levels, features + 1, outputs)."""
-    each = enumerate(located.features)
-    return torch.cat([F.linear(x, weights[n, :-1].T, weights[n, -1]) for n, x in each])
+def inputs_of(located: Located) -> list[Tensor]:
+    """For each level. With the locator's box among them, a shift can also replace that box."""
+    extra = F.pad(encoded(located.boxes, located.grid), (0, 1), value=1)
+    each = extra.split([level.shape[0] for level in located.features])
+    return [torch.cat(pair, 1) for pair in zip(located.features, each, strict=True)]
 
 
-def shifted(boxes: Tensor, shifts: Tensor) -> Tensor:
-    """A shift moves the middle by a share of each side, and then stretches each side."""
-    middles, sides = _middles_and_sides(boxes)
-    middles = middles + shifts[:, :2] * sides
-    halves = sides * shifts[:, 2:].clamp(-_MOST_STRETCH, _MOST_STRETCH).exp() / 2
+def encoded(boxes: Tensor, grid: Grid) -> Tensor:
+    """A box for each cell, as the offset of its middle and the logarithms of its sides."""
+    low, high, unit = boxes[:, :2], boxes[:, 2:], _USUAL_SIDE * grid.strides[:, None]
+    sides = (high - low).clamp(min=_SMALLEST_SIDE)
+    return torch.cat([((low + high) / 2 - grid.centres) / unit, (sides / unit).log()], 1)
+
+
+def decoded(codes: Tensor, grid: Grid) -> Tensor:
+    unit = _USUAL_SIDE * grid.strides[:, None]
+    middles = grid.centres + unit * codes[:, :2]
+    halves = unit * codes[:, 2:].clamp(-_MOST_STRETCH, _MOST_STRETCH).exp() / 2
     return torch.cat([middles - halves, middles + halves], 1)
-
-
-def shifts_between(boxes: Tensor, wanted: Tensor) -> Tensor:
-    (middles, sides), (new_middles, new_sides) = map(_middles_and_sides, (boxes, wanted))
-    return torch.cat([(new_middles - middles) / sides, (new_sides / sides).log()], 1)
-
-
-def _middles_and_sides(boxes: Tensor) -> tuple[Tensor, Tensor]:
-    low, high = boxes[:, :2], boxes[:, 2:]
-    return (low + high) / 2, (high - low).clamp(min=_SMALLEST_SIDE)

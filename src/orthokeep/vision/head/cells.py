@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from orthokeep.vision.families.cells import STRIDES, Grid, Located
-from orthokeep.vision.families.finder import shifts_between
+from orthokeep.vision.families.finder import EXTRA, encoded, inputs_of
 from orthokeep.vision.families.types import Objects
 
 _SIZES_IN_CELLS = (2.5, 10.0)  # an object belongs to the levels on which it is so many across
@@ -21,13 +21,14 @@ _FAINTEST = 0.2  # of the bump
 _EVERY = (3, 1, 1)  # of the finest level's many cells, one in three serves for XᵀX
 _SCORE_DAMPING = 0.03  # as a share of each feature's variance
 _SHIFT_DAMPING = 50.0  # as so many cells that need no shift
+_BOX_FREEDOM = 0.002  # the share of that damping which the locator's own box gets
 
 
 class CellTally:
-    """Running sums for each level, in float64 on the CPU. The last feature is a constant 1."""
+    """Running sums for each level, in float64 on the CPU. The last input is a constant 1."""
 
-    def __init__(self, classes: Sequence[int], features: int) -> None:
-        self.classes, shape = list(classes), (len(STRIDES), features + 1)
+    def __init__(self, classes: Sequence[int], inputs: int) -> None:
+        self.classes, shape = list(classes), (len(STRIDES), inputs)
         self.squares, self.shift_squares = torch.zeros(2, *shape, shape[1], dtype=torch.float64)
         self.scores = torch.zeros(*shape, len(classes), dtype=torch.float64)
         self.shifts = torch.zeros(*shape, 4, dtype=torch.float64)
@@ -39,9 +40,10 @@ class CellTally:
         bumps = F.pad(_bumps(located.grid, boxes), (0, 1))  # (cells, objects + 1)
         height, owners = bumps.max(1)
         scores = height[:, None] * F.pad(wanted, (0, 0, 0, 1))[owners]
-        shifts = shifts_between(located.boxes, F.pad(boxes, (0, 0, 0, 1))[owners])
-        for level, features in enumerate(located.features):
-            x, own = F.pad(features, (0, 1), value=1), located.grid.strides == STRIDES[level]
+        wanted_boxes, grid = F.pad(boxes, (0, 0, 0, 1))[owners], located.grid
+        shifts = encoded(wanted_boxes, grid) - encoded(located.boxes, grid)
+        for level, x in enumerate(inputs_of(located)):
+            own = grid.strides == STRIDES[level]
             some, on = x[:: _EVERY[level]], height[own] > 0
             weighted = x[on].T * height[own][on]
             for sums, product in (
@@ -66,6 +68,7 @@ def solved(tallies: Sequence[CellTally]) -> tuple[Tensor, Tensor]:
     for_scores = torch.linalg.solve(
         squares + (_SCORE_DAMPING * cells * variances).diag_embed(), scores
     )
+    variances[:, -EXTRA:-1] *= _BOX_FREEDOM
     for_shifts = torch.linalg.solve(
         shift_squares + (_SHIFT_DAMPING * variances).diag_embed(), shifts
     )

@@ -27,7 +27,8 @@ _USUAL_SCORE = 0.15  # of least squares, from which an object is likely
 _MIXES = ((1.0, 0.0), (0.5, 1.0), (0.0, 1.0))
 _USUAL_MIX = 1  # its index
 _SCALES = np.geomspace(0.4, 2.5, 21)
-_CAUTION, _CAUTION_OF_FEW = 0.02, 2.0  # the F1 that a choice must gain, and more over its objects
+_CAUTION = 0.02  # the F1 that another mix must gain, and a scale of e or 1/e
+_CAUTION_OF_FEW = 8.0  # over the number of objects, is what that scale must gain besides
 _SMOOTHING = 0.12  # of the F1 over the scale's logarithm
 
 
@@ -37,8 +38,7 @@ class FinderLesson:
         self.classes, self.names = list(classes), [adapter.classes[index] for index in classes]
         self.rows = torch.tensor(classes) - (len(adapter.classes) - adapter.finder.count)
         self.start = {name: one.clone() for name, one in adapter.finder.state_dict().items()}
-        features = adapter.finder.scores.shape[2] - 1
-        self.tallies = [CellTally(classes, features) for _ in range(FOLDS)]
+        self.tallies = [CellTally(classes, adapter.finder.scores.shape[2]) for _ in range(FOLDS)]
         self.kept: list[list[tuple[Sample, list[Tensor]]]] = [[] for _ in range(FOLDS)]
         self.objects, self.room = torch.zeros(FOLDS, len(classes)), _KEPT_BYTES
 
@@ -99,7 +99,7 @@ def _best(scorers: Sequence[Scorer], name: str, objects: int, threshold: float) 
     logs, caution = np.log(_SCALES), _CAUTION + _CAUTION_OF_FEW / max(objects, 1)
     kernel = np.exp(-0.5 * ((logs[:, None] - logs) / _SMOOTHING) ** 2)
     merit = f1 @ kernel / kernel.sum(0) - caution * logs**2
-    merit[_USUAL_MIX] += caution / 4
+    merit[_USUAL_MIX] += _CAUTION
     mix, scale = np.unravel_index(merit.argmax(), merit.shape)
     return torch.tensor(_MIXES[mix]) * float(_SCALES[scale])
 

@@ -27,7 +27,13 @@ from orthokeep.vision.families.detector.export import MOST_DETECTIONS, MOST_PROP
 from orthokeep.vision.families.detector.pooling import jittered
 from orthokeep.vision.families.detector.tuned import describer as describers
 from orthokeep.vision.families.detector.tuned.losses import correcting_term, objectness_term
-from orthokeep.vision.families.detector.tuned.pyramid import WIDTH, Pyramid, at_cells, boxes_from
+from orthokeep.vision.families.detector.tuned.pyramid import (
+    RARE,
+    WIDTH,
+    Pyramid,
+    at_cells,
+    boxes_from,
+)
 from orthokeep.vision.families.detector.tuned.suppression import best_of_their_class, distinct
 from orthokeep.vision.families.finder import Finder
 from orthokeep.vision.families.registry import register
@@ -112,6 +118,11 @@ class TunedDetector(OwnDetector, WithFinder):
     @torch.no_grad()
     def freeze(self) -> None:
         """End its training. The frozen weights are rounded as its file will round them."""
+        # The correction takes over the objectness's prior, so that a change in it has a scale.
+        moved = RARE - self.correction.bias
+        self.correction.bias += moved
+        for layer in self.pyramid.objectness:
+            layer.bias -= moved
         for part in self._frozen():
             for parameter in part.eval().requires_grad_(False).parameters():
                 parameter.copy_(_stored(parameter))

@@ -21,6 +21,7 @@ _CELLS_EACH = 10  # of an object
 _SCORE_POWER, _OVERLAP_POWER = 0.5, 6  # in a cell's fit
 _LEAST_REACH = 6.0  # pixels from an object's middle, so that the smallest has a cell too
 _SCORE_WEIGHT, _BOX_WEIGHT = 0.5, 5.0
+_CORRECTION_WEIGHT = 10.0  # one linear layer can take longer steps than a whole locator
 _FOUND_IOU = 0.5
 _ABOUT_IOU = 0.4  # with an object, for a cell's box to be a claim about that object
 
@@ -97,7 +98,8 @@ def correcting_term(
     quality = _quality(located._replace(logits=before), boxes[own & ~found])
     kept = (overlaps > _ABOUT_IOU).any(1) | (objectness < threshold / 2) | (not complete)
     wanted = (objectness * kept).maximum(quality)
-    return _focal(located.logits, wanted, int(quality.count_nonzero()))
+    term = _focal(located.logits, wanted, int(quality.count_nonzero()))
+    return term._replace(total=_CORRECTION_WEIGHT * term.total)
 
 
 def _quality(located: Located, boxes: Tensor) -> Tensor:
