@@ -14,7 +14,7 @@ $(VENV)/installed: pyproject.toml
 demo: install
 	$(BIN)/orthokeep demo
 
-# The base model that the demo ships. It takes about ten minutes on two cores.
+# The base model that the demo ships. It takes about a quarter of an hour on two cores.
 demo-model: install
 	rm -rf runs/demo-belt
 	$(BIN)/orthokeep simulate --exclude can --seconds 500 --out runs/demo-belt

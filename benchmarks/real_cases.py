@@ -37,7 +37,7 @@ class Cases:
         return dataset.read(split) if split in dataset.splits else []
 
     def training_set(self, name: str) -> Path:
-        """It has no validation split, so `train` holds a tenth of it out."""
+        """It has no validation split, so `train` holds an eighth of it out."""
         new, read = CASES[name].new, partial(self.split, name)
         samples = read("train") + ([] if new else read("val"))
         classes = [one for one in class_names(samples) if one != new]

@@ -1,9 +1,10 @@
 """`demo`: the whole story on the simulated plant, with nothing to download."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypedDict
 
+from orthokeep.core.memory.memory import retuned
 from orthokeep.io.files import StrPath
 from orthokeep.plant.layout import read_layout
 from orthokeep.plant.simulator.recording import record
@@ -43,9 +44,12 @@ def demo(out: StrPath = "demo", *, seed: int = 0, device: str | None = None) -> 
     out, place = Path(out), choose_device(device)
     journal = Journal(out / "progress", {"seed": seed, "demo": repr(SIZE)})
     base, task = Model.load(BASE, place), _film(out / "with-cans", seed)
+    settings = memory_settings("auto", None)
+    # Its budget is small only so that the file is.
+    base = replace(base, memory=retuned(base.required_memory, budget=settings.budget or 0))
     base.save(journal.folder / "base.safetensors")
     recipe = Recipe(*base.adapter.network_summary(), seed, place)
-    experiment = Experiment(task, recipe, memory_settings("auto", None), journal)
+    experiment = Experiment(task, recipe, settings, journal)
     every = SIZE.stream // SIZE.evaluations
 
     with experiment.cache:

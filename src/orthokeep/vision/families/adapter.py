@@ -203,7 +203,7 @@ class Adapter(ABC):
 class Solvable(Adapter):
     """A model that classifies with one linear layer, which class statistics can solve."""
 
-    head_damping: ClassVar[float] = 0.1  # of the solution; see `Tally.solve_into`
+    head_damping: float = 0.1  # of the solution; see `Tally.solve_into`
     trained_elsewhere: ClassVar[bool] = False  # so its rows may know more than a few labels do
 
     def solvable(self) -> Self:

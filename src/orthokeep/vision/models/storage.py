@@ -47,7 +47,8 @@ def read_adapter(path: Path, like: Adapter | None = None) -> tuple[Adapter, Mapp
     if _WEIGHTS not in names and not versions:
         raise InputError(f"{path}: holds no orthokeep detector or classifier")
     newest = max(versions, default=_VERSION)
-    section = tensorfile.read(path, versions[newest].file_section if versions else _WEIGHTS, newest)
+    name = versions[newest].file_section if versions else None
+    section = tensorfile.read(path, name or _WEIGHTS, newest)
     family = versions.get(section.version)
     with about(path):
         adapter = family.from_section(section) if family else _filled_copy(like, section)

@@ -41,6 +41,7 @@ from orthokeep.vision.families.types import Detections, Loss, Objects, Term, Tra
 
 _MOST_CHANNELS = 128  # that later layers read of each of the backbone's two finer maps
 _MOST_FOUND = 100  # of the finder's boxes
+_DAMPING_EACH = 1 / 3000  # of the class head, for each input, since more of them fit more noise
 _EVIDENCE = 2.0  # the power of a cell's confidence in a class, in that class's probability
 
 
@@ -68,7 +69,6 @@ class _Maps(NamedTuple):
 class TunedDetector(OwnDetector, WithFinder):
     traits = Traits(background=0, stride=STRIDES[-1], zoom=(0.6, 1.45), stepped_views=1)
     file_version = 2
-    head_damping = 0.5
     same_object_iou = 1.0  # its proposals are already without repeats
 
     def __init__(
@@ -90,6 +90,7 @@ class TunedDetector(OwnDetector, WithFinder):
         described = self.describer.channels if self.describer else []
         shared = 3 * WIDTH + sum(min(count, _MOST_CHANNELS) for count in backbone.channels[:2])
         self.classifier = nn.Linear(shared + sum(described), len(classes))
+        self.head_damping = _DAMPING_EACH * self.classifier.in_features
         self.finder = Finder(shared + sum(described[-1:]))
         self.correction = nn.Linear(shared + sum(described[-1:]), 1)
         for parameter in self.correction.parameters():
@@ -112,7 +113,7 @@ class TunedDetector(OwnDetector, WithFinder):
         return [self.backbone, self.pyramid, *filter(None, [self.describer])]
 
     @cached_property
-    def frozen_key(self) -> str:  # type: ignore[override]
+    def frozen_key(self) -> str:
         return digest_of(self.pyramid).hex()  # which was trained together with its backbone
 
     @torch.no_grad()
@@ -120,9 +121,9 @@ class TunedDetector(OwnDetector, WithFinder):
         """End its training. The frozen weights are rounded as its file will round them."""
         # The correction takes over the objectness's prior, so that a change in it has a scale.
         moved = RARE - self.correction.bias
-        self.correction.bias += moved
+        self.correction.bias.add_(moved)
         for layer in self.pyramid.objectness:
-            layer.bias -= moved
+            layer.get_parameter("bias").sub_(moved)
         for part in self._frozen():
             for parameter in part.eval().requires_grad_(False).parameters():
                 parameter.copy_(_stored(parameter))
