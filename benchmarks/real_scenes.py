@@ -14,6 +14,7 @@ import random
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import islice, pairwise
 from pathlib import Path
@@ -35,6 +36,7 @@ from orthokeep.vision.devices import choose_device, seeded
 from orthokeep.vision.families.types import Detections
 from orthokeep.vision.head.solving import MOST_VIEWS
 from orthokeep.vision.inference.detection import detect_sample
+from orthokeep.vision.inference.features import FeatureCache
 from orthokeep.vision.inference.views import Augmentation
 from orthokeep.vision.lesson.lesson import teach
 from orthokeep.vision.lesson.new_images import choose_stream
@@ -45,6 +47,7 @@ from orthokeep.vision.training import tuning
 from orthokeep.vision.training.collages import Collages
 from orthokeep.vision.training.pipeline import Recipe, fitting_image_size
 
+_CACHE_BYTES = 6 * 10**9
 RIVALLED = ("real-belt", "ppe")
 PHOTOS = (5, 15, 100, None)  # that show the new class. None is every image of `val`.
 
@@ -170,10 +173,13 @@ def _seconds_to_train(samples: list[Sample]) -> float:
 
 def main(data: Path, out: Path, only: list[str] | None, seeds: list[int] | None) -> None:
     warnings.simplefilter("ignore")
-    benchmark = Benchmark(data, out)
+    benchmark, case = Benchmark(data, out), None
     for name, work in benchmark.parts(seeds or [0]):
         if name.startswith(tuple(only or [""])):
-            print(name, json.dumps(benchmark.journal.once(name, work)), flush=True)
+            if (own := name.rsplit("/", 2)[0]) != case:  # The parts of a case share their images.
+                case, cache = own, FeatureCache(_CACHE_BYTES)
+            with cache if name.startswith(("learn", "totals")) else nullcontext():
+                print(name, json.dumps(benchmark.journal.once(name, work)), flush=True)
     print_tables(benchmark.journal.folder)
 
 

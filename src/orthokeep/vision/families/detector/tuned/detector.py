@@ -181,27 +181,31 @@ class TunedDetector(OwnDetector, WithFinder):
         )
 
     def _proposals(self, inputs: Sequence[Tensor], *, fixed: bool) -> Proposals:
-        """The locator's boxes may be of any class, and the finder's only of an added one."""
         located = self.located(inputs)
-        objectness, trained = located.logits.sigmoid(), len(self.classes) - self.finder.count
-        confidence = objectness[:, None].expand(-1, trained)  # in each class
-        sources = [(located.boxes, objectness, MOST_PROPOSALS, MOST_DETECTIONS)]
+        objectness = located.logits.sigmoid()
+        boxes, cells, real = distinct(
+            located.boxes, objectness, MOST_PROPOSALS, MOST_DETECTIONS, fixed=fixed
+        )
+        trained = len(self.classes) - self.finder.count
+        by_locator = objectness[:, None] * F.pad(self.finder.trust, (trained, 0), value=1)
+        confidence = evidence = by_locator[cells] * real[:, None]  # in each class
+        allowed = torch.ones_like(confidence)
         if self.finder.count:
-            scores, boxes = self.finder(located)
-            added = (scores + self.finder.trust * objectness[:, None]).clamp(0, 1)
-            confidence = torch.cat([confidence, added], 1)
-            sources.append((boxes, scores.amax(1), MOST_DETECTIONS, _MOST_FOUND))
-        each = [distinct(*source, fixed=fixed) for source in sources]
-        boxes, cells, real = (torch.cat(parts) for parts in zip(*each, strict=True))
-        confidence = confidence[cells]
-        evidence = _EVIDENCE * confidence.clamp(min=FAINTEST).log()
-        probabilities = (self.classify(inputs, [boxes]) + evidence).softmax(1)
-        if self.finder.count:
-            found = torch.arange(boxes.shape[0], device=boxes.device) >= each[0][0].shape[0]
-            old = torch.arange(len(self.classes), device=boxes.device) < trained
-            probabilities = probabilities * ~(found[:, None] & old)
+            scores, adjusted = self.finder(located)
+            by_both = by_locator + F.pad(scores, (trained, 0))
+            found, own, real = distinct(
+                adjusted, scores.amax(1), MOST_DETECTIONS, _MOST_FOUND, fixed=fixed
+            )
+            # The finder helps to name every box, but vouches only for its own. The locator's may
+            # be a mere part of a new object.
+            added = F.pad(by_both[own][:, trained:], (trained, 0)) * real[:, None]
+            boxes, confidence = torch.cat([boxes, found]), torch.cat([confidence, added])
+            allowed = torch.cat([allowed, (added > 0).float()])
+            evidence = by_both[torch.cat([cells, own])]
+        logits = self.classify(inputs, [boxes]) + _EVIDENCE * evidence.clamp(FAINTEST, 1).log()
+        probabilities = logits.softmax(1) * allowed
         probability, classes = probabilities.max(1)
-        objectness = confidence.gather(1, classes[:, None])[:, 0] * real
+        objectness = confidence.gather(1, classes[:, None])[:, 0].clamp(0, 1)
         kept = best_of_their_class(boxes, classes, objectness * probability.sqrt())
         return Proposals(boxes, objectness * kept, probabilities)
 
