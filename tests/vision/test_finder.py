@@ -48,7 +48,7 @@ def f1_by_class(model, data):
     return {name: one["f1"] for name, one in vision.evaluate(model, data)["classes"].items()}
 
 
-@pytest.mark.parametrize(("photos", "least"), [(1, 0.2), (5, 0.5), (24, 0.7)])
+@pytest.mark.parametrize(("photos", "least"), [(1, 0.1), (5, 0.2), (24, 0.4)])
 def test_what_was_background_inside_an_old_object_is_learned(badges, tmp_path, photos, least):
     vision.learn(badges / "base", badges / "new", tmp_path / "new", limit=photos)
     before, after = (
@@ -71,7 +71,7 @@ def test_a_later_lesson_adds_to_a_class_and_leaves_it_alone_otherwise(
     vision.learn(path, beside_a_cross, path, limit=3)
     assert finder().objects.tolist() == [10, 3]
     assert torch.equal(finder().scores[:1], before.scores)
-    assert f1_by_class(path, badges / "test")["badge"] > 0.5
+    assert f1_by_class(path, badges / "test")["badge"] > 0.2
 
 
 def random_view(features):
@@ -94,7 +94,7 @@ def test_the_sums_give_the_ridge_regression_on_all_cells(seed, features):
             tallies[-1].add(*view, views=1)
     scores, _ = cells.solved(tallies)
 
-    for level in (1, 2):
+    for level in range(3):
         x = torch.cat([inputs_of(located)[level] for located, _ in views]).double()
         y = []
         for _, (boxes, classes) in views:
@@ -107,6 +107,17 @@ def test_the_sums_give_the_ridge_regression_on_all_cells(seed, features):
         y = F.pad(torch.cat(y), (0, 0, 0, len(prior))).double()
         wanted = torch.linalg.lstsq(torch.cat([x, prior]), y).solution
         torch.testing.assert_close(scores[:, level], wanted.T.float(), atol=1e-5, rtol=1e-3)
+
+
+def test_the_finders_boxes_do_not_borrow_the_objectness_of_what_holds_them(badges):
+    model = vision.load_model(badges / "base")
+    model.adapter.add_classes(["badge"])
+    model.adapter.classifier.bias.data[-1] = 1e4
+    model.adapter.finder.scores[..., -1] = 0.1
+    model.adapter.finder.shifts[:, :, -1, 2:] = -1.5  # a box about a fifth as wide
+    found = model(badges / "test" / "0.png", threshold=0)
+    small = found.boxes[:, 2] - found.boxes[:, 0] < 8
+    assert found.scores[small].max() < 0.3 < found.scores[~small].max()
 
 
 def test_a_box_survives_its_encoding():

@@ -77,8 +77,14 @@ def test_only_the_new_class_needs_labels(run, request, model, scenes, tmp_path):
     status, out, _ = run("learn", base, data, "--out", tmp_path / "new")
     assert status == 0
     counts = re.search(r"filled in by the model: bar (\d+), disc (\d+)", out).groups()
-    assert all(20 <= int(count) <= 45 for count in counts)
-    assert min(f1_by_class(tmp_path / "new", scenes).values()) > 0.8
+    assert all(int(count) >= 22 for count in counts)
+    before, after = (f1_by_class(one, scenes) for one in (base, tmp_path / "new"))
+    assert after["cross"] > 0.8
+    if model == "frozen":  # It may take a cross's arm for a bar, which no label here contradicts.
+        assert all(after[name] > min(before[name], 0.9) - 0.1 for name in ("bar", "disc"))
+    else:
+        assert all(int(count) <= 38 for count in counts)
+        assert min(after.values()) > 0.8
 
 
 def test_false_detections_are_unlearned_and_not_filled_back_in(colour_blind, tmp_path):

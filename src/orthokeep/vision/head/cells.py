@@ -18,7 +18,6 @@ from orthokeep.vision.families.types import Objects
 _SIZES_IN_CELLS = (2.5, 10.0)  # an object belongs to the levels on which it is so many across
 _BUMP = 0.175  # its deviation, as a share of the object's side
 _FAINTEST = 0.2  # of the bump
-_EVERY = (3, 1, 1)  # of the finest level's many cells, one in three serves for XᵀX
 _SCORE_DAMPING = 0.03  # as a share of each feature's variance
 _SHIFT_DAMPING = 50.0  # as so many cells that need no shift
 _BOX_FREEDOM = 0.002  # the share of that damping which the locator's own box gets
@@ -44,10 +43,10 @@ class CellTally:
         shifts = encoded(wanted_boxes, grid) - encoded(located.boxes, grid)
         for level, x in enumerate(inputs_of(located)):
             own = grid.strides == STRIDES[level]
-            some, on = x[:: _EVERY[level]], height[own] > 0
+            on = height[own] > 0
             weighted = x[on].T * height[own][on]
             for sums, product in (
-                (self.squares, some.T @ some * (len(x) / len(some))),
+                (self.squares, x.T @ x),
                 (self.scores, x[on].T @ scores[own][on]),
                 (self.shift_squares, weighted @ x[on]),
                 (self.shifts, weighted @ shifts[own][on]),

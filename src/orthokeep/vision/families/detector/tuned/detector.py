@@ -20,7 +20,7 @@ from orthokeep.errors import InputError
 from orthokeep.io.tensorfile import Section
 from orthokeep.vision.data.scaling import canvas_of
 from orthokeep.vision.families.adapter import WithFinder, digest_of, load_weights, signed_sum
-from orthokeep.vision.families.cells import STRIDES, Grid, Located
+from orthokeep.vision.families.cells import STRIDES, Grid, Located, overlap
 from orthokeep.vision.families.detector.backbones import Backbone, make_backbone
 from orthokeep.vision.families.detector.common import FAINTEST, Header, OwnDetector, Proposals
 from orthokeep.vision.families.detector.export import MOST_DETECTIONS, MOST_PROPOSALS
@@ -41,6 +41,7 @@ from orthokeep.vision.families.types import Detections, Loss, Objects, Term, Tra
 
 _MOST_CHANNELS = 128  # that later layers read of each of the backbone's two finer maps
 _MOST_FOUND = 100  # of the finder's boxes
+_AGREED_IOU = 0.5
 _DAMPING_EACH = 1 / 3000  # of the class head, for each input, since more of them fit more noise
 _EVIDENCE = 2.0  # the power of a cell's confidence in a class, in that class's probability
 
@@ -192,16 +193,21 @@ class TunedDetector(OwnDetector, WithFinder):
         allowed = torch.ones_like(confidence)
         if self.finder.count:
             scores, adjusted = self.finder(located)
-            by_both = by_locator + F.pad(scores, (trained, 0))
+            scores = F.pad(scores, (trained, 0))
+            # The locator's objectness may be that of an object which holds the new one.
+            agreed = overlap(located.boxes, adjusted)[:, None] >= _AGREED_IOU
             found, own, real = distinct(
                 adjusted, scores.amax(1), MOST_DETECTIONS, _MOST_FOUND, fixed=fixed
             )
             # The finder helps to name every box, but vouches only for its own. The locator's may
             # be a mere part of a new object.
-            added = F.pad(by_both[own][:, trained:], (trained, 0)) * real[:, None]
+            added = (
+                F.pad((scores + by_locator * agreed)[own][:, trained:], (trained, 0))
+                * real[:, None]
+            )
             boxes, confidence = torch.cat([boxes, found]), torch.cat([confidence, added])
             allowed = torch.cat([allowed, (added > 0).float()])
-            evidence = by_both[torch.cat([cells, own])]
+            evidence = (scores + by_locator)[torch.cat([cells, own])]
         logits = self.classify(inputs, [boxes]) + _EVIDENCE * evidence.clamp(FAINTEST, 1).log()
         probabilities = logits.softmax(1) * allowed
         probability, classes = probabilities.max(1)
