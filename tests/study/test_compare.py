@@ -101,14 +101,15 @@ def test_bad_input(run, compared, flags, message):
 
 
 def test_the_demo_teaches_cans_to_the_model_that_it_ships(run, tmp_path, monkeypatch):
-    size = demonstration._Size(stream=8, validation=8, test=24, evaluations=2)
+    size = demonstration._Size(stream=16, validation=8, test=24, evaluations=2)
     monkeypatch.setattr(demonstration, "SIZE", size)
     status, out, _ = run("demo", "--out", tmp_path)
     assert status == 0
     rows = [line.split()[0] for line in out.splitlines() if line.strip()]
     assert rows.count("protected") == rows.count("unprotected") == 1
     assert all(word in out for word in ("measured kg", "report.html"))
-    assert vision.inspect(tmp_path / "model.safetensors")["classes"][-1] == "can"
+    about = vision.inspect(tmp_path / "model.safetensors")
+    assert (about["classes"][-1], "class statistics" in about["layers"]) == ("can", True)
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["methods"]["auto"]["f1"] > results["before"]["f1"] + 0.05
     assert demonstration.BASE.stat().st_size < 3e6

@@ -154,7 +154,8 @@ def with_free(memory: Memory, names: Iterable[str]) -> Memory:
 def retuned(memory: Memory, **settings: float) -> Memory:
     """The same tensors under another value of a setting that did not shape them."""
     changed = memory._header.settings.model_copy(update=settings)
-    return Memory(memory._header.model_copy(update={"settings": changed}), memory._states)
+    header = memory._header.model_copy(update={"settings": changed})
+    return Memory(header, memory._states, memory._statistics, memory.classes)
 
 
 def to_section(memory: Memory) -> tensorfile.Section:

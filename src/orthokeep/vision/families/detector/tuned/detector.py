@@ -66,6 +66,13 @@ class _Maps(NamedTuple):
         return cls(inputs[:3], inputs[3:6], inputs[6:9], inputs[9:11], inputs[11:])
 
 
+class _Candidates(NamedTuple):
+    boxes: Tensor
+    confidence: Tensor  # (boxes, classes), as are the next two
+    evidence: Tensor  # what the box's cell says about the class
+    allowed: Tensor  # 0 for a class that the box cannot have
+
+
 @register
 class TunedDetector(OwnDetector, WithFinder):
     traits = Traits(background=0, stride=STRIDES[-1], zoom=(0.6, 1.45), stepped_views=1)
@@ -182,38 +189,41 @@ class TunedDetector(OwnDetector, WithFinder):
         )
 
     def _proposals(self, inputs: Sequence[Tensor], *, fixed: bool) -> Proposals:
-        located = self.located(inputs)
-        objectness = located.logits.sigmoid()
+        boxes, confidence, evidence, allowed = self._candidates(self.located(inputs), fixed=fixed)
+        logits = self.classify(inputs, [boxes]) + _EVIDENCE * evidence.clamp(FAINTEST, 1.0).log()
+        probabilities = logits.softmax(1) * allowed
+        probability, classes = probabilities.max(1)
+        objectness = confidence.gather(1, classes[:, None])[:, 0].clamp(0.0, 1.0)
+        kept = best_of_their_class(boxes, classes, objectness * probability.sqrt())
+        return Proposals(boxes, objectness * kept, probabilities)
+
+    def _candidates(self, located: Located, *, fixed: bool) -> _Candidates:
+        """The locator's boxes, which may be of any class, and then the finder's.
+
+        The finder helps to name every box, but vouches only for its own. The locator's may be a
+        mere part of a new object, or something that holds one.
+        """
+        objectness, trained = located.logits.sigmoid(), len(self.classes) - self.finder.count
         boxes, cells, real = distinct(
             located.boxes, objectness, MOST_PROPOSALS, MOST_DETECTIONS, fixed=fixed
         )
-        trained = len(self.classes) - self.finder.count
-        by_locator = objectness[:, None] * F.pad(self.finder.trust, (trained, 0), value=1)
-        confidence = evidence = by_locator[cells] * real[:, None]  # in each class
-        allowed = torch.ones_like(confidence)
-        if self.finder.count:
-            scores, adjusted = self.finder(located)
-            scores = F.pad(scores, (trained, 0))
-            # The locator's objectness may be that of an object which holds the new one.
-            agreed = overlap(located.boxes, adjusted)[:, None] >= _AGREED_IOU
-            found, own, real = distinct(
-                adjusted, scores.amax(1), MOST_DETECTIONS, _MOST_FOUND, fixed=fixed
-            )
-            # The finder helps to name every box, but vouches only for its own. The locator's may
-            # be a mere part of a new object.
-            added = (
-                F.pad((scores + by_locator * agreed)[own][:, trained:], (trained, 0))
-                * real[:, None]
-            )
-            boxes, confidence = torch.cat([boxes, found]), torch.cat([confidence, added])
-            allowed = torch.cat([allowed, (added > 0).float()])
-            evidence = (scores + by_locator)[torch.cat([cells, own])]
-        logits = self.classify(inputs, [boxes]) + _EVIDENCE * evidence.clamp(FAINTEST, 1).log()
-        probabilities = logits.softmax(1) * allowed
-        probability, classes = probabilities.max(1)
-        objectness = confidence.gather(1, classes[:, None])[:, 0].clamp(0, 1)
-        kept = best_of_their_class(boxes, classes, objectness * probability.sqrt())
-        return Proposals(boxes, objectness * kept, probabilities)
+        by_locator = objectness[:, None] * F.pad(self.finder.trust, (trained, 0), value=1.0)
+        confidence = by_locator[cells] * real[:, None]
+        if not self.finder.count:
+            return _Candidates(boxes, confidence, confidence, torch.ones_like(confidence))
+        scores, adjusted = self.finder(located)
+        found, own, real = distinct(
+            adjusted, scores.amax(1), MOST_DETECTIONS, _MOST_FOUND, fixed=fixed
+        )
+        agreed = overlap(located.boxes, adjusted)[:, None] >= _AGREED_IOU
+        added = (scores + by_locator[:, trained:] * agreed)[own] * real[:, None]
+        added = F.pad(added, (trained, 0))
+        return _Candidates(
+            torch.cat([boxes, found]),
+            torch.cat([confidence, added]),
+            (F.pad(scores, (trained, 0)) + by_locator)[torch.cat([cells, own])],
+            torch.cat([torch.ones_like(confidence), (added > 0).float()]),
+        )
 
     def loss_terms(self, inputs: Sequence[Tensor], objects: Objects) -> Loss:
         logits = self.classify(inputs, [jittered(objects.boxes)])
