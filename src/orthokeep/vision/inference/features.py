@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from contextvars import ContextVar, Token
 from dataclasses import replace
 from typing import Any
@@ -90,8 +89,7 @@ class FeatureCache:
         if not adapter.frozen_key:
             return [[pil_to_tensor(picture)[None]] for picture in _pictures(views)]
         # What is kept must not depend on the precision of whoever asks first.
-        rough = self.dtype == torch.bfloat16
-        with torch.no_grad(), nullcontext() if rough else torch.autocast("cpu", enabled=False):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
             parts = _through(self._outer, adapter, views)
         return [[self._copy(part[row : row + 1]) for part in parts] for row in range(len(views))]
 
