@@ -1,12 +1,24 @@
 """What the benchmark scripts share."""
 
+import argparse
 import subprocess
 import sys
 import time
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from statistics import fmean, stdev
 
 SEEDS = (0, 1, 2)
+
+
+def arguments_for_parts(description: str | None, out: str) -> dict[str, object]:
+    """The command line of a benchmark whose parts and seeds can be run separately."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--out", type=Path, default=Path(out))
+    parser.add_argument("--only", action="append")
+    parser.add_argument("--seeds", type=int, action="append")
+    return vars(parser.parse_args())
 
 
 def timed_command(*arguments: object) -> float:

@@ -7,7 +7,6 @@ DIR, each with its own parts. `--only` takes the start of a part's name, such as
 `--seeds` are those of `train`. Each lesson is drawn three times, on the model of the first seed.
 """
 
-import argparse
 import json
 import math
 import random
@@ -23,7 +22,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
-from common import SEEDS
+from common import SEEDS, arguments_for_parts
 from real_cases import CASES, Cases
 from real_tables import print_tables
 from subsets import only, write_dataset
@@ -184,9 +183,4 @@ def main(data: Path, out: Path, only: list[str] | None, seeds: list[int] | None)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--out", type=Path, default=Path("runs/real-scenes"))
-    parser.add_argument("--only", action="append")
-    parser.add_argument("--seeds", type=int, action="append")
-    main(**vars(parser.parse_args()))
+    main(**arguments_for_parts(__doc__, "runs/real-scenes"))

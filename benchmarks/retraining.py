@@ -8,7 +8,6 @@ own scenarios or seeds. `--only` takes the start of a scenario's name, or "8".
 It needs twenty models, so each is trained once, as by `train --quick`. The seed draws the lesson.
 """
 
-import argparse
 import os
 import resource
 import warnings
@@ -17,7 +16,7 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from common import SEEDS
+from common import SEEDS, arguments_for_parts
 from retraining_tables import print_tables
 from scenarios import Scenario, Scenarios, Split
 from trained import trained
@@ -145,9 +144,4 @@ def main(data: Path, out: Path, only: list[str] | None, seeds: list[int] | None)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--out", type=Path, default=Path("runs/retraining"))
-    parser.add_argument("--only", action="append")
-    parser.add_argument("--seeds", type=int, action="append")
-    main(**vars(parser.parse_args()))
+    main(**arguments_for_parts(__doc__, "runs/retraining"))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torchvision.ops import box_area
 
 STRIDES = (8, 16, 32)  # pixels to a cell, on each level of the feature maps
 
@@ -37,6 +38,17 @@ class Located(NamedTuple):
     boxes: Tensor  # (cells, 4): of the object that each cell lies on
     logits: Tensor  # (cells,): of the objectness
     grid: Grid
+
+
+def on_their_levels(strides: Tensor, boxes: Tensor, sizes: tuple[float, float]) -> Tensor:
+    """(cells, boxes): whether a box is within `sizes` cells across, on the cell's level.
+
+    The finest level also takes the smaller boxes, and the coarsest the larger ones.
+    """
+    strides = strides[:, None]
+    across = box_area(boxes).sqrt() / strides
+    large_enough = (across >= sizes[0]) | (strides == STRIDES[0])
+    return large_enough & ((across < sizes[1]) | (strides == STRIDES[-1]))
 
 
 def overlap(first: Tensor, second: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from orthokeep.vision.families.cells import STRIDES, Grid, Located
+from orthokeep.vision.families.cells import STRIDES, Grid, Located, on_their_levels
 from orthokeep.vision.families.finder import EXTRA, encoded, inputs_of
 from orthokeep.vision.families.types import Objects
 
@@ -78,10 +78,7 @@ def solved(tallies: Sequence[CellTally]) -> tuple[Tensor, Tensor]:
 def _bumps(grid: Grid, boxes: Tensor) -> Tensor:
     """(cells, boxes): 1 at a box's middle, on the levels that suit its size."""
     strides, sides = grid.strides[:, None], boxes[:, 2:] - boxes[:, :2]
-    across = sides.prod(1).sqrt() / strides
-    fits = ((across >= _SIZES_IN_CELLS[0]) | (strides == STRIDES[0])) & (
-        (across < _SIZES_IN_CELLS[1]) | (strides == STRIDES[-1])
-    )
+    fits = on_their_levels(grid.strides, boxes, _SIZES_IN_CELLS)
     deviations = (_BUMP * sides).maximum(strides[..., None] / 2)
     offsets = (grid.centres[:, None] - (boxes[:, :2] + boxes[:, 2:]) / 2) / deviations
     heights = (-offsets.square().sum(2) / 2).exp() * fits

@@ -5,8 +5,6 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch
-
 from orthokeep.core.memory.memory import fitted
 from orthokeep.core.memory.statistics import Statistics, Tally
 from orthokeep.vision.data import Sample
@@ -105,10 +103,7 @@ class SolvingLearner(Learner):
         if not all(maps.isfinite().all() for maps in inputs):
             return False
         truth = replace(view, sample=image.pseudo_labelled).objects(self.new)
-        with torch.no_grad():
-            described = self.new.box_features(inputs, [truth.boxes])
-        for tally in self._tallies():
-            tally.add(described, truth.classes, len(image.views))
+        solving.count(self.new, self._tallies(), inputs, [truth], len(image.views))
         labelled = view.objects(self.new)
         return self.stepper.step(
             lambda moving: moving.correction_loss(inputs, self.old, labelled, self.complete)

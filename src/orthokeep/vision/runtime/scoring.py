@@ -124,7 +124,8 @@ class Scorer:
     def mean_average_precision(self, iou: float = _IOU) -> float:
         """Where a right detection has to overlap its object by that much."""
         matches = [
-            _match(im.overlap * (im.classes[:, None] == im.truth), iou) for im in self.images
+            im.match if iou == _IOU else _match(im.overlap * (im.classes[:, None] == im.truth), iou)
+            for im in self.images
         ]
         return fmean(self._average_precision(name, matches) for name in self.present)
 

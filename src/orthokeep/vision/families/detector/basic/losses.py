@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torchvision.ops import box_area, generalized_box_iou_loss
+from torchvision.ops import generalized_box_iou_loss
 
-from orthokeep.vision.families.cells import STRIDES
+from orthokeep.vision.families.cells import on_their_levels
 from orthokeep.vision.families.detector.basic.locator import Cells
 from orthokeep.vision.families.types import Objects, Term
 
@@ -32,10 +32,7 @@ def owners_of(cells: Cells, boxes: Tensor) -> Tensor:
     if not len(boxes):
         return torch.full_like(cells.strides, -1, dtype=torch.long)
     strides = cells.strides[:, None]
-    across = box_area(boxes).sqrt() / strides  # (cells, boxes)
-    fits = ((across >= _SIZES_IN_CELLS[0]) | (strides == STRIDES[0])) & (
-        (across < _SIZES_IN_CELLS[1]) | (strides == STRIDES[-1])
-    )
+    fits = on_their_levels(cells.strides, boxes, _SIZES_IN_CELLS)
     offsets = (cells.centres[:, None] - (boxes[:, :2] + boxes[:, 2:]) / 2).abs()
     inside = (offsets <= ((boxes[:, 2:] - boxes[:, :2]) / 2).maximum(strides[..., None] / 2)).all(2)
     distances = offsets.norm(dim=2) / strides
