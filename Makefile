@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo demo-model test lint
+.PHONY: install demo demo-model test test-lowest lint
 
 install: $(VENV)/installed
 
@@ -23,6 +23,19 @@ demo-model: install
 
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+# The tests on the oldest Python and the lowest versions that pyproject.toml allows. It downloads
+# about 3 GB. The oldest torch exports without onnxscript, so the newest tries its lowest version.
+LOWEST ?= runs/lowest
+test-lowest: install
+	$(BIN)/uv venv --quiet --allow-existing --python 3.10 $(LOWEST)
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct \
+		--editable ".[mqtt,onnx,transformers,yolo]"
+	$(BIN)/uv pip install --quiet --python $(LOWEST) dill hypothesis pycocotools pytest pytest-xdist ruff
+	$(LOWEST)/bin/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/uv pip install --quiet --python $(VENV) --target $(LOWEST)/beside --no-deps \
+		$$($(BIN)/uv pip freeze --quiet --python $(LOWEST) | grep -E '^onnx(script|-ir)=')
+	PYTHONPATH=$(LOWEST)/beside $(BIN)/python -m pytest -k "export or onnx"
 
 lint: install
 	$(BIN)/ruff check .

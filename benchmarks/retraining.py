@@ -27,10 +27,10 @@ from orthokeep.vision.devices import choose_device, seeded
 from orthokeep.vision.families.adapter import Adapter
 from orthokeep.vision.inference.detection import detect_sample, score
 from orthokeep.vision.inference.features import FeatureCache
-from orthokeep.vision.lesson.guard import estimate
 from orthokeep.vision.lesson.lesson import Lesson
 from orthokeep.vision.lesson.pseudo_labels import unlabelled_classes
 from orthokeep.vision.models.model import Model
+from orthokeep.vision.review.harm import harm_of
 from orthokeep.vision.runtime.scoring import Scorer
 
 CURVE = (5, 15, 30, 150)
@@ -94,14 +94,16 @@ class Benchmark:
             lesson = lesson_for(model, stream)
             for count in stops(lesson, stream, counts):
                 curve[count] = score(lesson.adapter(), scenario.test.everything)["classes"]["can"]
-            estimates.append(estimate(model, lesson.adapter()))
+            estimates.append(harm_of(model, lesson.adapter()).estimate)
             path = self.out / "models" / f"learned-{os.getpid()}.safetensors"
             lesson.model().save(path)
             model = Model.load(path, choose_device(None))
             path.unlink()
         return scored(model.adapter, scenario.test) | {
             "curve": {count: scores["f1"] for count, scores in curve.items()},
-            "estimate": {key: sum(one[key] for one in estimates) for key in estimates[0]},
+            "estimate": {
+                key: sum(one[key] for one in estimates) for key in ("moved", "forgetting")
+            },
             "bytes": model.memory.nbytes,
         }
 

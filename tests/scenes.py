@@ -7,9 +7,10 @@ from PIL import Image, ImageDraw
 
 
 def voc_xml(objects, size, filename=""):
+    """VOC counts pixels from 1."""
     entries = "".join(
-        f"<object><name>{escape(name)}</name><bndbox><xmin>{x0}</xmin><ymin>{y0}</ymin>"
-        f"<xmax>{x1}</xmax><ymax>{y1}</ymax></bndbox></object>"
+        f"<object><name>{escape(name)}</name><bndbox><xmin>{x0 + 1}</xmin>"
+        f"<ymin>{y0 + 1}</ymin><xmax>{x1}</xmax><ymax>{y1}</ymax></bndbox></object>"
         for name, (x0, y0, x1, y1) in objects
     )
     return (

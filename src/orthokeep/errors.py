@@ -1,11 +1,15 @@
 """The exceptions that orthokeep raises, and warnings."""
 
 import inspect
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from pydantic import ValidationError
+
+# Control codes, overrides of the writing direction, and the bytes of a file name that is not UTF-8.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class InputError(ValueError):
@@ -22,6 +26,11 @@ def warn(message: str) -> None:
     while frame and frame.f_globals.get("__name__", "").startswith(("orthokeep.", "torch.")):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
+
+
+def printable(text: object) -> str:
+    """With escapes in place of what would steer a terminal, or is no character at all."""
+    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), str(text))
 
 
 def listing(names: Iterable[str], most: int = 8) -> str:

@@ -12,7 +12,7 @@ from torch import nn
 
 import orthokeep
 from orthokeep.core.memory.memory import statistics_in
-from orthokeep.core.memory.movement import likely_loss, movement
+from orthokeep.core.memory.movement import likely_confusions, movement
 from orthokeep.core.memory.statistics import Tally
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -93,8 +93,8 @@ def test_the_likely_loss_follows_the_loss_on_gaussian_classes():
     after.bias[0] += 1
     real = [(layer(features).argmax(1) == classes).float().mean() for layer in (before, after)]
     assert real[0] - real[1] > 0.1
-    likely = likely_loss(tally.statistics(), before, after)
-    assert likely == pytest.approx(float(real[0] - real[1]), abs=0.03)
+    was, now = likely_confusions(tally.statistics(), before, after)
+    assert float((was - now).diag().mean()) == pytest.approx(float(real[0] - real[1]), abs=0.03)
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -140,4 +140,4 @@ def test_a_tally_without_a_part_is_the_tally_of_the_rest():
     whole, part, rest = (Tally(3, 4) for _ in range(3))
     for tally, rows in ((whole, slice(None)), (part, slice(10)), (rest, slice(10, None))):
         tally.add(features[rows], classes[rows], views=3)
-    torch.testing.assert_close(vars(whole.without(part)), vars(rest))
+    torch.testing.assert_close(vars(whole.plus(part, -1)), vars(rest))

@@ -2,12 +2,13 @@
 
 import sys
 import warnings
+from io import TextIOWrapper
 
 import typer
 
 from orthokeep.cli import studies, twins, vision
 from orthokeep.cli.threads import share_the_processor
-from orthokeep.errors import ForgettingError, InputError
+from orthokeep.errors import ForgettingError, InputError, printable
 from orthokeep.progress import console
 
 app = typer.Typer(
@@ -24,6 +25,8 @@ app.add_typer(twins.app, name="twin")
 
 def main() -> None:
     share_the_processor()
+    if isinstance(sys.stdout, TextIOWrapper):  # A Windows code page lacks most scripts.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: _say("warning", message)
         try:
@@ -37,4 +40,4 @@ def main() -> None:
 
 
 def _say(kind: str, message: object) -> None:
-    console.out(f"{kind}: {' '.join(str(message).splitlines())}", highlight=False)
+    console.out(printable(f"{kind}: {' '.join(str(message).splitlines())}"), highlight=False)

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from orthokeep.core.memory import method_names
+from orthokeep.errors import InputError
 
 METHODS = ", ".join(["auto", *method_names.NAMES])
 
@@ -16,7 +17,8 @@ Data = Annotated[
     Path,
     Argument(
         metavar="DATA",
-        help="A data set (VOC, YOLO, COCO, CVAT or class folders), one split of it, or its ZIP.",
+        help="A data set (VOC, YOLO, COCO, CVAT, LabelMe, Label Studio, CSV or class folders): its "
+        "folder, its ZIP, its data.yaml, or one split's folder or label file.",
     ),
 ]
 OutModel = Annotated[
@@ -51,3 +53,18 @@ Device = Annotated[
     str | None, Option(metavar="NAME", help="Such as cpu or cuda:1. By default, CUDA if present.")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Report = Annotated[
+    Path | None, Option(metavar="FILE.html", help="Write a page that shows how it went.")
+]
+
+
+def numbers_by_class(pairs: list[str], usage: str, *, for_all: bool = True) -> dict[str, float]:
+    """By class. A number with no class is filed under the empty name."""
+    numbers = {}
+    for pair in pairs:
+        name, _, number = pair.rpartition("=")
+        try:
+            numbers[name] = float(number if name or for_all else "")
+        except ValueError:
+            raise InputError(f"{usage}, not {pair}") from None
+    return numbers

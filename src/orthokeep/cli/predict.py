@@ -12,8 +12,7 @@ from typer import Argument, Option
 
 from orthokeep import vision
 from orthokeep.cli import options
-from orthokeep.cli.printing import print_json, print_table
-from orthokeep.errors import InputError
+from orthokeep.cli.printing import print_json, print_table, say
 
 if TYPE_CHECKING:
     from orthokeep.vision.commands.predict import Prediction
@@ -51,8 +50,12 @@ def predict(
     from orthokeep.vision.data.live import is_live
     from orthokeep.vision.models.loading import open_model
 
-    masses = _numbers(mass or [], "--mass takes CLASS=KG, such as can=0.03", for_all=False)
-    scores = _numbers(threshold or [], "--threshold takes T or CLASS=T, such as can=0.4")
+    masses = options.numbers_by_class(
+        mass or [], "--mass takes CLASS=KG, such as can=0.03", for_all=False
+    )
+    scores = options.numbers_by_class(
+        threshold or [], "--threshold takes T or CLASS=T, such as can=0.4"
+    )
     loaded = open_model(model, device, with_memory=False)
     if "" in scores:
         scores = dict.fromkeys(loaded.classes, scores.pop("")) | scores
@@ -69,18 +72,6 @@ def predict(
             (print_json if json else _print_all)(vision.predict(loaded, source, **shared))
 
 
-def _numbers(pairs: list[str], usage: str, *, for_all: bool = True) -> dict[str, float]:
-    """By class. A number with no class is filed under the empty name."""
-    numbers = {}
-    for pair in pairs:
-        name, _, number = pair.rpartition("=")
-        try:
-            numbers[name] = float(number if name or for_all else "")
-        except ValueError:
-            raise InputError(f"{usage}, not {pair}") from None
-    return numbers
-
-
 @contextmanager
 def _until_interrupted() -> Iterator[Event]:
     """Ctrl-C and a service manager's stop end the frames, so that what is being written is kept."""
@@ -93,7 +84,7 @@ def _until_interrupted() -> Iterator[Event]:
 
 def _print_all(found: list["Prediction"]) -> None:
     if not found:
-        return print("Found no objects.")
+        return say("Found no objects.")
     place = "frame" if "frame" in found[0] else "image"
     lines = (
         [p.get("frame", p["image"]), p["class"], p["score"], *map(round, p.get("box", []))]
@@ -106,11 +97,9 @@ def _print_all(found: list["Prediction"]) -> None:
 def _print_lines(found: list["Prediction"]) -> None:
     for one in found:
         box = " ".join(str(round(side)) for side in one.get("box", []))
-        print(
-            f"frame {one['frame']}  {one['class']}  {one['score']:.3f}  {box}".strip(), flush=True
-        )
+        say(f"frame {one['frame']}  {one['class']}  {one['score']:.3f}  {box}".strip())
 
 
 def _print_json_lines(found: list["Prediction"]) -> None:
     for one in found:
-        print(dumps(one), flush=True)
+        say(dumps(one))

@@ -7,7 +7,7 @@ from typer import Option, Typer
 
 from orthokeep import study
 from orthokeep.cli import options
-from orthokeep.cli.printing import print_table, size
+from orthokeep.cli.printing import print_table, say, size
 from orthokeep.study.comparison import catalogue
 
 if TYPE_CHECKING:
@@ -27,12 +27,12 @@ def demo(
     """Watch a detector on a simulated belt learn cans from 30 frames, in about a minute."""
     shown = study.demo(out, seed=seed, device=device)
     _print_results(shown["results"], {"auto": "protected"})
-    print("\nThe last minute of belt, as the protected model weighs it:\n")
+    say("", "The last minute of belt, as the protected model weighs it:", "")
     print_table(
         ["material", "true kg", "measured kg", "±"],
         ([name, w["true"], w["measured"], w["deviation"]] for name, w in shown["minute"].items()),
     )
-    print(f"\nModel:  {out / 'model.safetensors'}\nReport: {out / 'report.html'}")
+    say("", f"Model:  {out / 'model.safetensors'}", f"Report: {out / 'report.html'}")
 
 
 @app.command()
@@ -56,7 +56,7 @@ def simulate(
     sizes = simulate(
         out, seconds=seconds, exclude=exclude or (), plant=plant, format=format, seed=seed
     )
-    print(f"Wrote {out}: {', '.join(f'{n} {split} frames' for split, n in sizes.items())}.")
+    say(f"Wrote {out}: {', '.join(f'{n} {split} frames' for split, n in sizes.items())}.")
 
 
 @app.command()
@@ -111,8 +111,8 @@ def compare(
     )
     _print_results(results, {})
     advice = results["recommendation"]
-    print(f"\n{advice['text']}" + (f"\n\n    {advice['command']}" if advice["command"] else ""))
-    print(f"\nReport: {out / 'report.html'}")
+    say("", advice["text"], *(["", f"    {advice['command']}"] if advice["command"] else []))
+    say("", f"Report: {out / 'report.html'}")
 
 
 def _print_results(results: "Results", labels: dict[str, str]) -> None:

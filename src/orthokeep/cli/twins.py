@@ -7,7 +7,7 @@ from typer import Argument, Option, Typer
 
 from orthokeep import study, twin
 from orthokeep.cli import options
-from orthokeep.cli.printing import print_table
+from orthokeep.cli.printing import print_table, say
 from orthokeep.progress import console
 
 if TYPE_CHECKING:
@@ -62,12 +62,16 @@ def run(
             f"{time:>6} s", status, advise=advisory and time % _ADVICE_SECONDS == 0
         ),
     )
-    print(f"Ran {result['seconds']} seconds of plant time.")
+    say(f"Ran {result['seconds']} seconds of plant time.")
     if result["loss"]:
-        print("The forecast loss went from {:.3f} to {:.3f}.\n".format(*result["loss"]))
+        say("The forecast loss went from {:.3f} to {:.3f}.".format(*result["loss"]), "")
         title = "advice" if advisory or readings else "value"
         print_table(["set-point", title], result["set_points"].items())
-    print(f"\nFlagged: {', '.join(result['flagged']) or 'nothing'}\nReport:  {out / 'report.html'}")
+    say(
+        "",
+        f"Flagged: {', '.join(result['flagged']) or 'nothing'}",
+        f"Report:  {out / 'report.html'}",
+    )
 
 
 @app.command()
@@ -105,4 +109,4 @@ def _tell(when: str, status: "Status", *, advise: bool) -> None:
     for event in status.events:
         console.out(f"{when}  {event.text}", highlight=False)
     for key, value in status.set_points.items() if advise else ():
-        print(f"{when}  advice: {status.node}.{key} = {value:.3f}", flush=True)
+        say(f"{when}  advice: {status.node}.{key} = {value:.3f}")

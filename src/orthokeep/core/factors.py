@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -40,6 +41,10 @@ class Factors(NamedTuple):
         """The same positions, all counted as one sample."""
         inputs, deltas = self
         return Factors(_pooled(inputs), None if deltas is None else _pooled(deltas))
+
+    def to(self, device: torch.device) -> "Factors":
+        inputs, deltas = self
+        return Factors(inputs.to(device), None if deltas is None else deltas.to(device))
 
     def finite(self) -> bool:
         return all(part.sum().isfinite() for part in self if part is not None)

@@ -16,7 +16,7 @@ from orthokeep.core.memory.base import Builder, Load
 from orthokeep.core.memory.memory import Header, Memory
 from orthokeep.core.memory.methods import method_named
 from orthokeep.core.memory.settings import Settings
-from orthokeep.core.modes import WithoutDropout, full_precision
+from orthokeep.core.modes import WithoutDropout, algebra_device, full_precision
 from orthokeep.errors import InputError, warn
 
 _END = object()
@@ -111,7 +111,7 @@ class Gathering:
                 raise InputError(f"the gradient of {name} is not finite in batch {number}")
             if name not in self.builders:
                 self.builders[name] = self.method.builder(self.layers[name].shape, self.settings)
-            self.builders[name].add(factors)
+            self.builders[name].add(factors.to(algebra_device(factors.inputs.device)))
 
 
 def _length(batches: Iterable[Any]) -> int | None:

@@ -29,9 +29,14 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model if inner is None else unwrapped(inner)
 
 
+def algebra_device(device: torch.device) -> torch.device:
+    """Where the memory of a model on `device` lives. It needs float64, which Apple's GPU lacks."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
 def full_precision(device: torch.device) -> AbstractContextManager[object]:
     """For our own algebra, which a caller may have wrapped in autocast."""
-    return torch.autocast(device.type, enabled=False)
+    return torch.autocast(algebra_device(device).type, enabled=False)
 
 
 @cache

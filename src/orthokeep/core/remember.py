@@ -1,6 +1,5 @@
 """`remember`: from a model and its old data to a memory."""
 
-import json
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from typing import Any, TypeVar
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from orthokeep.core import distributed
 from orthokeep.core.gathering import Gathering
+from orthokeep.core.memory.budget import beside
 from orthokeep.core.memory.memory import Memory, fitted, header_of, states_of
 from orthokeep.core.memory.settings import Settings, resolve
 from orthokeep.core.memory.statistics import Statistics
@@ -18,8 +18,6 @@ from orthokeep.core.modes import repeatable, unwrapped
 from orthokeep.errors import InputError, listing, warn
 
 Model = TypeVar("Model", bound=nn.Module)
-
-SECTION_HEADER_BYTES = 800
 
 
 def remember(
@@ -98,16 +96,13 @@ def remember_beside(
     previous: Memory | None = None,
     classes: Sequence[str] = (),
 ) -> Memory:
-    """With the classes' names, and under `input` their statistics in up to half of the budget."""
-    statistics = statistics if settings.method == "input" else None
-    if statistics and settings.budget:
-        statistics = statistics.within(settings.budget / 2)
-    beside = statistics.nbytes + SECTION_HEADER_BYTES if statistics else 0
-    beside += len(json.dumps(json.dumps(classes))) + SECTION_HEADER_BYTES if classes else 0
-    reduced = settings.model_copy(update={"budget": settings.budget and settings.budget - beside})
-    memory = remember_with(reduced, model, batches, loss, previous)
-    header = header_of(memory).model_copy(update={"settings": settings})
-    return Memory(header, states_of(memory), statistics, classes)
+    """With the classes' names, and under `input` their statistics."""
+    return beside(
+        statistics,
+        classes,
+        settings,
+        lambda reduced: remember_with(reduced, model, batches, loss, previous),
+    )
 
 
 def _as_one_task(raw: Memory) -> Memory:

@@ -1,9 +1,11 @@
 """What the HTML reports share. A page is one file, with each picture as a data URL."""
 
 import base64
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BytesIO
+from pathlib import Path
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from matplotlib import rc_context
@@ -11,11 +13,17 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
 
+from orthokeep.io.files import write_text
+
 
 def templates(package: str) -> Environment:
     """The templates in that package's folder. They can include this folder's style sheet."""
     loader = ChoiceLoader([PackageLoader(one, ".") for one in (package, __package__)])
     return Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
+
+
+def write_page(path: Path, package: str, template: str, **values: object) -> None:
+    write_text(path, templates(package).get_template(template).render(values))
 
 
 class Drawing:
@@ -25,7 +33,9 @@ class Drawing:
 
     def url(self) -> str:
         svg = BytesIO()
-        self.figure.savefig(svg, format="svg", metadata={"Date": None})
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")  # The browser draws it.
+            self.figure.savefig(svg, format="svg", metadata={"Date": None})
         return data_url("image/svg+xml", svg.getvalue())
 
 

@@ -21,6 +21,11 @@ _TITLE_ROWS = 20  # the most that may stand above the header
 _UNIT = re.compile(r"\s*[(\[](s|kg|kg/s)[)\]]$")  # after a column's name
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+# Thousands that are set apart beyond doubt: by a space or an apostrophe, twice, or before decimals.
+_GROUPED = re.compile(
+    r"(?![+-]?\d+[.,]\d+$)[+-]?[1-9]\d{0,2}(?P<mark>[.,'\u2019\s])\d{3}((?P=mark)\d{3})*"
+    r"((?!(?P=mark))[.,]\d+)?"
+)
 _YEAR_FIRST = re.compile(r"\d{4}")
 _WITH_DOTS = re.compile(r"\d+\.\s?\d+\.")
 _DATE_AS_A_NUMBER = re.compile(r"[45]\d{4}[.,]\d{5,10}")  # days since 1900
@@ -51,6 +56,8 @@ class Table:
 
     def number(self, row: Row, column: str) -> float:
         text = self.text(row, column)
+        if grouped := _GROUPED.fullmatch(text):
+            return float(text.replace(grouped["mark"], "").replace(",", "."))
         if not _NUMBER.fullmatch(text) or not math.isfinite(float(text.replace(",", "."))):
             raise self.error(row, f"{column} is {text!r}, not a number")
         if _MAYBE_THOUSANDS.fullmatch(text) and text[-4] != self._decimal_mark:

@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -47,6 +48,9 @@ def write_plain(
     path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None
 ) -> None:
     tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
+    uses = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
+    for key, tensor in tensors.items():  # safetensors refuses a weight that has two names
+        tensors[key] = tensor.clone() if uses[tensor.untyped_storage().data_ptr()] > 1 else tensor
     with replacing(path) as temporary:
         temporary.touch()
         mode = temporary.stat().st_mode  # safetensors would leave the file to its owner alone
@@ -62,6 +66,12 @@ def read(path: Path, name: str, newest_version: int) -> Section:
     if section is None:
         raise InputError(f"{path}: holds no orthokeep {name}")
     return section
+
+
+def read_all(path: Path, newest_versions: Mapping[str, int]) -> dict[str, Section]:
+    """Those of these sections that the file has."""
+    found = ((name, read_if_present(path, name, one)) for name, one in newest_versions.items())
+    return {name: section for name, section in found if section}
 
 
 def is_one(path: Path) -> bool:

@@ -4,6 +4,7 @@ Each class here extends the one of the same name in `description` with the keys 
 simulator may read. `describe` takes those keys out again, for the twin.
 """
 
+import json
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -205,8 +206,9 @@ def read_layout(path: StrPath | None = None) -> Layout:
         content = tomllib.loads(read_text(path, LARGEST_SETTINGS))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path}: broken TOML: {error}") from error
-    if (version := content.pop("version", "missing")) != _VERSION:
-        raise InputError(f"{path}: version is {version}; this orthokeep reads version = {_VERSION}")
+    if (version := content.pop("version", None)) != _VERSION:
+        given = "missing" if version is None else json.dumps(version, default=str)
+        raise InputError(f"{path}: version is {given}; this orthokeep reads version = {_VERSION}")
     return _checked(content, path)
 
 

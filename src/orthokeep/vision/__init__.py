@@ -6,13 +6,17 @@ from orthokeep.lazy import lazy_names
 
 if TYPE_CHECKING:
     from orthokeep.vision.commands.add_classes import add_classes
+    from orthokeep.vision.commands.classes import classes
     from orthokeep.vision.commands.evaluate import evaluate
     from orthokeep.vision.commands.export import export
+    from orthokeep.vision.commands.history import history
     from orthokeep.vision.commands.inspect import inspect
     from orthokeep.vision.commands.learn import learn
+    from orthokeep.vision.commands.merge import merge
     from orthokeep.vision.commands.predict import frames, predict, weigh
     from orthokeep.vision.commands.remember import remember
     from orthokeep.vision.commands.train import train
+    from orthokeep.vision.commands.undo import undo
     from orthokeep.vision.commands.watch import watch
     from orthokeep.vision.families.adapter import Adapter
     from orthokeep.vision.models.loading import load_model
@@ -22,16 +26,20 @@ __all__ = [
     "Adapter",
     "Material",
     "add_classes",
+    "classes",
     "evaluate",
     "export",
     "frames",
+    "history",
     "inspect",
     "learn",
     "load_model",
     "mass_flow",
+    "merge",
     "predict",
     "remember",
     "train",
+    "undo",
     "watch",
     "weigh",
 ]
@@ -40,13 +48,17 @@ __getattr__, __dir__ = lazy_names(
     __name__,
     {
         "commands.add_classes": ["add_classes"],
+        "commands.classes": ["classes"],
         "commands.evaluate": ["evaluate"],
         "commands.export": ["export"],
+        "commands.history": ["history"],
         "commands.inspect": ["inspect"],
         "commands.learn": ["learn"],
+        "commands.merge": ["merge"],
         "commands.predict": ["frames", "predict", "weigh"],
         "commands.remember": ["remember"],
         "commands.train": ["train"],
+        "commands.undo": ["undo"],
         "commands.watch": ["watch"],
         "families.adapter": ["Adapter"],
         "models.loading": ["load_model"],

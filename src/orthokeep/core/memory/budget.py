@@ -1,14 +1,54 @@
 """Fitting a memory, and its file's header, into a number of bytes."""
 
+import json
 import math
+from collections.abc import Callable, Sequence
 from statistics import fmean
 
 from orthokeep.core.memory.base import LayerMemory
 from orthokeep.core.memory.memory import Memory, header_bytes, header_of, states_of
+from orthokeep.core.memory.settings import Settings
+from orthokeep.core.memory.statistics import Statistics
 from orthokeep.errors import InputError, warn
 
 _ALL_OF_IT = 0.999  # of a trace; rounding to 16 bits changes about as much as the rest
 _BISECTIONS = 24
+_USUAL_SHARE, _LARGEST_SHARE = 0.5, 0.8  # of a budget, for class statistics
+_ROOM_FOR_DIRECTIONS = 1.3  # times the least that they need
+
+SECTION_HEADER_BYTES = 800
+
+
+def beside(
+    statistics: Statistics | None,
+    classes: Sequence[str],
+    settings: Settings,
+    layers: Callable[[Settings], Memory],
+) -> Memory:
+    """Class statistics and names, and the memory that `layers` makes in what they leave."""
+    statistics = statistics if settings.method == "input" else None
+    if statistics and settings.budget:
+        statistics = _in_their_share(statistics, settings.budget)
+    taken = statistics.nbytes + SECTION_HEADER_BYTES if statistics else 0
+    taken += len(json.dumps(json.dumps(classes))) + SECTION_HEADER_BYTES if classes else 0
+    left = settings.budget and max(settings.budget - taken, 1)
+    memory = layers(settings.model_copy(update={"budget": left}))
+    header = header_of(memory).model_copy(update={"settings": settings})
+    return Memory(header, states_of(memory), statistics, classes)
+
+
+def _in_their_share(statistics: Statistics, budget: int) -> Statistics | None:
+    """Half of the budget, or more where the means of many classes need it."""
+    least = statistics.least_bytes
+    wanted = max(_USUAL_SHARE * budget, _ROOM_FOR_DIRECTIONS * least)
+    if kept := statistics.within(min(wanted, _LARGEST_SHARE * budget)):
+        return kept
+    warn(
+        f"the statistics of {len(statistics.counts):,} classes do not fit a budget of {budget:,} "
+        "bytes, and are left out. Lessons will take steps instead of solving, which learns less "
+        f"well, and cannot use totals. A budget of {math.ceil(least / _LARGEST_SHARE):,} keeps them"
+    )
+    return None
 
 
 def fit_budget(memory: Memory) -> Memory:

@@ -14,13 +14,18 @@ from orthokeep.core.memory.base import LayerMemory
 from orthokeep.core.memory.methods import method_named
 from orthokeep.core.memory.settings import Settings
 from orthokeep.core.memory.statistics import Statistics
-from orthokeep.core.modes import full_precision
+from orthokeep.core.modes import algebra_device, full_precision
 from orthokeep.errors import InputError, listing, validating
 from orthokeep.io import tensorfile
 from orthokeep.io.files import StrPath
 
 SECTION, _CLASSES = "memory", "classes"
 _VERSION = 1
+VERSIONS = {
+    SECTION: _VERSION,
+    _CLASSES: _VERSION,
+    class_statistics.SECTION: class_statistics.VERSION,
+}
 _SETTINGS_BYTES, _ENTRY_BYTES = 400, 110  # in a file's header, at most; an entry places one tensor
 
 
@@ -60,7 +65,7 @@ class Memory:
 
     @property
     def classes(self) -> tuple[str, ...]:
-        """The names of the model's class outputs, if `orthokeep.vision.remember` returned this."""
+        """The names of the model's class outputs, if `orthokeep.vision` made this."""
         return self._classes
 
     @property
@@ -139,7 +144,9 @@ def fitted(memory: Memory, model: nn.Module) -> Memory:
         )
     memory = grown(memory, {name: parameter.shape for name, parameter in parameters.items()})
     states = {
-        name: memory._states[name].to(parameters[next(iter(layer.parameters))].device)
+        name: memory._states[name].to(
+            algebra_device(parameters[next(iter(layer.parameters))].device)
+        )
         for name, layer in memory._header.layers.items()
     }
     return Memory(memory._header, states)
@@ -149,6 +156,10 @@ def with_free(memory: Memory, names: Iterable[str]) -> Memory:
     """With more parameters, which need no protection."""
     free = [*memory._header.free, *sorted(set(names) - memory._names)]
     return Memory(memory._header.model_copy(update={"free": free}), memory._states)
+
+
+def with_classes(memory: Memory, classes: Sequence[str], statistics: Statistics | None) -> Memory:
+    return Memory(memory._header, memory._states, statistics, classes)
 
 
 def retuned(memory: Memory, **settings: float) -> Memory:
@@ -185,12 +196,16 @@ def header_bytes(memory: Memory) -> int:
 
 def load(path: StrPath) -> Memory:
     """Read a memory file, or the memory inside a model file."""
-    memory = from_section(tensorfile.read(Path(path), SECTION, _VERSION), path)
-    extra = tensorfile.read_if_present(
-        Path(path), class_statistics.SECTION, class_statistics.VERSION
-    )
+    sections = tensorfile.read_all(Path(path), VERSIONS)
+    if SECTION not in sections:
+        raise InputError(f"{path}: holds no orthokeep {SECTION}")
+    return from_sections(sections, path)
+
+
+def from_sections(sections: Mapping[str, tensorfile.Section], path: object) -> Memory:
+    memory, named = from_section(sections[SECTION], path), sections.get(_CLASSES)
+    extra = sections.get(class_statistics.SECTION)
     statistics = Statistics.from_section(extra, path) if extra else None
-    named = tensorfile.read_if_present(Path(path), _CLASSES, _VERSION)
     with validating(path):
         classes = TypeAdapter(list[str]).validate_python(named.header.get("names") if named else [])
     return Memory(memory._header, memory._states, statistics, classes)

@@ -1,7 +1,7 @@
 """How far a change of weights moves a model on its old data, judged by the memory alone."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from statistics import fmean
 
 import torch
@@ -13,6 +13,7 @@ from orthokeep.core.memory.statistics import Statistics
 
 _LARGE = 1e7  # times α. Then I − P is AAᵀ/α, whatever the method.
 _IMAGINED = 1000  # objects of each class
+_RIVALS = 16  # the outputs nearest to a class, among which its objects are shared out
 _SPREADS = (2.0, 1.8, 1.6, 1.4, 1.2, 1.1, 1.0)
 _USUAL_ACCURACY = 0.95
 
@@ -47,20 +48,30 @@ def movement(memory: Memory, before: Mapping[str, Tensor], after: Mapping[str, T
 
 
 @torch.no_grad()
-def likely_loss(statistics: Statistics, before: torch.nn.Linear, after: torch.nn.Linear) -> float:
-    """The share of old objects that `after` misnames, less the share that `before` does.
+def likely_confusions(
+    statistics: Statistics, before: torch.nn.Linear, after: torch.nn.Linear
+) -> tuple[Tensor, Tensor]:
+    """For each layer, (old classes, its outputs): how it shares out each old class's objects.
 
     The objects are drawn from the classes' Gaussians. Real ones stray further than that, so the
     draws are spread, up to twofold, until `before` is about as often wrong as a real classifier.
     """
-    offsets, classes = statistics.imagine(_IMAGINED), statistics.counts.nonzero()[:, 0]
+    offsets, seen = statistics.imagine(_IMAGINED), statistics.counts > 0
 
-    def accuracy(layer: torch.nn.Linear, spread: float) -> float:
+    def confusion_under(layer: torch.nn.Linear) -> Callable[[float], Tensor]:
         weight = layer.weight[:, : statistics.size].cpu().float()
-        centres = F.linear(statistics.means, weight, layer.bias.cpu().float())
-        scatter = spread * offsets @ weight.T
-        right = [((centres[k] + scatter).argmax(1) == k).float().mean() for k in classes]
-        return fmean(map(float, right))
+        centres = F.linear(statistics.means.float(), weight, layer.bias.cpu().float())
+        near, rivals = centres.topk(min(_RIVALS, len(weight)))
+        scatter = (weight @ offsets.T)[rivals].mT.contiguous()  # (classes, objects, rivals)
 
-    spread = next((s for s in _SPREADS if accuracy(before, s) >= _USUAL_ACCURACY), _SPREADS[-1])
-    return accuracy(before, spread) - accuracy(after, spread)
+        def confusion(spread: float) -> Tensor:
+            said = rivals.gather(1, near[:, None].add(scatter, alpha=spread).argmax(2))
+            counts = torch.zeros_like(centres).scatter_add_(1, said, torch.ones(said.shape))
+            return counts * seen[:, None] / _IMAGINED
+
+        return confusion
+
+    old = confusion_under(before)
+    usual = (one for one in _SPREADS if old(one).diag()[seen].mean() >= _USUAL_ACCURACY)
+    spread = next(usual, _SPREADS[-1])
+    return old(spread), confusion_under(after)(spread)

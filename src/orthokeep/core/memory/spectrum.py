@@ -58,6 +58,18 @@ class Spectrum(NamedTuple):
         rest = self.rest + other.rest
         return Spectrum(values + rest, basis, rest)
 
+    def minus(self, part: "Spectrum", times: float) -> "Spectrum":
+        """Less a multiple of a part of it, within its own directions, which is where that lies.
+
+        Truncation leaves errors, so no direction is allowed to fall below the rest.
+        """
+        own, rest = self.basis.double(), (self.rest - times * part.rest).clamp(min=0)
+        theirs = part.basis.double() @ own.mT
+        taken = theirs.mT @ ((part.values - part.rest).double()[..., None] * theirs)
+        left = (self.values - self.rest).double().diag_embed() - times * taken
+        values, mixes = _eigenpairs(left, self.values.dtype)
+        return Spectrum(values.to(rest) + rest, (mixes @ own).to(rest), rest)
+
     def padded(self, groups: int, size: int) -> "Spectrum":
         """New groups are zero, and new elements count among the rest."""
         added = groups - len(self.rest)

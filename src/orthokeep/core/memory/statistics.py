@@ -11,6 +11,7 @@ P is the projection of Eq. 1. It takes out of a class's mean the directions in w
 objects vary anyway, and the step along what is left has an exact size.
 """
 
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 
@@ -37,7 +38,7 @@ class Statistics:
 
     counts: Tensor  # (classes,): objects
     noise: Tensor  # (classes,): the covariance of a class's sum is this times C
-    means: Tensor  # (classes, features)
+    means: Tensor  # (classes, features), in 32 bits or 16
     values: Tensor  # (rank,), descending
     basis: Tensor  # (rank, features), in 16 bits
     rest: Tensor  # ()
@@ -56,18 +57,42 @@ class Statistics:
         basis, above = self.basis.double(), (self.values - self.rest).double()
         return (basis.T * above) @ basis + self.rest * torch.eye(self.size, dtype=basis.dtype)
 
+    @property
+    def least_bytes(self) -> int:
+        """In which it still serves."""
+        return self._halved()._cut(min(_LEAST_RANK, len(self.values))).nbytes
+
     def within(self, budget: float) -> "Statistics | None":
-        """With as many directions as fit in `budget` bytes, or None if that is too few to serve."""
+        """With as many directions as fit in `budget` bytes, or None if that is too few to serve.
+
+        The means go to 16 bits where they would otherwise take half of it.
+        """
         if self.nbytes <= budget:
             return self
-        kept = len(self.values)
-        bytes_each = self.size * self.basis.element_size() + self.values.element_size()
-        rank = kept + int((budget - self.nbytes) // bytes_each)
-        if rank < _LEAST_RANK:
+        if self.least_bytes > budget:
             return None
+        roomy = self._cut(min(_LEAST_RANK, len(self.values))).nbytes <= budget
+        whole = self if roomy and 2 * self.means.nbytes < budget else self._halved()
+        bytes_each = self.size * self.basis.element_size() + self.values.element_size()
+        return whole._cut(len(self.values) + min(int((budget - whole.nbytes) // bytes_each), 0))
+
+    def _halved(self) -> "Statistics":
+        means = self.means.half()
+        return replace(self, means=means) if means.isfinite().all() else self
+
+    def _cut(self, rank: int) -> "Statistics":
+        if rank == (kept := len(self.values)):
+            return self
         rest = (self.values[rank:].sum() + (self.size - kept) * self.rest) / (self.size - rank)
         values, basis = self.values[:rank].clone(), self.basis[:rank].clone()
         return replace(self, values=values, basis=basis, rest=rest)
+
+    def without_class(self, index: int) -> "Statistics":
+        """As if it had no object. What they have shown of the shared covariance stays."""
+        parts = {name: getattr(self, name).clone() for name in ("counts", "noise", "means")}
+        for part in parts.values():
+            part[index] = 0
+        return replace(self, **parts)
 
     def imagine(self, count: int) -> Tensor:
         """(count, features): made-up offsets of objects from their class's mean."""
@@ -104,31 +129,32 @@ class Tally:
         self.squares = torch.zeros(size, size, dtype=torch.float64)
 
     @classmethod
-    def resumed(cls, earlier: Statistics, classes: int) -> "Tally":
-        """Any classes beyond the earlier ones start empty."""
-        tally, known = cls(classes, earlier.size), len(earlier.counts)
+    def resumed(
+        cls, earlier: Statistics, classes: int, places: Sequence[int] | None = None
+    ) -> "Tally":
+        """The earlier classes are the first ones, or those at `places`. Any others start empty."""
+        tally, known = cls(classes, earlier.size), [*(places or range(len(earlier.counts)))]
         counts, means = earlier.counts.double(), earlier.means.double()
-        tally.counts[:known], tally.noise[:known] = counts, earlier.noise
-        tally.sums[:known] = counts[:, None] * means
+        tally.counts[known], tally.noise[known] = counts, earlier.noise.double()
+        tally.sums[known] = counts[:, None] * means
         tally.squares += counts.sum() * earlier.covariance() + (means.T * counts) @ means
         return tally
 
     def add(self, features: Tensor, classes: Tensor, views: int = 1) -> None:
         """Each row is one of `views` views of an object."""
-        features = features.detach()[:, : self.sums.shape[1]].cpu().double()
-        shares = torch.eye(len(self.counts), dtype=torch.float64)[classes.cpu()] / views
-        self.counts += shares.sum(0)
-        self.noise += shares.sum(0) * (_LIKENESS + (1 - _LIKENESS) / views)
-        self.sums += shares.T @ features
+        features, classes = features.detach()[:, : self.sums.shape[1]].cpu().double(), classes.cpu()
+        counts = classes.bincount(minlength=len(self.counts)).double() / views
+        self.counts += counts
+        self.noise += counts * (_LIKENESS + (1 - _LIKENESS) / views)
+        self.sums.index_add_(0, classes, features, alpha=1 / views)
         self.squares.addmm_(features.T, features, alpha=1 / views)
 
-    def without(self, part: "Tally") -> "Tally":
-        """As if some of the objects that it has counted had never come."""
-        rest = copy(self)
-        for name, sums in vars(part).items():
-            setattr(rest, name, getattr(self, name) - sums)
-        rest.counts[rest.counts < 1e-9] = 0
-        return rest
+    def plus(self, other: "Tally", times: int = 1) -> "Tally":
+        """With the other's objects too. If `times` is −1, as if they had never come."""
+        both = copy(self)
+        for name, sums in vars(other).items():
+            setattr(both, name, getattr(self, name).add(sums, alpha=times))
+        return both
 
     def statistics(self, *, keeps_rows: bool = False) -> Statistics:
         means, covariance = self._moments()

@@ -1,17 +1,65 @@
 """Adding memories together: earlier tasks, other machines' tasks, and shards of one task."""
 
+import math
+from collections.abc import Mapping, Sequence
 from functools import reduce
 
-from orthokeep.core.memory.budget import fit_budget
-from orthokeep.core.memory.memory import Header, Memory, grown, header_of, states_of
-from orthokeep.errors import InputError, listing
+import torch
+from torch import Tensor
+
+from orthokeep.core.layer import Layer, Shapes
+from orthokeep.core.memory.budget import beside, fit_budget
+from orthokeep.core.memory.memory import Header, Memory, grown, header_of, states_of, statistics_in
+from orthokeep.core.memory.methods.input import Input
+from orthokeep.core.memory.settings import Settings
+from orthokeep.core.memory.statistics import Statistics, Tally
+from orthokeep.errors import InputError, listing, warn
 
 
 def merge(first: Memory, *others: Memory) -> Memory:
     """The memory of all these memories' tasks, under the first one's settings and budget.
 
-    They must be of one model and one method. None of them is changed.
+    They must be of one model, one method and the same classes. None of them is changed.
     """
+    memories = first, *others
+    for other in others:
+        _check_classes(first, other)
+    check_kinds(first, *others)
+    statistics = [own for one in memories if (own := statistics_in(one))]
+    if 0 < len(statistics) < len(memories):
+        warn("only some of the memories have class statistics, so the merged one has none")
+    summed = _summed(statistics) if len(statistics) == len(memories) else None
+    classes = next((one.classes for one in memories if one.classes), ())
+    return finished(reduce(added, others, first), summed, classes)
+
+
+def finished(summed: Memory, statistics: Statistics | None, classes: Sequence[str] = ()) -> Memory:
+    """Completed, and with class statistics and names, all within its budget."""
+
+    def layers(settings: Settings) -> Memory:
+        header = header_of(summed).model_copy(update={"settings": settings})
+        return completed(Memory(header, states_of(summed)))
+
+    return beside(statistics, classes, header_of(summed).settings, layers)
+
+
+def _check_classes(first: Memory, other: Memory) -> None:
+    if first.classes and other.classes and first.classes != other.classes:
+        raise InputError(
+            f"the memories are of different classes: {listing(first.classes)} against "
+            f"{listing(other.classes)}; to join models, use `orthokeep merge`"
+        )
+    own, theirs = statistics_in(first), statistics_in(other)
+    if own and theirs and own.means.shape != theirs.means.shape:
+        raise InputError("the memories are of different classes: their class statistics differ")
+
+
+def _summed(statistics: Sequence[Statistics]) -> Statistics:
+    tallies = (Tally.resumed(one, len(one.counts)) for one in statistics)
+    return reduce(Tally.plus, tallies).statistics(keeps_rows=statistics[0].keeps_rows)
+
+
+def check_kinds(first: Memory, *others: Memory) -> None:
     own = header_of(first)
     for other in map(header_of, others):
         if differing := own.parameter_names() ^ other.parameter_names():
@@ -25,7 +73,6 @@ def merge(first: Memory, *others: Memory) -> Memory:
             )
         if bool(other.settings.alpha) != bool(own.settings.alpha):
             raise InputError("cannot merge a memory summed for alpha with one summed for damping")
-    return completed(reduce(added, others, first))
 
 
 def added(first: Memory, second: Memory) -> Memory:
@@ -53,6 +100,34 @@ def added(first: Memory, second: Memory) -> Memory:
         free=[key for key in dict.fromkeys(headers[0].free + headers[1].free) if key not in shapes],
     )
     return Memory(header, states)
+
+
+def without(whole: Memory, part: Memory, times: int) -> Memory:
+    """A sum under `input`, less so many repeats of a memory that is in it."""
+    states = dict(states_of(whole))
+    for name, state in states_of(part).items():
+        own = states[name]
+        assert isinstance(own, Input)
+        assert isinstance(state, Input)
+        states[name] = Input(*own.spectrum.minus(state.spectrum, times))
+    tasks = header_of(whole).tasks - times * header_of(part).tasks
+    return Memory(header_of(whole).model_copy(update={"tasks": tasks}), states)
+
+
+def placed(memory: Memory, shapes: Shapes, channels: Mapping[str, Tensor]) -> Memory:
+    """An `input` memory for wider layers, of whose inputs it has seen only these `channels`."""
+    layers, states = {}, {}
+    for name, layer in header_of(memory).layers.items():
+        state, weight = states_of(memory)[name], next(iter(layer.parameters))
+        assert isinstance(state, Input)
+        layers[name] = Layer(parameters={key: tuple(shapes[key]) for key in layer.parameters})
+        each, width = math.prod(shapes[weight][2:]), layers[name].shape.columns
+        columns = (channels[weight][:, None] * each + torch.arange(each)).flatten()
+        columns = torch.cat([columns, torch.arange(layers[name].widths[0], width)])  # the bias's
+        basis = state.basis.new_zeros(*state.basis.shape[:2], width)
+        basis[..., columns] = state.basis
+        states[name] = Input(state.values, basis, state.rest)
+    return Memory(header_of(memory).model_copy(update={"layers": layers}), states)
 
 
 def completed(memory: Memory) -> Memory:

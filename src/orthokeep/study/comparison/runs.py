@@ -61,13 +61,13 @@ def detections(adapter: Adapter, samples: Sequence[Sample]) -> list[Detections]:
 def tested(adapter: Adapter, task: Task, images: int) -> Run:
     """A run of one point."""
     found = detections(adapter, task.test)
-    scores = Scorer(adapter.classes, task.test, found).scores(adapter.threshold)
+    scores = Scorer(adapter.classes, task.test, found).scores(adapter.thresholds())
     old = task.without_new(task.test)
     on_old = [one for one, s in zip(found, task.test, strict=True) if task.new not in s.names]
-    old_scores = Scorer(adapter.classes, old, on_old).scores(adapter.threshold)["classes"]
+    old_scores = Scorer(adapter.classes, old, on_old).scores(adapter.thresholds())["classes"]
     old_task = {name: old_scores[name]["f1"] for name in class_names(old)}
     shown = [
-        list(zip(*(part.tolist() for part in found[index].above(adapter.threshold)), strict=True))
+        list(zip(*(part.tolist() for part in adapter.confident(found[index])), strict=True))
         for index in shown_frames(task)
     ]
     point: Point = {**scores, "images": images, "old_task": old_task}
@@ -93,7 +93,7 @@ def learn_all(learner: Learner, task: Task, label: str) -> bool:
 
 def validated(adapter: Adapter, task: Task) -> Scores:
     found = detections(adapter, task.validation)
-    return Scorer(adapter.classes, task.validation, found).scores(adapter.threshold)
+    return Scorer(adapter.classes, task.validation, found).scores(adapter.thresholds())
 
 
 def outcome(curve: Sequence[Point], new: str, *, streamed: bool = True) -> Outcome:

@@ -36,7 +36,7 @@ def weigh_minutes(
         return sum(float(rows[sample.image.name][name]) for sample in samples)
 
     def sense(samples: Sequence[Sample], materials: dict[str, Material]) -> list[dict[str, Flow]]:
-        found = (one.above(adapter.threshold) for one in runs.detections(adapter, samples))
+        found = (adapter.confident(one) for one in runs.detections(adapter, samples))
         named = (
             [(adapter.classes[i], box) for i, box in zip(classes, boxes.tolist(), strict=True)]
             for boxes, classes, _ in found

@@ -6,14 +6,15 @@ from typing import TypeVar
 from orthokeep.core.memory.memory import Memory
 from orthokeep.errors import InputError, warn
 from orthokeep.io.files import StrPath
-from orthokeep.vision.commands.learn import guarded_lesson
+from orthokeep.vision.commands.learn import reviewed_lesson
 from orthokeep.vision.devices import seeded
 from orthokeep.vision.families.adapter import Adapter
 from orthokeep.vision.families.types import Transform
-from orthokeep.vision.lesson.guard import allowed_forgetting, estimate
 from orthokeep.vision.lesson.new_images import NewImages
 from orthokeep.vision.models.loading import Held, open_model, path_of
 from orthokeep.vision.models.model import Model
+from orthokeep.vision.review.guard import Limits
+from orthokeep.vision.review.review import change_of, warn_of_doubts
 
 Given = TypeVar("Given", bound=Held | Model)
 
@@ -29,11 +30,12 @@ def add_classes(
     old: StrPath | None = None,
     check: StrPath | None = None,
     max_forgetting: float | None = None,
+    max_class_forgetting: float | None = None,
     seed: int = 0,
 ) -> Given:
     """A copy of the model with an output for each new class in `data`, in the order of their names.
 
-    It learns as `learn` does. Neither the model nor the memory is changed.
+    It learns as `learn` does, and warns of each doubt. The model and memory are not changed.
 
     Args:
         model: A model of any family, an `Adapter`, or what `load_model` gave.
@@ -45,22 +47,27 @@ def add_classes(
         old: Unlabelled photos of the old scene, which the lesson then protects too.
         check: A data set on which to measure the old classes' F1, before and after.
         max_forgetting: The most that this F1 may fall, by default 0.05.
+        max_class_forgetting: The most that any one class's may: as measured, or else as estimated.
 
     Raises:
-        ForgettingError: If it falls further.
+        ForgettingError: If an F1 falls further.
     """
-    allowed = allowed_forgetting(check, max_forgetting)
+    limits = Limits.of(check, max_forgetting, max_class_forgetting)
     if path_of(model):
         raise InputError(f"{model}: add_classes takes a model in Python; for a file, use learn")
     start = open_model(model, classes=classes, transform=transform, memory=memory)
     images = NewImages.read(start.adapter, data, labels=labels, seed=seed)
     with seeded(seed):
-        lesson, checked = guarded_lesson(start, images, old, check, allowed)
-        new = lesson.adapter()
-        if not checked and (likely := estimate(lesson.old, new)["forgetting"] or 0) > allowed:
+        lesson, reviewed = reviewed_lesson(start, images, old, limits)
+        reviewed.raise_if_refused()
+        warn_of_doubts(reviewed.review)
+        likely = reviewed.review["estimate"]["forgetting"] or 0
+        if check is None and likely > limits.mean:
             warn(f"the old classes' F1 has likely fallen by {likely:.2f}; measure it with check=")
         if isinstance(model, Model):
-            return lesson.model()  # type: ignore[return-value]
+            change = change_of(lesson.labelled, images.new, reviewed.review, data, images.root)
+            return lesson.model().after(start, change)  # type: ignore[return-value]
+        new = lesson.adapter()
     if isinstance(model, Adapter):
         new.returned_as(model.model)
         return new  # type: ignore[return-value]

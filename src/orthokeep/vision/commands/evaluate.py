@@ -1,22 +1,42 @@
 """`evaluate`: a model's scores on labelled images."""
 
+from pathlib import Path
+
 from orthokeep.errors import InputError
 from orthokeep.io.files import StrPath
+from orthokeep.vision.commands.written import check_report
 from orthokeep.vision.data import DataSet, class_names
-from orthokeep.vision.inference.detection import score
+from orthokeep.vision.inference.detection import scorer_for
 from orthokeep.vision.lesson.new_classes import new_classes
-from orthokeep.vision.models.loading import ModelSource, open_model
-from orthokeep.vision.runtime.scoring import Scores
+from orthokeep.vision.models.loading import ModelSource, name_of, open_model
+from orthokeep.vision.runtime.scoring import Evaluation
 
 
 def evaluate(
-    model: ModelSource, data: StrPath, *, split: str | None = None, device: str | None = None
-) -> Scores:
-    """Score a model on a split: by default test, else validation, else the only one."""
+    model: ModelSource,
+    data: StrPath,
+    *,
+    split: str | None = None,
+    report: StrPath | None = None,
+    device: str | None = None,
+) -> Evaluation:
+    """Score a model on a split: by default test, else validation, else the only one.
+
+    Args:
+        report: An HTML file to write, with the curves, the errors and the worst photos.
+    """
+    if report is not None:
+        check_report(Path(report), model)
     adapter = open_model(model, device, with_memory=False).adapter
-    dataset = DataSet(data).requiring(boxes=adapter.traits.has_boxes)
+    dataset = DataSet(data).requiring(boxes=adapter.traits.has_boxes, classes=adapter.classes)
     samples = dataset.read(split) if split else dataset.testing()
     if not class_names(samples):
         raise InputError(f"{data}: has no labelled object to score against")
     new_classes(adapter.classes, class_names(samples), data)
-    return score(adapter, samples)
+    scorer = scorer_for(adapter, samples)
+    evaluation = scorer.evaluation(adapter.thresholds())
+    if report is not None:
+        from orthokeep.vision.report.evaluation import write_report  # matplotlib is slow to import
+
+        write_report(Path(report), adapter, scorer, evaluation, f"{name_of(model)} on {data}")
+    return evaluation

@@ -8,6 +8,7 @@ from orthokeep.errors import InputError, about, extra
 from orthokeep.io.files import StrPath, check_writable, replacing
 from orthokeep.vision.families.onnx_graphs import with_metadata
 from orthokeep.vision.models.loading import ModelSource, name_of, open_model, path_of
+from orthokeep.vision.runtime.outputs import reported
 
 _VERSION = 1  # of the metadata
 
@@ -35,7 +36,9 @@ def export(model: ModelSource, out: StrPath, *, fixed: str | None = None) -> Exp
     adapter = open_model(model, "cpu", with_memory=False).adapter
     with about(name_of(model)):
         graph = adapter.onnx_graph((int(size[1]), int(size[2])), fixed=bool(fixed))
-    with_metadata(graph, version=_VERSION, classes=adapter.classes)
+    classes = reported(adapter.classes)
+    own = {"thresholds": dict(adapter.own_thresholds)} if adapter.own_thresholds else {}
+    with_metadata(graph, version=_VERSION, classes=classes, **own)
     onnx.checker.check_model(graph, full_check=True)
     with replacing(Path(out)) as temporary:
         temporary.write_bytes(graph.SerializeToString())
@@ -46,4 +49,4 @@ def export(model: ModelSource, out: StrPath, *, fixed: str | None = None) -> Exp
         }
         for ports in (graph.graph.input, graph.graph.output)
     )
-    return {"classes": adapter.classes, "inputs": inputs, "outputs": outputs}
+    return {"classes": classes, "inputs": inputs, "outputs": outputs}

@@ -3,25 +3,25 @@
 from collections import Counter
 from pathlib import Path
 
-from orthokeep.errors import InputError
-from orthokeep.io.files import StrPath, locked
-from orthokeep.vision.commands.written import Written, written
+from orthokeep.errors import InputError, about, warn
+from orthokeep.io.files import StrPath
+from orthokeep.vision.commands.written import Written, check_report, rewriting, written
 from orthokeep.vision.devices import seeded
-from orthokeep.vision.lesson.guard import Check, Estimate, Guard, allowed_forgetting, estimate
+from orthokeep.vision.editing.classes import ready_to_replace
 from orthokeep.vision.lesson.lesson import Lesson, teach
 from orthokeep.vision.lesson.new_images import NewImages
 from orthokeep.vision.lesson.old_images import read_old_photos
-from orthokeep.vision.models.loading import ModelSource, open_model
+from orthokeep.vision.models.loading import ModelSource, name_of
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.models.storage import check_destination
+from orthokeep.vision.models.records import Review
+from orthokeep.vision.review.guard import Guard, Limits
+from orthokeep.vision.review.review import Reviewed, change_of, review
 
 
-class Learned(Written):
+class Learned(Written, Review):
     new_classes: list[str]
     objects: dict[str, int]  # labelled, by class
     filled: dict[str, int]  # for each class taken as unlabelled, the model's own detections
-    estimate: Estimate
-    check: Check | None
 
 
 def learn(
@@ -34,8 +34,11 @@ def learn(
     labels: str = "auto",
     old: StrPath | None = None,
     totals: StrPath | None = None,
+    replace: str | None = None,
     check: StrPath | None = None,
     max_forgetting: float | None = None,
+    max_class_forgetting: float | None = None,
+    report: StrPath | None = None,
     seed: int = 0,
     device: str | None = None,
 ) -> Learned:
@@ -50,46 +53,65 @@ def learn(
             own detections then fill them in. "auto" guesses from the classes that `data` names.
         old: Unlabelled photos of the old scene, which the lesson then protects too.
         totals: A CSV file of counts or masses for groups of the images, in place of their boxes.
+        replace: A class to split. It goes, and the labels name those that take its objects.
         check: A data set on which to measure the old classes' F1, before and after.
         max_forgetting: The most that this F1 may fall, by default 0.05.
+        max_class_forgetting: The most that any one class's may: as measured, or else as estimated.
+        report: An HTML file to write, which says how the lesson went, even if it is refused.
 
     Raises:
-        ForgettingError: If it falls further. Nothing is written.
+        ForgettingError: If an F1 falls further. No model is written.
     """
-    allowed = allowed_forgetting(check, max_forgetting)
-    if totals is not None and (containing, limit, labels) != (None, None, "auto"):
-        raise InputError("totals hold for whole groups, and take no containing, limit or labels")
-    with locked(Path(out)), seeded(seed):  # from before the model is read, which may be `out`
-        start = open_model(model, device)
-        check_destination(start.adapter, Path(out))
+    limits = Limits.of(check, max_forgetting, max_class_forgetting)
+    if totals is not None and (containing, limit, labels, replace) != (None, None, "auto", None):
+        raise InputError(
+            "totals hold for whole groups, and take no containing, limit, labels or replace"
+        )
+    if report is not None:
+        check_report(Path(report), out)
+    with rewriting(model, out, device) as given, seeded(seed):
+        with about(name_of(model)):
+            start = given if replace is None else ready_to_replace(given, replace)
         if totals is not None:
             images = NewImages.of_totals(start, data, totals)
         else:
             images = NewImages.read(
                 start.adapter, data, containing=containing, limit=limit, labels=labels, seed=seed
             )
-        lesson, checked = guarded_lesson(start, images, old, check, allowed)
-        learned = lesson.model()
+        if replace is not None:
+            _check_replacing(start, replace, images, data, old)
+        lesson, reviewed = reviewed_lesson(start, images, old, limits, by_totals=bool(totals))
+        if report is not None:
+            from orthokeep.vision.report.lesson import write_report  # matplotlib is slow to import
+
+            write_report(Path(report), lesson, reviewed, data)
+        reviewed.raise_if_refused()
+        change = change_of(lesson.labelled, images.new, reviewed.review, data, images.root, replace)
+        learned = lesson.model().after(given, change)
         learned.save(out)
-    objects, seen = (
-        Counter(n for s in part for n in s.names) for part in (images.samples, lesson.seen)
-    )
+    objects, seen = change["objects"], Counter(name for one in lesson.seen for name in one.names)
     filled = [] if totals else images.unlabelled
     return {
         **written(learned, len(images.samples)),
         "new_classes": images.new,
-        "objects": dict(sorted(objects.items())),
-        "filled": {name: seen[name] - objects[name] for name in filled},
-        "estimate": estimate(lesson.old, learned.adapter),
-        "check": checked,
+        "objects": objects,
+        "filled": {name: seen[name] - objects.get(name, 0) for name in filled},
+        **reviewed.review,
     }
 
 
-def guarded_lesson(
-    model: Model, images: NewImages, old: StrPath | None, check: StrPath | None, allowed: float
-) -> tuple[Lesson, Check | None]:
-    """A finished lesson, unless it costs the old classes more on `check` than is `allowed`."""
-    photos = read_old_photos(old)
-    guard = None if check is None else Guard(check, model.adapter, allowed)
-    lesson = teach(model, images.samples, images.unlabelled, photos)
-    return lesson, guard.passed(lesson.adapter()) if guard else None
+def reviewed_lesson(
+    model: Model, images: NewImages, old: StrPath | None, limits: Limits, *, by_totals: bool = False
+) -> tuple[Lesson, Reviewed]:
+    photos, guard = read_old_photos(old), Guard(limits, model.adapter)
+    lesson = teach(model, images.samples, images.unlabelled, photos, reviewed=True)
+    return lesson, review(lesson, images.new, guard, by_totals=by_totals)
+
+
+def _check_replacing(
+    start: Model, name: str, images: NewImages, data: StrPath, old: StrPath | None
+) -> None:
+    if not images.new:
+        raise InputError(f"{data}: names no new class to take the place of {name}")
+    if old is not None and start.adapter.traits.schedule:
+        warn(f"{old}: any {name} in these photos will be learned as background")

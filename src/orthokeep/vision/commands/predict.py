@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from itertools import islice
 from pathlib import Path
 from threading import Event
@@ -14,8 +14,8 @@ from typing_extensions import NotRequired, TypedDict
 from orthokeep.errors import InputError, listing
 from orthokeep.io.files import StrPath, beside, replacing
 from orthokeep.progress import track
-from orthokeep.vision.data import live, video
-from orthokeep.vision.data.images import SUFFIXES, files_in, open_image
+from orthokeep.vision.data import accounting, live, video
+from orthokeep.vision.data.images import USUAL_SUFFIXES, RareImageError, images_in, open_image
 from orthokeep.vision.models.loading import ModelSource, name_of, open_model
 from orthokeep.vision.models.model import Model, Threshold
 from orthokeep.vision.runtime.found import Found
@@ -24,6 +24,7 @@ from orthokeep.vision.runtime.mass_flow import Detected, Material, mass_flow
 Source = StrPath | int
 
 _VIDEOS = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv"}
+_VIDEOS |= {".3gp", ".asf", ".flv", ".h264", ".m2ts", ".mts", ".ogv", ".ts"}
 
 Prediction = TypedDict(
     "Prediction",
@@ -136,10 +137,24 @@ def _frames(source: Source, stop: Event | None) -> Iterator[_Frame]:
     elif _is_video(path := Path(source)):
         for time, image in track(video.frames_in(path), "Detecting"):
             yield _Frame(path.name, time, image)
-    elif not (paths := files_in(path) if path.is_dir() else [path]):
-        raise InputError(f"{source}: has no images")
+    elif path.is_dir():
+        yield from _frames_in_folder(path)
     else:
-        yield from (_Frame(one.name, None, open_image(one)) for one in track(paths, "Detecting"))
+        yield _Frame(path.name, None, open_image(path))
+
+
+def _frames_in_folder(folder: Path) -> Iterator[_Frame]:
+    used = []
+    for path in track(images_in(folder), "Detecting"):
+        with suppress(RareImageError):
+            frame = _Frame(path.name, None, open_image(path))
+            used.append(path)
+            yield frame
+    unused = accounting.without(accounting.files_under(folder, labels=False), used)
+    if not used:
+        found = accounting.summary_of(folder, unused, "images in subfolders")
+        raise InputError(f"{folder}: has no images{found and f' to use. It has {found}'}")
+    accounting.warn_of_unused(folder, unused, "in subfolders")
 
 
 def _is_video(path: Path) -> bool:
@@ -184,6 +199,6 @@ def _annotated_video(source: Source, out: Path) -> Path | None:
 
 def _save(image: Image.Image, path: Path) -> None:
     quality: dict[str, Any] = {} if ".tif" in path.suffix.lower() else {"quality": 90}
-    known = path.suffix.lower() in SUFFIXES
+    known = path.suffix.lower() in USUAL_SUFFIXES
     with replacing(path if known else path.with_name(f"{path.name}.jpg")) as temporary:
         image.save(temporary, **quality)

@@ -1,13 +1,13 @@
 """`remember`: a memory for a model that is already trained."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from pathlib import Path
 from typing import overload
 
 from orthokeep.core.memory.memory import Memory, header_of, statistics_in
 from orthokeep.core.memory.settings import Settings, resolve
-from orthokeep.errors import InputError, listing
+from orthokeep.errors import InputError, listing, warn
 from orthokeep.io.files import StrPath, locked
 from orthokeep.vision.commands.written import Written, written
 from orthokeep.vision.data import DataSet, class_names
@@ -97,8 +97,12 @@ def remember(
             return _updated(previous, adapter, data, settings)
         if path:
             # This is the way to replace a stale memory, or with a method a damaged one.
-            with suppress(InputError if method else storage.StaleStateError):
+            try:
                 old = old.with_state_of(path)
+            except InputError as error:
+                if not method and not isinstance(error, storage.StaleStateError):
+                    raise
+                warn(f"starting with no history, since the stored state cannot be used: {error}")
         if out is not None:
             storage.check_destination(adapter, Path(out))
         if method is None and old.memory:

@@ -11,19 +11,22 @@ from threading import Event
 from typing import TypedDict
 
 from orthokeep.errors import InputError, warn
-from orthokeep.io.files import StrPath, locked
-from orthokeep.vision.data import Sample
+from orthokeep.io.files import StrPath
+from orthokeep.vision.commands.written import rewriting
+from orthokeep.vision.data import Sample, class_names
 from orthokeep.vision.data.arrivals import Arrivals, digest
 from orthokeep.vision.data.formats import yolo
 from orthokeep.vision.devices import seeded
-from orthokeep.vision.lesson.guard import Guard, allowed_forgetting
 from orthokeep.vision.lesson.old_images import read_old_photos
 from orthokeep.vision.lesson.ongoing import OngoingLesson
 from orthokeep.vision.lesson.pseudo_labels import unlabelled_classes
 from orthokeep.vision.models import storage
-from orthokeep.vision.models.loading import ModelSource, name_of, open_model, path_of
+from orthokeep.vision.models.loading import ModelSource, name_of, path_of
 from orthokeep.vision.models.model import Model
+from orthokeep.vision.models.records import Review
 from orthokeep.vision.models.watch_record import WatchRecord
+from orthokeep.vision.review.guard import Guard, Limits
+from orthokeep.vision.review.review import change_of, review, warn_of_doubts
 
 POLLING_SECONDS = 1.0
 BATCH = 25  # images, after which the model is saved at the latest
@@ -46,27 +49,31 @@ def watch(
     old: StrPath | None = None,
     check: StrPath | None = None,
     max_forgetting: float | None = None,
+    max_class_forgetting: float | None = None,
     seed: int = 0,
     device: str | None = None,
     report: Callable[[Saved], object] | None = None,
+    on_review: Callable[[Review], object] | None = None,
     stop: Event | None = None,
 ) -> None:
     """Learn each labelled image in `folder` once, as it arrives, until `stop` is set.
 
     Called again with the same `model` and `out`, it goes on from where it was. The other arguments
     are as for `learn`, and `limit` ends it once so many images have been learned in all.
+
+    Args:
+        report: Is called after each save.
+        on_review: Is then given the review of the present lesson. By default, each doubt warns.
     """
-    allowed, stop = allowed_forgetting(check, max_forgetting), stop or Event()
+    limits, stop = Limits.of(check, max_forgetting, max_class_forgetting), stop or Event()
     unlabelled_classes([], [], labels)
-    with locked(Path(out)), seeded(seed):
-        start = open_model(model, device)
-        storage.check_destination(start.adapter, Path(out))
+    with rewriting(model, out, device) as start, seeded(seed):
         resumed = _resumed(model, start, Path(out))
-        lesson = OngoingLesson(resumed, start.classes, labels, read_old_photos(old))
-        guard = None if check is None else Guard(check, start.adapter, allowed)
+        ongoing = OngoingLesson(resumed, start.classes, labels, read_old_photos(old))
+        guard = Guard(limits, start.adapter)
         arrivals = Arrivals(Path(folder), boxes=start.adapter.traits.has_boxes)
         while not stop.is_set():
-            known = set(lesson.record.images)
+            known = set(ongoing.record.images)
             if (room := BATCH if limit is None else min(BATCH, limit - len(known))) <= 0:
                 return
             present = {
@@ -74,18 +81,45 @@ def watch(
                 for key, one in arrivals.look().items()
                 if containing is None or containing in one.names
             }
-            if labels == "auto" and _lost_labels([*present.values()], lesson.model.classes):
+            if labels == "auto" and _lost_labels([*present.values()], ongoing.model.classes):
                 present = {}
-            fresh = (key for key in present if key not in known and key not in lesson.refused)
-            if not (batch := list(islice(fresh, room))):
-                stop.wait(POLLING_SECONDS)
-            elif lesson.learned(batch, present):
-                if guard:
-                    guard.passed(lesson.model.adapter)
-                lesson.model.save(out)
+            fresh = (key for key in present if key not in known and key not in ongoing.refused)
+            if not (batch := list(islice(filter(arrivals.is_whole, fresh), room))):
+                while not stop.wait(POLLING_SECONDS) and not arrivals.may_have_changed():
+                    pass
+            elif reviewed := _learned(ongoing, batch, present, guard, folder):
+                ongoing.model.save(out)
                 if report:
-                    classes, total = lesson.model.classes, len(lesson.record.images)
+                    classes, total = ongoing.model.classes, len(ongoing.record.images)
                     report({"classes": classes, "images": len(batch), "total": total})
+                (on_review or warn_of_doubts)(reviewed)
+
+
+def _learned(
+    ongoing: OngoingLesson,
+    batch: list[int],
+    present: dict[int, Sample],
+    guard: Guard,
+    folder: StrPath,
+) -> Review | None:
+    """None if the batch was not learned, because an image was refused or has just been removed."""
+    try:
+        if not (lesson := ongoing.shown(batch, present)):
+            return None
+        new = [name for name in class_names(lesson.labelled) if name not in ongoing.parent.classes]
+        reviewed = review(lesson, new, guard)
+        reviewed.raise_if_refused()
+        model = ongoing.result(batch, present)
+    except InputError:
+        if all(sample.image.is_file() for sample in present.values()):
+            raise
+        ongoing.start_afresh()
+        return None
+    parent = ongoing.parent
+    change = change_of(lesson.labelled, new, reviewed.review, folder, Path(folder))
+    unwatched = parent.watched and not parent.watched.images
+    ongoing.model = model.after(replace(parent, watched=None) if unwatched else parent, change)
+    return reviewed.review
 
 
 def _resumed(source: ModelSource, start: Model, out: Path) -> Model:

@@ -1,8 +1,17 @@
-"""What every command that writes a model reports."""
+"""What the commands that write a model share: opening it, and what they report."""
 
-from typing import TypedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
+from typing_extensions import TypedDict
+
+from orthokeep.errors import InputError
+from orthokeep.io.files import StrPath, check_writable, locked
+from orthokeep.vision.models.loading import ModelSource, open_model, path_of
 from orthokeep.vision.models.model import Model
+from orthokeep.vision.models.records import Entry
+from orthokeep.vision.models.storage import check_destination
 
 
 class Written(TypedDict):
@@ -10,6 +19,27 @@ class Written(TypedDict):
     images: int
     method: str
     memory_bytes: int
+
+
+class Edited(TypedDict):
+    classes: list[str]
+    entry: Entry  # of the history, which was added or taken back
+
+
+@contextmanager
+def rewriting(model: ModelSource, out: StrPath, device: str | None = None) -> Iterator[Model]:
+    """Open a model whose successor goes to `out`. That is locked first, since it may be `model`."""
+    with locked(Path(out)):
+        start = open_model(model, device)
+        check_destination(start.adapter, Path(out))
+        yield start
+
+
+def check_report(path: Path, model: ModelSource) -> None:
+    """Before the work that fills it."""
+    check_writable(path)
+    if (own := path_of(model)) and own.resolve() == path.resolve():
+        raise InputError(f"{path}: is the model; choose another file for the report")
 
 
 def written(model: Model, images: int) -> Written:
@@ -20,3 +50,7 @@ def written(model: Model, images: int) -> Written:
         "method": memory.method,
         "memory_bytes": memory.nbytes,
     }
+
+
+def edited(model: Model, changed: Model) -> Edited:
+    return {"classes": model.classes, "entry": changed.history.entries[-1]}

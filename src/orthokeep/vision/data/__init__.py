@@ -1,81 +1,75 @@
 """Labelled data sets: recognise the format, then choose the split and the images."""
 
 import warnings
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from orthokeep.errors import InputError, listing
+from orthokeep.errors import InputError, listing, warn
 from orthokeep.io.files import StrPath
-from orthokeep.vision.data import archive
-from orthokeep.vision.data.formats import coco, cvat, folders, voc, yolo
-from orthokeep.vision.data.sample import WHOLE, Sample, Splits, spelling
+from orthokeep.vision.data import accounting, archive, recognition
+from orthokeep.vision.data.formats import folders, yolo
+from orthokeep.vision.data.images import SUFFIXES, images_in
+from orthokeep.vision.data.recognition import FORMATS, NoLabelsError
+from orthokeep.vision.data.sample import Sample, class_name, spelling
+from orthokeep.vision.data.splits import WHOLE, Split, canonical
 
-__all__ = ["DataSet", "NoLabelsError", "Sample", "class_names", "hold_out", "root_of"]
+__all__ = ["DataSet", "NoLabelsError", "Sample", "class_names", "hold_out", "photos_in"]
 
-_FORMATS = (cvat, voc, coco, yolo)
-_ALIASES = {"valid": "val", "validation": "val", "training": "train", "testing": "test"}
 _HELD_OUT_ONE_IN = 8
 _LONGEST_BLOCK = 20
 
 
-def canonical(split: str) -> str:
-    return _ALIASES.get(split.lower(), split.lower())
-
-
-def _recognise(folder: Path) -> Splits:
-    return next(filter(None, (reader.find(folder) for reader in _FORMATS)), {})
-
-
-def split_folders(root: Path) -> list[Path]:
-    names = "train", "val", "test"
-    return [one for one in sorted(root.iterdir()) if canonical(one.name) in names and one.is_dir()]
-
-
-def _in_folders(root: Path, find: Callable[[Path], Splits]) -> Splits:
-    return {one.name: read for one in split_folders(root) for read in find(one).values()}
-
-
-def root_of(data: StrPath) -> Path:
+def _root_of(data: StrPath) -> Path:
     path = Path(data)
     return archive.unpacked(path) if path.is_file() and path.suffix.lower() == ".zip" else path
 
 
-class NoLabelsError(InputError):
-    pass
+def photos_in(data: StrPath) -> list[Sample]:
+    """Every image under a folder. Any labels are not read."""
+    root = _root_of(data)
+    root = recognition.of_file(root)[0] if root.is_file() else root
+    if not (photos := folders.unlabelled(images_in(root, deep=True))):
+        raise InputError(f"{data}: {'has no images' if root.exists() else 'no such folder'}")
+    pictures = accounting.files_under(root, labels=False)
+    unused = accounting.without(pictures, (one.image for one in photos))
+    accounting.warn_of_unused(root, unused, "that were not there at first", data)
+    return photos
 
 
 class DataSet:
-    """The root of a data set, or the folder of one split. A split is read when asked for."""
+    """Given by its folder, one split's folder, or the file that describes it.
 
-    def __init__(self, root: StrPath) -> None:
-        self.source, self.root = root, root_of(root)
-        if not self.root.is_dir():
-            cause = "not a folder or a ZIP file" if self.root.exists() else "no such folder"
-            raise InputError(f"{self.root}: {cause}")
-        splits = _recognise(self.root) or _in_folders(self.root, _recognise)
-        splits = splits or coco.find_above(self.root)
-        self.has_boxes = bool(splits)  # or else a folder for each class
-        if not splits and split_folders(self.root):
-            splits = _in_folders(self.root, folders.find)
-        elif not splits:
-            splits = folders.find(self.root)
-        if not splits:
-            raise NoLabelsError(
-                f"{self.root}: found no Pascal VOC, YOLO, COCO or CVAT labels, and no folder of "
-                "images for each class"
-            )
-        self.splits = {canonical(name): read for name, read in splits.items()}
+    A split is read when asked for. Each image and label file is then in a split, or in a warning.
+    """
 
-    def requiring(self, *, boxes: bool) -> "DataSet":
-        """Itself, if it has boxes for a detector, or class folders for a classifier."""
+    def __init__(self, source: StrPath) -> None:
+        self.source, self.root, self.has_boxes = source, _root_of(source), True
+        self._all_of_the_folder, self._known = self.root.is_dir(), dict[str, str]()
+        if self._all_of_the_folder:
+            splits, self.has_boxes = recognition.of_folder(self.root)
+        elif self.root.is_file():
+            self.root, splits = recognition.of_file(self.root)
+        else:
+            raise InputError(f"{self.root}: no such folder")
+        self.splits = {canonical(name): split for name, split in splits.items()}
+
+    def requiring(self, *, boxes: bool, classes: Collection[str] = ()) -> "DataSet":
+        """Itself, if it has boxes for a detector, or class folders for a classifier.
+
+        A label that looks just like one of a model's `classes` is then written as that is.
+        """
         if self.has_boxes and not boxes:
             raise InputError(
                 f"{self.source}: has boxes, but a classifier needs a folder for each class"
             )
         if boxes and not self.has_boxes:
+            found = accounting.summary_of(self.root, accounting.files_under(self.root), "images")
             raise InputError(
-                f"{self.source}: found no Pascal VOC, YOLO, COCO or CVAT boxes for a detector"
+                f"{self.source}: found no {FORMATS} boxes for a detector. It has {found}"
             )
+        self._known = {own: name for name in classes if (own := class_name(name)) not in classes}
         return self
 
     def read(self, *preferred: str) -> list[Sample]:
@@ -85,17 +79,41 @@ class DataSet:
             raise InputError(
                 f"{self.root}: has no {preferred[0]} split, only {listing(self.splits)}"
             )
-        samples = self.splits[name]()
+        samples = self.splits[name].read()
         where = self.root if name == WHOLE else f"{self.root} ({name})"
+        unused = self._unused(name, samples)
         if not samples:
-            raise InputError(f"{where}: has no images")
-        if skipped := sum(sample.skipped for sample in samples):
-            warnings.warn(f"{where}: skipped boxes with no area: {skipped}", stacklevel=2)
+            found = accounting.summary_of(self.root, unused, "images with no label")
+            raise InputError(f"{where}: has no images{found and f' to use. It has {found}'}")
+        why = "with no label, or in no split" if self.has_boxes else "in no class's folder"
+        accounting.warn_of_unused(self.root, unused, why)
+        for what, counts in (
+            ("boxes with no area", [sample.skipped for sample in samples]),
+            ("repeated boxes", [sample.repeated for sample in samples]),
+        ):
+            if names := [one.image.name for one, n in zip(samples, counts, strict=True) if n]:
+                warn(f"{where}: skipped {what}: {sum(counts)}, such as in {names[0]}")
+        if self._known:
+            samples = [
+                replace(s, names=tuple(self._known.get(n, n) for n in s.names)) for s in samples
+            ]
         spellings: dict[str, str] = {}
         for own in class_names(samples):
             if (first := spellings.setdefault(spelling(own), own)) != own:
                 warnings.warn(f"{where}: {first!r} and {own!r} count as two classes", stacklevel=2)
         return samples
+
+    def _unused(self, name: str, samples: Sequence[Sample]) -> list[Path]:
+        """Of this split's files, and the first time also of those that are in no split."""
+        used = [path for sample in samples for path in (sample.image, sample.label) if path]
+        files = [*_files_of(self.splits[name])]
+        files += accounting.files_under(self.root) if self._all_of_the_folder else []
+        self._all_of_the_folder, unused = False, accounting.without(files, used)
+        for other, split in self.splits.items():
+            unused = (
+                accounting.without(unused, _files_of(split)) if unused and other != name else unused
+            )
+        return unused
 
     def require_boxes(self, samples: list[Sample], known: Collection[str]) -> None:
         """For learning: YOLO's list may name a new class whose labels were lost in the export."""
@@ -106,8 +124,18 @@ class DataSet:
 
     def training(self) -> list[Sample]:
         odd = self.splits.keys() - {"train", "trainval", "val", "test"}
-        if odd and "train" in self.splits:
-            warnings.warn(f"{self.root}: skipped the splits {listing(sorted(odd))}", stacklevel=2)
+        for name in sorted(odd) if "train" in self.splits else ():
+            files = accounting.without(
+                _files_of(self.splits[name]), _files_of(self.splits["train"])
+            )
+            which = "beside the splits" if name == WHOLE else f"of the split {name}"
+            found = accounting.summary_of(
+                self.root,
+                [one for one in files if one.suffix.lower() in SUFFIXES],
+                f"images {which}",
+            )
+            if found:
+                warn(f"{self.root}: skipped, with their labels, {found}")
         return self.read("train", "trainval", WHOLE, *self._only())
 
     def testing(self) -> list[Sample]:
@@ -139,6 +167,15 @@ class DataSet:
 
     def _only(self) -> list[str]:
         return list(self.splits) if len(self.splits) == 1 else []
+
+
+def _files_of(split: Split) -> list[Path]:
+    """As far as they can be found. A split's faults are said when it is read."""
+    files: list[Path] = []
+    with suppress(InputError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        files.extend(split.files())
+    return files
 
 
 def class_names(samples: Iterable[Sample]) -> list[str]:

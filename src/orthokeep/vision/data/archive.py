@@ -48,5 +48,6 @@ def _unpacked(path: Path, _changed: int) -> Path:
 def _wraps(folder: Path) -> bool:
     """Or else it is one class's folder of images."""
     return folder.is_dir() and any(
-        one.is_dir() or one.suffix.lower() in (".xml", ".txt", ".json") for one in folder.iterdir()
+        one.is_dir() or one.suffix.lower() in (".xml", ".txt", ".json", ".csv")
+        for one in folder.iterdir()
     )

@@ -1,59 +1,76 @@
-"""Finding and opening image files, as a viewer would show them."""
+"""Opening image files, as a viewer would show them."""
 
 import math
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from os import PathLike
+import struct
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from os import SEEK_CUR, PathLike
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
+from pillow_heif import register_heif_opener
 
-from orthokeep.errors import InputError
+from orthokeep.errors import InputError, warn
 from orthokeep.io.files import StrPath
+from orthokeep.vision.data.listing import files_in
 
 Frame = NDArray[np.uint8] | Image.Image | StrPath
 
-SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
-_QUARTER_TURNS = {5, 6, 7, 8}  # the EXIF orientations that swap width and height
+USUAL_SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
+SUFFIXES = USUAL_SUFFIXES | {
+    *(".avif", ".heic", ".heif", ".hif", ".jfif", ".jpe", ".mpo"),
+    *(".gif", ".jp2", ".pgm", ".ppm"),
+}
+# Of pictures that we do not read.
+OTHER_SUFFIXES = {
+    *(".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".raw", ".rw2"),
+    *(".dcm", ".exr", ".jxl", ".psd", ".svg", ".tga"),
+}
+
+_TURNS = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_QUARTER_TURNS = {5, 6, 7, 8}
+_DAMAGED = (OSError, SyntaxError, ValueError, EOFError, RuntimeError, struct.error)
+
+register_heif_opener(thumbnails=False)
 
 
-def in_natural_order(paths: Iterable[Path]) -> list[Path]:
-    """Sort so that frame9 comes before frame10."""
-    return sorted(paths, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), str(path)))
+class RareImageError(InputError):
+    """Of an image in a rarer format, many of whose variants no library opens. It is skipped."""
 
 
-def files_in(folder: Path, suffixes: set[str] = SUFFIXES, *, deep: bool = False) -> list[Path]:
-    """The files with one of `suffixes` in any letter case, without hidden ones."""
-    return in_natural_order(
-        path
-        for path in folder.glob("**/*" if deep else "*")
-        if path.suffix.lower() in suffixes
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-        and not path.is_dir()
-    )
+def images_in(folder: Path, *, deep: bool = False) -> list[Path]:
+    return files_in(folder, SUFFIXES, deep=deep)
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
+    kind = RareImageError if path.suffix.lower() in SUFFIXES - USUAL_SUFFIXES else InputError
     try:
         with Image.open(path) as image:
             yield image
     except FileNotFoundError as error:
         raise InputError(f"{path}: no such image") from error
     except UnidentifiedImageError as error:
-        raise InputError(f"{path}: not an image") from error
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(f"{path}: cannot read the image: {error}") from error
+        raise kind(f"{path}: not an image") from error
+    except (*_DAMAGED, Image.DecompressionBombError) as error:
+        raise kind(f"{path}: cannot read the image: {error}") from error
 
 
 def image_size(path: Path) -> tuple[int, int]:
-    """The upright width and height."""
+    """The upright width and height. No pixel is read."""
     with _opened(path) as image:
-        turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
-        return (image.height, image.width) if turned else image.size
+        return (image.height, image.width) if _orientation(image) in _QUARTER_TURNS else image.size
 
 
 def open_image(path: Path, scale: float = 1) -> Image.Image:
@@ -86,12 +103,47 @@ def as_array(frame: object) -> NDArray[np.uint8]:
     return frame
 
 
+def _orientation(image: Image.Image) -> int:
+    """That is still to be applied. Pillow turns a TIFF itself. Damaged metadata counts as none."""
+    if image.format == "TIFF":
+        return 1
+    if image.format == "PNG" and "exif" not in image.info:
+        _find_late_exif(image)
+    with suppress(*_DAMAGED, TypeError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        # A PNG's own `getexif` would decode all of it.
+        return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
+    return 1
+
+
+def _find_late_exif(png: Image.Image) -> None:
+    """Some programs write it behind the pixels, which are stepped over here."""
+    if not (file := getattr(png, "fp", None)):
+        return
+    file.seek(8)
+    while len(head := file.read(8)) == 8 and head[4:] not in (b"eXIf", b"IEND"):
+        file.seek(int.from_bytes(head[:4], "big") + 4, SEEK_CUR)
+    if head[4:] == b"eXIf":
+        png.info["exif"] = file.read(min(int.from_bytes(head[:4], "big"), 2**20))
+
+
 def _upright_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "F":
         raise InputError("floating-point pixels have no known range; save 8 or 16 bits")
+    turn = _TURNS.get(_orientation(image))
     image.load()
-    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-        image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if turn is not None:
+        image = image.transpose(turn)
+        image.info = {}  # or it would be turned again
+    if image.mode.startswith("I"):  # deep grey, which `convert` would clip to white
+        image = Image.fromarray(_in_8_bits(np.asarray(image)))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _in_8_bits(grey: NDArray[np.int32]) -> NDArray[np.uint8]:
+    """Values that all fit 8 bits are taken as they are, since they would otherwise be black."""
+    if grey.min() < 0 or (lightest := grey.max()) >= 2**16:
+        raise InputError("its pixels do not fit 16 bits, and have no known range; save 8 or 16")
+    if 2**8 <= lightest < 2**12:
+        warn("16-bit images use 12 bits or fewer, and are nearly black; scale them to all 16")
+    return (grey >> 8 if lightest >= 2**8 else grey).astype(np.uint8)

@@ -5,6 +5,7 @@ import re
 import sys
 import time
 from collections.abc import Iterator
+from fractions import Fraction
 from threading import Condition, Event, Thread
 from urllib.parse import urlsplit
 
@@ -12,6 +13,7 @@ import av
 from PIL import Image
 
 from orthokeep.errors import InputError, warn
+from orthokeep.vision.data.video import upright
 
 TIMEOUT_SECONDS = 10.0  # without a frame, after which the connection counts as broken
 RETRY_SECONDS = (0.5, 10.0)  # the first wait before connecting again, and the longest
@@ -57,8 +59,8 @@ def live_frames(
             for notice in notices:
                 warn(notice)
             if newest:
-                seconds, frame = newest
-                yield seconds, frame.to_image().rotate(frame.rotation, expand=True)
+                seconds, frame, aspect = newest
+                yield seconds, upright(frame, aspect)
             elif reader.error:
                 raise reader.error
             elif ended:
@@ -77,7 +79,7 @@ class _Reader(Thread):
         if not self.source.isdigit() and urlsplit(self.shown).scheme not in _SCHEMES:
             raise InputError(f"{self.shown}: a stream's URL starts with {', '.join(_SCHEMES)}")
         self.changed, self.closed = Condition(), Event()
-        self.newest: tuple[float, av.VideoFrame] | None = None
+        self.newest: tuple[float, av.VideoFrame, Fraction | None] | None = None
         self.notices: list[str] = []
         self.error: Exception | None = None
         self.ended = self.broken = self.is_file = False
@@ -121,16 +123,21 @@ class _Reader(Thread):
             for frame in container.decode(video=0):
                 if self.closed.is_set():
                     return
-                self._offer(frame)
+                self._offer(frame, container.streams.video[0].sample_aspect_ratio)
 
     def _opened(self) -> av.container.InputContainer:
         if self.source.isdigit():
             driver, device = _CAMERAS.get(sys.platform, ("v4l2", "/dev/video{}"))
             return av.open(device.format(self.source), format=driver, timeout=TIMEOUT_SECONDS)
         options = {"protocol_whitelist": _PROTOCOLS, "rtsp_flags": "prefer_tcp"}
-        return av.open(self.source, container_options=options, timeout=TIMEOUT_SECONDS)
+        return av.open(
+            self.source,
+            container_options=options,
+            metadata_errors="replace",
+            timeout=TIMEOUT_SECONDS,
+        )
 
-    def _offer(self, frame: av.VideoFrame) -> None:
+    def _offer(self, frame: av.VideoFrame, aspect: Fraction | None) -> None:
         now = frame.time if self.is_file and frame.time is not None else time.monotonic()
         self.first = now if self.first is None else self.first
         if self.broken:
@@ -139,7 +146,7 @@ class _Reader(Thread):
         with self.changed:
             while self.is_file and self.newest and not self.closed.is_set():
                 self.changed.wait(_WAKING_SECONDS)
-            self.newest = now - self.first, frame
+            self.newest = now - self.first, frame, aspect
             self.changed.notify_all()
 
     def _tell(self, notice: str) -> None:

@@ -7,8 +7,11 @@ from typing import NamedTuple
 
 from orthokeep.errors import InputError, warn
 from orthokeep.io.tables import Row, Table, read_table
-from orthokeep.vision.data import Sample
-from orthokeep.vision.data.images import SUFFIXES, files_in, image_size, in_natural_order
+from orthokeep.vision.data import Sample, accounting
+from orthokeep.vision.data.formats.folders import unlabelled
+from orthokeep.vision.data.images import SUFFIXES, images_in
+from orthokeep.vision.data.listing import in_natural_order
+from orthokeep.vision.data.sample import class_name
 
 _WEIGHING_NOISE = 0.05
 _UNBELIEVABLE = 5  # times the median for an image
@@ -42,7 +45,8 @@ def read_totals(path: Path, folder: Path) -> list[Group]:
     for row in table.rows:
         if len(given := [key for key in ("count", "mass") if row.cells.get(key)]) != 1:
             raise table.error(row, "give either a count or a mass")
-        glob, name, counted = table.text(row, "images"), table.text(row, "class"), "count" in given
+        glob, counted = table.text(row, "images"), "count" in given
+        name = class_name(table.text(row, "class"))
         if (amount := table.number(row, given[0])) < 0:
             raise table.error(row, f"{given[0]} is below zero")
         if glob not in groups:
@@ -53,10 +57,12 @@ def read_totals(path: Path, folder: Path) -> list[Group]:
         if name in groups[glob].totals or groups[glob].counted != counted:
             raise table.error(row, f"{glob} has {name} twice, or both counts and masses")
         groups[glob].totals[name] = Total(amount, 0 if counted else _WEIGHING_NOISE * amount)
-    return [
-        Group([Sample(one, image_size(one), (), ()) for one in own.images], own.totals, own.counted)
-        for own in _believable(groups, path)
-    ]
+    read = {glob: unlabelled(own.images) for glob, own in groups.items()}
+    pictures = accounting.files_under(folder, labels=False)
+    unused = accounting.without(pictures, (one.image for own in read.values() for one in own))
+    accounting.warn_of_unused(folder, unused, f"in no group of {path.name}")
+    believable = _believable(groups, path)
+    return [Group(read[glob], groups[glob].totals, groups[glob].counted) for glob in believable]
 
 
 def _matches(table: Table, row: Row, folder: Path, glob: str) -> list[Path]:
@@ -68,13 +74,13 @@ def _matches(table: Table, row: Row, folder: Path, glob: str) -> list[Path]:
     except (ValueError, IndexError) as error:
         raise table.error(row, f"{glob} is no glob: {error}") from error
     images = {one for one in found if one.suffix.lower() in SUFFIXES and one.name[0] != "."}
-    images.update(one for place in found if place.is_dir() for one in files_in(place, deep=True))
+    images.update(one for place in found if place.is_dir() for one in images_in(place, deep=True))
     if not images:
         raise table.error(row, f"{glob} matches no image in {folder}")
     return in_natural_order(images)
 
 
-def _believable(groups: dict[str, _Rows], path: Path) -> list[_Rows]:
+def _believable(groups: dict[str, _Rows], path: Path) -> list[str]:
     """A mass that is far above the other groups' has likely been mistyped."""
     doubted = set()
     for name in sorted({name for own in groups.values() for name in own.totals}):
@@ -89,4 +95,4 @@ def _believable(groups: dict[str, _Rows], path: Path) -> list[_Rows]:
                 times = f"{each[glob] / usual:.0f} times the usual mass of {name}"
                 warn(f"{path}: skipped {glob}, which has {times}")
                 doubted.add(glob)
-    return [own for glob, own in groups.items() if glob not in doubted]
+    return [glob for glob in groups if glob not in doubted]

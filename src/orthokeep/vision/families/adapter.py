@@ -1,11 +1,12 @@
 """The one seam between a family of models and the commands, which all families share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from hashlib import sha256
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -20,12 +21,24 @@ from orthokeep.io.tensorfile import Section
 from orthokeep.vision.families.cells import Located
 from orthokeep.vision.families.finder import Finder
 from orthokeep.vision.families.growing import HANDICAP, ClassLayer, grow
-from orthokeep.vision.families.types import Example, Loss, Objects, Term, Traits, Transform
+from orthokeep.vision.families.joining import Placement, Pupil, add_changes
+from orthokeep.vision.families.types import (
+    ClassRows,
+    Detections,
+    Example,
+    Loss,
+    Objects,
+    Term,
+    Traits,
+    Transform,
+)
+from orthokeep.vision.runtime.outputs import reported
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
 _LONGEST_SIDE = 2048  # an image is scaled down to this before a model scales it its own way
+_SILENT = -1000.0  # the logit of an output that is never to be chosen
 
 
 class Adapter(ABC):
@@ -45,6 +58,7 @@ class Adapter(ABC):
     model: nn.Module
     classes: list[str]
     threshold: float = 0.5
+    own_thresholds: Mapping[str, float] = MappingProxyType({})  # of the classes that have one
     traits: Traits = Traits()
     file_section: ClassVar[str | None] = None  # the name under which our own file holds the family
     file_version: ClassVar[int] = 1  # of that section
@@ -86,6 +100,44 @@ class Adapter(ABC):
     def device(self) -> torch.device:
         return self.class_layers()[0].weight.device
 
+    # What it reports.
+
+    def thresholds(self) -> dict[str, float]:
+        """For each class."""
+        return dict.fromkeys(reported(self.classes), self.threshold) | dict(self.own_thresholds)
+
+    def confident(self, found: Detections) -> Detections:
+        """Those that reach their class's threshold."""
+        least = [self.own_thresholds.get(name, self.threshold) for name in self.classes]
+        return found.above(torch.tensor(least)[found.classes])
+
+    def name_outputs(self, names: Sequence[str]) -> None:
+        """Its weights already have a row for each."""
+        for module in self.model.modules():
+            if getattr(module, "num_classes", None) == len(self.classes):
+                module.num_classes = len(names)  # type: ignore[assignment]
+        self.classes = list(names)
+
+    def class_rows(self) -> list[ClassRows]:
+        """All the layers that grow with the classes."""
+        return [ClassRows.by_anchor(layer, len(self.classes)) for layer in self.class_layers()]
+
+    @torch.no_grad()
+    def silence(self, output: int) -> None:
+        """Make the network never choose this output."""
+        scoring = self.class_layers()
+        for layer, rows in self.class_rows():
+            if layer in scoring and layer.bias is not None:
+                layer.weight[rows[output]], layer.bias[rows[output]] = 0, _SILENT
+
+    def join(self, pupils: Sequence[Pupil[Self]]) -> list[Placement]:
+        """Take on what its pupils have learned. It already has outputs for their classes.
+
+        If its layers widen to hold theirs side by side, it returns where each pupil's inputs lie.
+        """
+        add_changes(self, pupils)
+        return []
+
     # What input it takes.
 
     def input_side(self, size: tuple[int, int]) -> int:
@@ -109,7 +161,7 @@ class Adapter(ABC):
 
     def real_classes(self) -> list[str]:
         """Without the outputs that stand for no kind of object, which messages leave out."""
-        return self.classes[self.traits.background :]
+        return reported(self.classes[self.traits.background :])
 
     def fixed_classes(self) -> list[str]:
         """Those whose scores no lesson can change."""
@@ -251,10 +303,10 @@ def learning_parameters(adapter: Adapter) -> dict[str, Tensor]:
     return {name: p for name, p in adapter.model.named_parameters() if p.requires_grad}
 
 
-def digest_of(network: nn.Module) -> bytes:
-    """The SHA-256 of its weights."""
+def digest_of(weights: Mapping[str, Tensor]) -> bytes:
+    """Their SHA-256."""
     digest = sha256()
-    for tensor in network.state_dict().values():
+    for tensor in weights.values():
         digest.update(tensor.cpu().numpy().tobytes())
     return digest.digest()
 

@@ -5,6 +5,7 @@ box at a cell on such an object is about right. So for each added class, the fin
 cells to believe the box, and how to adjust it.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -57,6 +58,23 @@ class Finder(nn.Module):
             own = getattr(self, name)
             own[which] = own[which].lerp(new.to(own), share.view(-1, *[1] * (new.ndim - 1)))
         self.objects[which] += objects.to(self.objects)
+
+    def clear(self, row: int) -> None:
+        for buffer in self.buffers():
+            buffer[row] = 0
+
+    def join(self, others: Sequence["Finder"], rows: Sequence[Sequence[int]]) -> None:
+        """Blend in what each of these copies has learned since. `rows` are where its own lie."""
+        start = {name: buffer.clone() for name, buffer in self.named_buffers()}
+        for other, own in zip(others, rows, strict=True):
+            which = torch.tensor(own, dtype=torch.long)
+            gained = other.objects - start["objects"][which]
+            learned, stretch = gained > 0, other.objects / gained
+            since = (
+                start[name][which].lerp(new, stretch.view(-1, *[1] * (new.ndim - 1)))[learned]
+                for name, new in ((name, getattr(other, name)) for name in Rows._fields)
+            )
+            self.blend(which[learned.cpu()], Rows(*since), gained[learned].cpu())
 
     def forward(self, located: Located) -> tuple[Tensor, Tensor]:
         """Each cell's own score for each class, and its box for the likeliest of them."""

@@ -1,7 +1,9 @@
-"""Adding class outputs to a layer."""
+"""Adding class outputs to a layer, and giving layers weights of another size."""
+
+from collections.abc import Mapping
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from orthokeep.errors import InputError
 
@@ -24,5 +26,24 @@ def grow(layer: ClassLayer, classes: int, more: int, each: int = 1, handicap: fl
             rows = old.unflatten(0, (-1, classes, each))
             new = (rows.mean(1, keepdim=True) - below).repeat_interleave(more, 1)
             setattr(layer, name, nn.Parameter(torch.cat([rows, new], 1).flatten(0, 2)))
-    size = "out_features" if isinstance(layer, nn.Linear) else "out_channels"
-    setattr(layer, size, len(layer.weight))
+    update_size(layer)
+
+
+def assign(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Like `load_state_dict` for some of the weights, but their shapes may change."""
+    for name, tensor in weights.items():
+        owner, _, key = name.rpartition(".")
+        held = getattr(module := network.get_submodule(owner), key)
+        held.data = tensor.to(held, copy=True)
+        update_size(module)
+
+
+def update_size(module: nn.Module) -> None:
+    """Make what a layer says of its size agree with its weight."""
+    if isinstance(module, nn.Linear):
+        module.out_features, module.in_features = module.weight.shape
+    elif isinstance(module, nn.Conv2d):
+        module.out_channels = len(module.weight)
+        module.in_channels = module.weight.shape[1] * module.groups
+    elif isinstance(module, nn.Embedding) and module.num_embeddings != len(module.weight):
+        module.num_embeddings, module.padding_idx = len(module.weight), len(module.weight) - 1

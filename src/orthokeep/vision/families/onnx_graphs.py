@@ -58,6 +58,10 @@ def resized(interpolation: str) -> str:
     """
 
 
+def floats(values: Sequence[float]) -> str:
+    return f"[{', '.join(f'{value:f}' for value in values)}]"
+
+
 def wrapped(
     network: "ModelProto", before: str, after: str, outputs: str, classes: Sequence[str]
 ) -> "ModelProto":

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from orthokeep.errors import InputError
+from orthokeep.vision.defaults import LARGEST_IMAGE_SIZE
 from orthokeep.vision.families.adapter import Adapter
 from orthokeep.vision.families.types import Transform
 
@@ -58,6 +59,8 @@ def adapted(
 
 def ready(adapter: Adapter) -> Adapter:
     """In evaluation mode, with gradients only for the parts that learn."""
+    if adapter.traits.has_boxes and (size := adapter.network_summary()[1]) > LARGEST_IMAGE_SIZE:
+        raise InputError(f"its image size is {size}, and the limit is {LARGEST_IMAGE_SIZE}")
     adapter.model.eval().requires_grad_(False)
     for part in adapter.learning():
         part.requires_grad_()

@@ -20,7 +20,7 @@ from orthokeep.vision.families.adapter import Adapter, load_weights, output_name
 from orthokeep.vision.families.growing import ClassLayer, grow
 from orthokeep.vision.families.rebuilding import same_network
 from orthokeep.vision.families.registry import register
-from orthokeep.vision.families.types import Transform
+from orthokeep.vision.families.types import ClassRows, Transform
 
 _Setting = bool | int | FiniteFloat | None
 
@@ -163,6 +163,10 @@ class TwoStage(_Torchvision):
     def add_classes(self, names: Sequence[str]) -> None:
         grow(self.model.roi_heads.box_predictor.bbox_pred, len(self.classes), len(names), each=4)
         super().add_classes(names)
+
+    def class_rows(self) -> list[ClassRows]:
+        boxes = self.model.roi_heads.box_predictor.bbox_pred
+        return [*super().class_rows(), ClassRows.by_class(boxes, len(self.classes), each=4)]
 
 
 def _anchor_generator(model: Any) -> Any:

@@ -9,6 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from orthokeep.vision.runtime.found import Found
+from orthokeep.vision.runtime.outputs import class_ids
 
 Transform = Callable[[Image.Image], Tensor]  # a classifier's way from an image to its input
 
@@ -32,7 +33,20 @@ class Detections(NamedTuple):
 
     def named(self, classes: Sequence[str]) -> Found:
         boxes, indices, scores = (part.numpy() for part in self)
-        return Found(boxes, scores, [classes[index] for index in indices], indices)
+        return Found(boxes, scores, [classes[one] for one in indices], class_ids(classes)[indices])
+
+
+class ClassRows(NamedTuple):
+    layer: Any  # with a `weight`, and perhaps a `bias`
+    rows: Tensor  # (outputs, rows of each). Any other row belongs to no class.
+
+    @classmethod
+    def by_anchor(cls, layer: Any, classes: int) -> "ClassRows":
+        return cls(layer, torch.arange(len(layer.weight)).view(-1, classes).T)
+
+    @classmethod
+    def by_class(cls, layer: Any, classes: int, each: int = 1) -> "ClassRows":
+        return cls(layer, torch.arange(classes * each).view(classes, each))
 
 
 class Term(NamedTuple):

@@ -27,7 +27,7 @@ def fit_rows(layer: nn.Linear, free: Tensor, statistics: Statistics, solved: nn.
     each = min(_IMAGINED_OF_THE_OTHERS // max(int((seen & ~free).sum()), 1) + 1, _IMAGINED)
     counts = torch.where(free, _IMAGINED, each) * seen
     classes = torch.arange(len(counts)).repeat_interleave(counts)
-    objects = statistics.means[classes] + statistics.imagine(len(classes))
+    objects = statistics.means[classes].float() + statistics.imagine(len(classes))
     weights = 1 / (counts[classes] * seen.sum())
 
     def merged(logits: Tensor) -> Tensor:

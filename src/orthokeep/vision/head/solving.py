@@ -34,13 +34,12 @@ def empty_tally(adapter: Solvable, samples: Sequence[Sample]) -> Tally:
 
 @torch.no_grad()
 def count(
-    adapter: Solvable, tallies: Sequence[Tally], inputs: Any, truth: Sequence[Objects], views: int
+    adapter: Solvable, tally: Tally, inputs: Any, truth: Sequence[Objects], views: int
 ) -> None:
-    """Add a batch to each tally. Each of its images is one of `views` views of its sample."""
+    """Add a batch to the tally. Each of its images is one of `views` views of its sample."""
     described = adapter.box_features(inputs, [objects.boxes for objects in truth])
     classes = torch.cat([objects.classes for objects in truth])
-    for tally in tallies:
-        tally.add(described, classes, views)
+    tally.add(described, classes, views)
 
 
 def tally_of(
@@ -51,7 +50,7 @@ def tally_of(
     for sample in track(samples, "Describing classes"):
         views = augmentation.views(adapter, sample)
         truth = [view.objects(adapter) for view in views]
-        count(adapter, [tally], view_features(adapter, views), truth, len(views))
+        count(adapter, tally, view_features(adapter, views), truth, len(views))
     return tally
 
 

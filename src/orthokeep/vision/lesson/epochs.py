@@ -22,8 +22,10 @@ from orthokeep.vision.inference.features import view_features
 from orthokeep.vision.inference.views import View, view_of
 from orthokeep.vision.lesson.learners import Learner, NewImage
 from orthokeep.vision.models.model import Model
+from orthokeep.vision.runtime.outputs import is_spare
 from orthokeep.vision.training.loop import descend
 
+_TRIAL_SHARE = 0.4  # of the steps, for the model that is scored on held-out images
 _MOST_NOTED = 1000  # views for which the adapter's notes are kept, to bound the RAM
 
 
@@ -37,7 +39,8 @@ class EpochLearner(Learner):
         old_images: Sequence[Sample],
     ) -> None:
         self.old, self.start, self.schedule, self.views = old, new, schedule, schedule.views
-        self.unlabelled = [index for index, name in enumerate(old.classes) if name in unlabelled]
+        outputs = enumerate(old.adapter.classes)
+        self.unlabelled = [n for n, name in outputs if name in unlabelled or is_spare(name)]
         self.old_views = [view_of(new, sample) for sample in old_images]
         self.images: list[Sequence[View]] = []  # the views of each
         self.notes: dict[View, dict[str, Any]] = {}
@@ -53,10 +56,13 @@ class EpochLearner(Learner):
         self.learned = self.learned or self._fitted(self.start.copy())
         return self.learned
 
-    def _fitted(self, adapter: Adapter) -> Adapter:
+    def trial(self) -> Adapter:
+        return self._fitted(self.start.copy(), _TRIAL_SHARE, "Trying")
+
+    def _fitted(self, adapter: Adapter, share: float = 1, title: str = "Learning") -> Adapter:
         schedule, parameters = self.schedule, learning_parameters(adapter)
         epoch = len(self.images) / schedule.batch
-        steps = math.ceil(max(min(schedule.steps, schedule.epochs * epoch), epoch))
+        steps = math.ceil(max(min(share * schedule.steps, schedule.epochs * epoch), epoch))
         each = max(schedule.most_views // len(self.images), 1)
         new = _shuffled([view for views in self.images for view in views[:each]])
         old = _shuffled(self.old_views)
@@ -72,7 +78,7 @@ class EpochLearner(Learner):
         memory = with_free(self.old.required_memory, added)
         optimizer = protect(Adam(_groups(adapter, schedule), fused=True), adapter.model, memory)
         try:
-            for _ in descend(next_loss, [optimizer], schedule.rate, steps, "Learning"):
+            for _ in descend(next_loss, [optimizer], schedule.rate, steps, title):
                 pass
         finally:
             unprotect(optimizer)
@@ -83,7 +89,7 @@ class EpochLearner(Learner):
         return Example(
             view_features(self.old.adapter, [view]),
             view.objects(self.start),
-            range(len(self.old.classes)) if old_scene else self.unlabelled,
+            range(len(self.old.adapter.classes)) if old_scene else self.unlabelled,
             old_scene,
             self.notes.setdefault(view, {}) if room else {},
         )

@@ -1,12 +1,12 @@
 """Teaching the finder, with its scale chosen on images that it has not learned from.
 
 Least squares gives scores on no useful scale, and the locator may or may not find a new class
-already. So the lesson's images are dealt into folds. Each fold is scored by a model solved from the
-others, and that decides how far to trust the locator, and how to scale the result to the threshold.
+already. So each fold of the lesson's images is scored by a model solved from the others, and that
+decides how far to trust the locator, and how to scale the result to the threshold.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,11 +17,9 @@ from orthokeep.vision.families.adapter import WithFinder
 from orthokeep.vision.families.finder import Rows
 from orthokeep.vision.families.types import Detections, Objects
 from orthokeep.vision.head.cells import CellTally, solved
-from orthokeep.vision.inference.detection import detect_in
+from orthokeep.vision.lesson.folds import FOLDS, Folds
 from orthokeep.vision.runtime.scoring import Scorer
 
-FOLDS = 3
-_KEPT_BYTES = 150e6  # of the features of images, to score them again
 _USUAL_SCORE = 0.15  # of least squares, from which an object is likely
 # The weights of the locator's objectness and of the finder's score, in a class's confidence.
 _MIXES = ((1.0, 0.0), (0.5, 1.0), (0.0, 1.0))
@@ -32,22 +30,26 @@ _CAUTION_OF_FEW = 8.0  # over the number of objects, is what that scale must gai
 _SMOOTHING = 0.12  # of the F1 over the scale's logarithm
 
 
+class _Trial(NamedTuple):
+    """A model, and the finder's weights, that were solved without one fold."""
+
+    adapter: WithFinder
+    scores: Tensor
+    shifts: Tensor
+
+
 class FinderLesson:
-    def __init__(self, adapter: WithFinder, classes: Sequence[int]) -> None:
+    def __init__(self, adapter: WithFinder, classes: Sequence[int], folds: Folds) -> None:
         """For those of its `classes` that have a row in the finder, and all their labels."""
         self.classes, self.names = list(classes), [adapter.classes[index] for index in classes]
         self.rows = torch.tensor(classes) - (len(adapter.classes) - adapter.finder.count)
         self.start = {name: one.clone() for name, one in adapter.finder.state_dict().items()}
         self.tallies = [CellTally(classes, adapter.finder.scores.shape[2]) for _ in range(FOLDS)]
-        self.kept: list[list[tuple[Sample, list[Tensor]]]] = [[] for _ in range(FOLDS)]
-        self.objects, self.room = torch.zeros(FOLDS, len(classes)), _KEPT_BYTES
+        self.objects, self.folds = torch.zeros(FOLDS, len(classes)), folds
 
-    def keep(self, fold: int, sample: Sample, inputs: Sequence[Tensor]) -> None:
-        """Once for each image, with the features of its plain view."""
+    def note(self, fold: int, sample: Sample) -> None:
+        """Once for each image."""
         self.objects[fold] += torch.tensor([sample.names.count(name) for name in self.names])
-        if self.room > 0:
-            self.kept[fold].append((sample, [maps.half() for maps in inputs]))
-            self.room -= sum(maps.nbytes for maps in self.kept[fold][-1][1])
 
     @torch.no_grad()
     def count(
@@ -56,34 +58,40 @@ class FinderLesson:
         self.tallies[fold].add(adapter.located(inputs), truth, views)
 
     @torch.no_grad()
-    def solve_into(self, adapter: WithFinder, without: Callable[[int], WithFinder]) -> None:
-        """`without(fold)` gives a copy whose class head has not seen that fold."""
-        adapter.finder.load_state_dict(self.start)
-        if not (seen := self.objects.sum(0) > 0).any():
-            return
-        rows = _rows(
-            *solved(self.tallies), self._chosen(adapter.threshold, without), adapter.threshold
-        )
-        rows = Rows(*(part[seen] for part in rows))
-        adapter.finder.blend(self.rows[seen], rows, self.objects.sum(0)[seen])
+    def solve_into(self, adapter: WithFinder, without: Mapping[int, WithFinder]) -> None:
+        """`without` has copies whose class head has not seen a fold. Nor will their finder."""
+        each, threshold = self.objects.sum(1), adapter.threshold
+        trials = {
+            fold: _Trial(copy, *solved([t for n, t in enumerate(self.tallies) if n != fold]))
+            for fold, copy in without.items()
+            if each[fold] < each.sum()
+        }
+        chosen, objects = self._chosen(threshold, trials), self.objects.sum(0)
+        self._blend(adapter, _rows(*solved(self.tallies), chosen, threshold), objects)
+        for fold, (copy, scores, shifts) in trials.items():
+            self._blend(
+                copy, _rows(scores, shifts, chosen, threshold), objects - self.objects[fold]
+            )
 
-    def _chosen(self, threshold: float, without: Callable[[int], WithFinder]) -> Tensor:
+    def _blend(self, adapter: WithFinder, rows: Rows, objects: Tensor) -> None:
+        adapter.finder.load_state_dict(self.start)
+        seen = objects > 0
+        adapter.finder.blend(self.rows[seen], Rows(*(part[seen] for part in rows)), objects[seen])
+
+    def _chosen(self, threshold: float, trials: Mapping[int, _Trial]) -> Tensor:
         """(classes, 2): each one's mix, times its scale. With too few images, the usual one."""
         mixes = torch.tensor(_MIXES)[:, None].expand(-1, len(self.classes), -1)
-        each = self.objects.sum(1)
-        folds = [n for n in range(FOLDS) if self.kept[n] and each[n] < each.sum()]
-        if not folds:
+        if not trials:
             return mixes[_USUAL_MIX]
         found: list[list[Detections]] = [[] for _ in mixes]
-        for fold in folds:
-            trial = without(fold)
-            weights = solved([one for n, one in enumerate(self.tallies) if n != fold])
+        for fold, (trial, scores, shifts) in trials.items():
             for mix, own in zip(mixes, found, strict=True):
                 trial.finder.objects.zero_()
-                trial.finder.blend(self.rows, _rows(*weights, mix, threshold), torch.ones(len(mix)))
-                for sample, kept in self.kept[fold]:
-                    own.append(detect_in(trial, [maps.float() for maps in kept], sample.size))
-        samples = [sample for fold in folds for sample, _ in self.kept[fold]]
+                trial.finder.blend(
+                    self.rows, _rows(scores, shifts, mix, threshold), torch.ones(len(mix))
+                )
+                own += [kept.detected_by(trial) for kept in self.folds.kept[fold]]
+        samples = [kept.sample for fold in trials for kept in self.folds.kept[fold]]
         scorers = [Scorer(trial.classes, samples, own) for own in found]
         counts = [sum(sample.names.count(name) for sample in samples) for name in self.names]
         pairs = zip(self.names, counts, strict=True)

@@ -1,8 +1,9 @@
 """The ways in which a lesson changes the weights. What the model can do decides which is taken."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import reduce
 from typing import Any, NamedTuple
 
 from orthokeep.core.memory.memory import fitted
@@ -12,9 +13,11 @@ from orthokeep.vision.families.adapter import Adapter, Solvable, WithFinder
 from orthokeep.vision.head import solving
 from orthokeep.vision.inference.features import rough_features, view_features
 from orthokeep.vision.inference.views import Augmentation, View
-from orthokeep.vision.lesson.finding import FOLDS, FinderLesson
+from orthokeep.vision.lesson.finding import FinderLesson
+from orthokeep.vision.lesson.folds import FOLDS, Folds
 from orthokeep.vision.lesson.steps import FixedRateStepper, Stepper
 from orthokeep.vision.models.model import Model
+from orthokeep.vision.runtime.outputs import is_spare
 
 _FIRST_VIEWS = 24  # of each of the first images, for a finder
 
@@ -23,10 +26,12 @@ class NewImage(NamedTuple):
     views: list[View]  # with its own labels; the first is the image as it is
     pseudo_labelled: Sample
     plain: Any | None  # the old model's features of the first view, if they are known
+    fold: int
 
 
 class Learner(ABC):
     views: int  # of an image, at most
+    cross_validates = False  # it can leave any fold out afterwards, at little cost
 
     def augmentation(self) -> Augmentation:
         return Augmentation(self.views)
@@ -41,6 +46,14 @@ class Learner(ABC):
 
     def statistics(self) -> Statistics | None:
         return None
+
+    def trial(self) -> Adapter:
+        """A copy that knows the images so far, to be scored on those that follow."""
+        return self.result().copy()
+
+    def without_each_fold(self) -> Mapping[int, Adapter]:
+        """If it `cross_validates`."""
+        raise NotImplementedError
 
 
 class SteppingLearner(Learner):
@@ -77,11 +90,13 @@ class SolvingLearner(Learner):
         assert before
         self.old, self.new, self.earlier, self.complete = before, new, earlier, complete
         self.stepper = Stepper(new, fitted(old.required_memory, new.model).project)
-        self.tally = Tally.resumed(earlier, len(new.classes))
-        self.views = solving.MOST_VIEWS
+        self.start = Tally.resumed(earlier, len(new.classes))
+        self.parts = [Tally(len(new.classes), earlier.size) for _ in range(FOLDS)]
+        self.views, self.cross_validates = solving.MOST_VIEWS, not new.traits.has_boxes
+        self.solved = False
 
     def see(self, image: NewImage) -> bool:
-        first, *others = image.views
+        (first, *others), self.solved = image.views, False
         plain = image.plain or view_features(self.old, [first])
         # The other views are distorted anyway, and a batch shares the backbone's fixed cost.
         varied = rough_features(self.old, others) if others else []
@@ -89,21 +104,31 @@ class SolvingLearner(Learner):
         return all(self._count(image, *pair) for pair in zip(image.views, each, strict=True))
 
     def result(self) -> Adapter:
-        solving.solve(self.new, self.tally, self.old, self.earlier)
+        if not self.solved:
+            self._solve()
+            self.solved = True
         return self.new
 
     def statistics(self) -> Statistics:
-        return self.tally.statistics(keeps_rows=self.earlier.keeps_rows)
+        return self._tally().statistics(keeps_rows=self.earlier.keeps_rows)
 
-    def _tallies(self) -> list[Tally]:
-        """Those that count the present image."""
-        return [self.tally]
+    def without_each_fold(self) -> Mapping[int, Any]:
+        trials = {n: self.new.copy() for n, part in enumerate(self.parts) if part.counts.any()}
+        for fold, trial in trials.items():
+            solving.solve(trial, self._tally(without=fold), self.old, self.earlier)
+        return trials
+
+    def _solve(self) -> None:
+        solving.solve(self.new, self._tally(), self.old, self.earlier)
+
+    def _tally(self, without: int | None = None) -> Tally:
+        return reduce(Tally.plus, (p for n, p in enumerate(self.parts) if n != without), self.start)
 
     def _count(self, image: NewImage, view: View, inputs: Any) -> bool:
         if not all(maps.isfinite().all() for maps in inputs):
             return False
         truth = replace(view, sample=image.pseudo_labelled).objects(self.new)
-        solving.count(self.new, self._tallies(), inputs, [truth], len(image.views))
+        solving.count(self.new, self.parts[image.fold], inputs, [truth], len(image.views))
         labelled = view.objects(self.new)
         return self.stepper.step(
             lambda moving: moving.correction_loss(inputs, self.old, labelled, self.complete)
@@ -116,44 +141,39 @@ class FindingLearner(SolvingLearner):
     new: WithFinder
 
     def __init__(
-        self, old: Model, new: WithFinder, earlier: Statistics, unlabelled: Collection[str]
+        self,
+        old: Model,
+        new: WithFinder,
+        earlier: Statistics,
+        unlabelled: Collection[str],
+        folds: Folds,
     ) -> None:
         super().__init__(old, new, earlier, complete=not unlabelled)
-        added = range(len(new.classes) - new.finder.count, len(new.classes))
-        taught = [index for index in added if new.classes[index] not in unlabelled]
-        self.finding = FinderLesson(new, taught) if taught else None
-        self.parts = [Tally(len(new.classes), earlier.size) for _ in range(FOLDS if taught else 0)]
-        self.images, self.solved_at = 0, 0
+        added = [*enumerate(new.classes)][len(new.classes) - new.finder.count :]
+        taught = [index for index, name in added if name not in unlabelled and not is_spare(name)]
+        self.finding = FinderLesson(new, taught, folds) if taught else None
+        self.cross_validates = bool(taught)
+        self.trials: Mapping[int, WithFinder] = {}
 
     def augmentation(self) -> Augmentation:
         return Augmentation(self.views, _FIRST_VIEWS)
 
-    def see(self, image: NewImage) -> bool:
-        self.images += 1
-        return super().see(image)
+    def without_each_fold(self) -> Mapping[int, Adapter]:
+        self.result()
+        return self.trials
 
-    def result(self) -> Adapter:
-        if self.solved_at != self.images:
-            super().result()
-            if self.finding:
-                self.finding.solve_into(self.new, self._without)
-            self.solved_at = self.images
-        return self.new
+    def _solve(self) -> None:
+        super()._solve()
+        if self.finding and self.finding.objects.any():
+            self.trials = super().without_each_fold()
+            self.finding.solve_into(self.new, self.trials)
 
     def _count(self, image: NewImage, view: View, inputs: Any) -> bool:
         if not super()._count(image, view, inputs):
             return False
         if self.finding:
-            fold, views = self.images % FOLDS, len(image.views)
-            self.finding.count(fold, self.new, inputs, view.objects(self.new), views)
+            objects = view.objects(self.new)
+            self.finding.count(image.fold, self.new, inputs, objects, len(image.views))
             if view is image.views[0]:
-                self.finding.keep(fold, image.pseudo_labelled, inputs)
+                self.finding.note(image.fold, image.pseudo_labelled)
         return True
-
-    def _tallies(self) -> list[Tally]:
-        return [self.tally, *self.parts[self.images % FOLDS :][:1]]
-
-    def _without(self, fold: int) -> WithFinder:
-        trial = self.new.copy()
-        solving.solve(trial, self.tally.without(self.parts[fold]), self.old, self.earlier)
-        return trial

@@ -6,15 +6,17 @@ from dataclasses import replace
 
 import torch
 
+from orthokeep.core.memory.budget import SECTION_HEADER_BYTES
 from orthokeep.core.memory.memory import Memory, header_bytes, header_of, states_of
-from orthokeep.core.remember import SECTION_HEADER_BYTES
 from orthokeep.errors import InputError, listing, warn
 from orthokeep.progress import track
 from orthokeep.vision.data import Sample, class_names
 from orthokeep.vision.families.adapter import Adapter
+from orthokeep.vision.families.types import Detections
 from orthokeep.vision.inference.detection import detect_in
 from orthokeep.vision.inference.features import FeatureCache, view_features
 from orthokeep.vision.lesson.epochs import EpochLearner
+from orthokeep.vision.lesson.folds import LAST, Folds, Kept
 from orthokeep.vision.lesson.learners import (
     FindingLearner,
     Learner,
@@ -22,7 +24,7 @@ from orthokeep.vision.lesson.learners import (
     SolvingLearner,
     SteppingLearner,
 )
-from orthokeep.vision.lesson.new_classes import with_classes_of
+from orthokeep.vision.lesson.new_classes import freed, with_classes_of
 from orthokeep.vision.lesson.old_images import ready_for_a_lesson, remembering_too
 from orthokeep.vision.lesson.pseudo_labels import pseudo_labelled, with_detections
 from orthokeep.vision.models.model import Model
@@ -35,7 +37,8 @@ class Lesson:
 
     Attributes:
         old: The model as it was, with the memory that protects it.
-        seen: The images so far, with their pseudo-labels.
+        labelled: The images so far.
+        seen: The same, with their pseudo-labels.
     """
 
     def __init__(
@@ -44,22 +47,28 @@ class Lesson:
         images: Sequence[Sample],
         unlabelled: Collection[str],
         old_photos: Sequence[Sample] = (),
+        *,
+        reviewed: bool = False,
     ) -> None:
         """The copy gets an output for each class that `images` name.
 
         Args:
             unlabelled: The known classes that may be in the images without a label.
             old_photos: Unlabelled images of the old scene.
+            reviewed: Whether to keep what a review needs, which takes some time.
         """
         if fixed := [name for name in class_names(images) if name in model.adapter.fixed_classes()]:
             warn(
                 f"the scores of {listing(fixed)} stay as they are in this kind of model, so those "
                 "labels teach it nothing; only added classes learn"
             )
+        model = freed(model, class_names(images))  # A removed class may come back.
         repeats = model.adapter.traits.schedule is not None
         self._cache = FeatureCache(_CACHE_BYTES, torch.float16) if repeats else nullcontext()
-        self.unlabelled = unlabelled
+        self.unlabelled, self.folds, self._reviewed = unlabelled, Folds(images), reviewed
+        self.labelled: list[Sample] = []
         self.seen: list[Sample] = []
+        self._trial: tuple[Adapter, int] | None = None  # and how many images it has seen
         with self._cache:
             new = with_classes_of(model.adapter, images)
             self.old = ready_for_a_lesson(model, images, unlabelled, old_photos)
@@ -70,24 +79,36 @@ class Lesson:
         old = self.old
         if not old.rates and old.statistics and (solvable := new.solvable()):
             if finding := solvable.with_finder():
-                return FindingLearner(old, finding, old.statistics, self.unlabelled)
+                return FindingLearner(old, finding, old.statistics, self.unlabelled, self.folds)
             return SolvingLearner(old, solvable, old.statistics, complete=not self.unlabelled)
         if not old.rates and (schedule := new.traits.schedule):
             return EpochLearner(old, new, schedule, self.unlabelled, old_photos)
         return SteppingLearner(old, new)
 
+    def in_order(self, images: Sequence[Sample]) -> Sequence[Sample]:
+        """A learner that takes steps can be scored only on the images that it sees last."""
+        stepped = self._reviewed and not self._learner.cross_validates
+        return self.folds.with_the_last_fold_last(images) if stepped else images
+
     def see(self, sample: Sample) -> bool:
         """False if the loss is not finite."""
-        old, plain = self.old.adapter, None
-        views = self._augmentation.views(old, sample)
+        old, learner, fold = self.old.adapter, self._learner, self.folds.of(sample)
+        views, plain, found, filled = self._augmentation.views(old, sample), None, None, sample
         with self._cache:
-            if self.unlabelled:
+            if self.unlabelled or self._reviewed or learner.cross_validates:
                 with torch.no_grad():
                     plain = view_features(old, views[:1])
-                found = detect_in(old, plain, sample.size).above(old.threshold)
-                sample = with_detections(sample, found, old.classes, self.unlabelled)
-            self.seen.append(sample)
-            return self._learner.see(NewImage(views, sample, plain))
+            if self.unlabelled or self._reviewed:
+                found = old.confident(detect_in(old, plain, sample.size))
+                filled = with_detections(sample, found, old.classes, self.unlabelled)
+            if self._reviewed and fold == LAST and not (learner.cross_validates or self._trial):
+                self._trial = (learner.trial(), len(self.seen)) if self.seen else None
+            if self._reviewed or learner.cross_validates:
+                inputs = plain if isinstance(learner, SolvingLearner) else None
+                self.folds.keep(fold, Kept(filled, sample, found, inputs))
+            self.labelled.append(sample)
+            self.seen.append(filled)
+            return learner.see(NewImage(views, filled, plain, fold))
 
     def see_or_refuse(self, sample: Sample) -> None:
         if not self.see(sample):
@@ -97,6 +118,30 @@ class Lesson:
         """As it stands now. It may change with the next image."""
         with self._cache:
             return self._learner.result()
+
+    def held_out(self) -> list[tuple[Kept, Detections]]:
+        """Images, and what a model finds in them that had not learned from them."""
+        if self._learner.cross_validates:
+            trials = self._learner.without_each_fold()
+        else:
+            trials = {LAST: self._trial[0]} if self._trial else {}
+        return [
+            pair
+            for fold, trial in trials.items()
+            for pair in self._detected(trial, self.folds.kept[fold])
+        ]
+
+    def learned(self) -> list[tuple[Kept, Detections]]:
+        """Images, and what the model finds in them now."""
+        return self._detected(self.adapter(), [one for fold in self.folds.kept for one in fold])
+
+    def held_out_is_typical(self) -> bool:
+        """Whether the models of `held_out` have learned from at least half of the images."""
+        return not self._trial or 2 * self._trial[1] >= len(self.seen)
+
+    def _detected(self, adapter: Adapter, images: Sequence[Kept]) -> list[tuple[Kept, Detections]]:
+        with self._cache:
+            return [(one, one.detected_by(adapter)) for one in track(images, "Reviewing")]
 
     def model(self, earlier: Sequence[Sample] = ()) -> Model:
         """With a memory that protects what it has seen too, and `earlier` images of the task."""
@@ -121,9 +166,12 @@ def teach(
     images: Sequence[Sample],
     unlabelled: Collection[str],
     old_photos: Sequence[Sample] = (),
+    *,
+    reviewed: bool = False,
 ) -> Lesson:
     """A lesson that has seen all of its images."""
-    lesson = Lesson(model, images, unlabelled, old_photos)
-    for sample in track(images, "Reading" if model.adapter.traits.schedule else "Learning"):
+    lesson = Lesson(model, images, unlabelled, old_photos, reviewed=reviewed)
+    title = "Reading" if model.adapter.traits.schedule else "Learning"
+    for sample in track(lesson.in_order(images), title):
         lesson.see_or_refuse(sample)
     return lesson

@@ -1,11 +1,13 @@
 """Giving a model outputs for new classes, and checking that the old outputs stay as they were."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from torchvision.ops import box_iou
 
+from orthokeep.core.memory.memory import with_classes
 from orthokeep.errors import InputError
 from orthokeep.vision.data import Sample, class_names
 from orthokeep.vision.data.sample import spelling
@@ -13,6 +15,8 @@ from orthokeep.vision.families.adapter import Adapter
 from orthokeep.vision.families.growing import HANDICAP
 from orthokeep.vision.families.types import Detections
 from orthokeep.vision.inference.detection import detect_sample
+from orthokeep.vision.models.model import Model
+from orthokeep.vision.runtime.outputs import REMOVED, is_spare
 
 Family = TypeVar("Family", bound=Adapter)
 
@@ -25,9 +29,24 @@ def new_classes(known: Sequence[str], named: Sequence[str], source: object) -> l
     new = [name for name in named if name not in known]
     spellings = {spelling(name): name for name in known}
     for name in new:
+        if is_spare(name):
+            raise InputError(f"{source}: {name!r} cannot be the name of a class")
         if other := spellings.get(spelling(name)):
             raise InputError(f"{source}: has the class {name!r} and the model {other!r}; rename it")
     return new
+
+
+def freed(model: Model, names: Collection[str]) -> Model:
+    """With the outputs of these removed classes silent, so that others can take their objects."""
+    marked = {REMOVED + name for name in names}
+    if not (outputs := [n for n, name in enumerate(model.adapter.classes) if name in marked]):
+        return model
+    adapter, statistics = model.adapter.copy(), model.statistics
+    for output in outputs:
+        adapter.silence(output)
+        statistics = statistics and statistics.without_class(output)
+    memory = model.memory and with_classes(model.memory, adapter.classes, statistics)
+    return replace(model, adapter=adapter, memory=memory)
 
 
 def with_classes_of(old: Family, samples: Sequence[Sample]) -> Family:

@@ -14,6 +14,7 @@ from orthokeep.vision.lesson.new_classes import new_classes
 from orthokeep.vision.lesson.pseudo_labels import unlabelled_classes
 from orthokeep.vision.lesson.totals import assigned
 from orthokeep.vision.models.model import Model
+from orthokeep.vision.runtime.outputs import reported
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class NewImages:
     samples: list[Sample]
     new: list[str]  # classes
     unlabelled: list[str]  # known classes that the model's own detections fill in
+    root: Path  # the folder that holds the images
 
     @classmethod
     def read(
@@ -33,17 +35,17 @@ class NewImages:
         labels: str = "auto",
         seed: int = 0,
     ) -> "NewImages":
-        dataset = DataSet(data).requiring(boxes=model.traits.has_boxes)
-        samples = dataset.training()
+        dataset = DataSet(data).requiring(boxes=model.traits.has_boxes, classes=model.classes)
+        samples, known = dataset.training(), reported(model.classes)
         if containing is not None:
             dataset.require([containing], samples)
         elif labels == "auto":
-            dataset.require_boxes(samples, model.classes)
+            dataset.require_boxes(samples, known)
         samples = choose_stream(samples, containing, limit, seed)
         named = class_names(samples)
-        unlabelled = unlabelled_classes(model.classes, named, labels)
-        new = new_classes(model.classes, named, data)
-        return cls(samples, new, unlabelled if dataset.has_boxes else [])
+        unlabelled = unlabelled_classes(known, named, labels)
+        new = new_classes(known, named, data)
+        return cls(samples, new, unlabelled if dataset.has_boxes else [], dataset.root)
 
     @classmethod
     def of_totals(cls, model: Model, folder: StrPath, totals: StrPath) -> "NewImages":
@@ -53,8 +55,8 @@ class NewImages:
             samples = assigned(model, groups)
         except InputError as error:
             raise InputError(f"{totals}: {error}") from error
-        new = [name for name in class_names(samples) if name not in known]
-        return cls(samples, new, known)
+        new = [name for name in class_names(samples) if name not in model.adapter.classes]
+        return cls(samples, new, known, Path(folder))
 
 
 def choose_stream(

@@ -9,8 +9,7 @@ from orthokeep.core.memory.settings import Settings
 from orthokeep.core.memory.statistics import Statistics
 from orthokeep.errors import InputError, listing, warn
 from orthokeep.io.files import StrPath
-from orthokeep.vision.data import DataSet, NoLabelsError, Sample, class_names, root_of
-from orthokeep.vision.data.formats import folders
+from orthokeep.vision.data import DataSet, NoLabelsError, Sample, class_names, photos_in
 from orthokeep.vision.families.adapter import Adapter
 from orthokeep.vision.head import solving
 from orthokeep.vision.lesson.new_classes import new_classes
@@ -32,9 +31,9 @@ def read_old_images(adapter: Adapter, data: StrPath) -> tuple[list[Sample], bool
     """For `remember`: the images, and whether the labels are the model's own predictions."""
     if labelled := _labelled(adapter, data):
         # A detector whose class head is solved would stop finding a class that they do not show.
-        needed = adapter.classes if adapter.solvable() and adapter.traits.has_boxes else []
+        needed = adapter.real_classes() if adapter.solvable() and adapter.traits.has_boxes else []
         return _of_known_classes(adapter, labelled, data, needed), False
-    samples = pseudo_labelled(adapter, spread(_photos(data), MOST_SAMPLES), adapter.classes)
+    samples = pseudo_labelled(adapter, spread(photos_in(data), MOST_SAMPLES), adapter.classes)
     if not class_names(samples):
         raise InputError(f"{data}: the model finds no object in these images")
     if absent := _absent(adapter, samples):
@@ -44,7 +43,7 @@ def read_old_images(adapter: Adapter, data: StrPath) -> tuple[list[Sample], bool
 
 def read_old_photos(folder: StrPath | None) -> list[Sample]:
     """For `--old`. Any labels are not read."""
-    photos = [] if folder is None else _photos(folder)
+    photos = [] if folder is None else photos_in(folder)
     if len(photos) > _MOST_WITH_A_LESSON:
         warn(
             f"{folder}: using {_MOST_WITH_A_LESSON} of its {len(photos)} images, evenly spaced; "
@@ -103,7 +102,7 @@ def ready_for_a_lesson(
         model = remembering(model, samples, settings, self_labelled=True)
     else:
         samples += [
-            _known_only(adapter, s) for s in pseudo_labelled(adapter, new_images, unlabelled)
+            s.only(adapter.classes) for s in pseudo_labelled(adapter, new_images, unlabelled)
         ]
         model = replace(model, memory=make_memory(adapter, samples, settings))
     _say_what_is_unprotected(_absent(adapter, samples), with_photos=bool(photos))
@@ -122,33 +121,26 @@ def _say_what_is_unprotected(absent: list[str], *, with_photos: bool) -> None:
         warn(f"the model finds no {listing(absent)} in the old photos, so those are less protected")
 
 
-def _known_only(adapter: Adapter, sample: Sample) -> Sample:
-    kept = [index for index, name in enumerate(sample.names) if name in adapter.classes]
-    names, boxes = (tuple(part[index] for index in kept) for part in (sample.names, sample.boxes))
-    return replace(sample, names=names, boxes=boxes)  # type: ignore[arg-type]
-
-
 def _absent(adapter: Adapter, samples: Sequence[Sample]) -> list[str]:
     shown = class_names(samples)
     return [name for name in adapter.real_classes() if name not in shown + adapter.fixed_classes()]
-
-
-def _photos(data: StrPath) -> list[Sample]:
-    root = root_of(data)
-    if not (images := folders.unlabelled(root)):
-        raise InputError(f"{data}: {'has no images' if root.exists() else 'no such folder'}")
-    return images
 
 
 def _labelled(adapter: Adapter, data: StrPath) -> list[Sample]:
     """Empty if there are no labels. Folders are labels only if one is named for a known class."""
     try:
         dataset = DataSet(data)
-    except NoLabelsError:
+    except NoLabelsError as error:
+        if error.has_label_files:
+            warn(f"taking the images as unlabelled: {error}")
         return []
     if dataset.has_boxes:
-        return dataset.requiring(boxes=adapter.traits.has_boxes).training()
-    samples = [] if adapter.traits.has_boxes else dataset.training()
+        return dataset.requiring(boxes=adapter.traits.has_boxes, classes=adapter.classes).training()
+    samples = (
+        []
+        if adapter.traits.has_boxes
+        else dataset.requiring(boxes=False, classes=adapter.classes).training()
+    )
     return [] if set(adapter.classes).isdisjoint(class_names(samples)) else samples
 
 

@@ -18,7 +18,8 @@ class OngoingLesson:
     """One `Lesson` lasts until a task is full, or until the classes or their labels change.
 
     Attributes:
-        model: As it should be saved now.
+        model: As it was last saved.
+        parent: As it was when the present lesson began.
         refused: The digests of images that could not be learned.
     """
 
@@ -26,8 +27,8 @@ class OngoingLesson:
         self, model: Model, first_classes: list[str], labels: str, old_photos: Sequence[Sample]
     ) -> None:
         """`first_classes` are those from before the watching, which `labels` speaks of."""
-        self.model, self.first_classes, self.labels = model, first_classes, labels
-        self.old_photos = old_photos
+        self.model = self.parent = model
+        self.first_classes, self.labels, self.old_photos = first_classes, labels, old_photos
         self.refused: set[int] = set()
         self._lesson: Lesson | None = None
 
@@ -36,8 +37,8 @@ class OngoingLesson:
         assert self.model.watched
         return self.model.watched
 
-    def learned(self, batch: list[int], present: Mapping[int, Sample]) -> bool:
-        """False if an image was refused, and then none of the batch is learned.
+    def shown(self, batch: list[int], present: Mapping[int, Sample]) -> Lesson | None:
+        """The lesson, having seen the batch. None if an image was refused, and then none counts.
 
         `present` has every labelled image in the folder, by its digest.
         """
@@ -46,27 +47,40 @@ class OngoingLesson:
             try:
                 known += new_classes(known, class_names([present[key]]), present[key].image)
             except InputError as error:
-                return self._refuse(key, error)
-        lesson = self._lesson_for([present[key] for key in batch], class_names(present.values()))
-        for key in batch:
+                self._refuse(key, error)
+                return None
+        keys = {present[key]: key for key in batch}
+        lesson = self._lesson_for([*keys], class_names(present.values()))
+        for sample in lesson.in_order([*keys]):
             try:
-                lesson.see_or_refuse(present[key])
+                lesson.see_or_refuse(sample)
             except InputError as error:
                 self._lesson = None
-                return self._refuse(key, error)
-        record = replace(self.record, images=(*self.record.images, *batch))
-        model = lesson.interim_model()
-        if len(record.images) - record.remembered >= TASK:
+                self._refuse(keys[sample], error)
+                return None
+        return lesson
+
+    def result(self, batch: list[int], present: Mapping[int, Sample]) -> Model:
+        """After `shown`, with the batch in its record, and if a task is full, in its memory."""
+        lesson, record = self._lesson, replace(self.record, images=(*self.record.images, *batch))
+        assert lesson
+        if len(record.images) - record.remembered < TASK:
+            model = lesson.interim_model()
+        else:
             earlier = record.images[record.remembered : len(record.images) - len(lesson.seen)]
-            try:
-                model = lesson.model([present[key] for key in earlier if key in present])
-            except InputError as error:
-                warn(f"the last images are learned, but the memory does not protect them: {error}")
+            if gone := sum(key not in present for key in earlier):
+                warn(f"images that are gone are learned, but not in the layers' memory: {gone}")
+            model = lesson.model([present[key] for key in earlier if key in present])
             record, self._lesson = replace(record, remembered=len(record.images)), None
-        self.model = replace(model, adapter=model.adapter.copy(), watched=record)
-        return True
+        return replace(model, adapter=model.adapter.copy(), watched=record)
+
+    def start_afresh(self) -> None:
+        """The next batch begins a new lesson, from the model as it was last saved."""
+        self._lesson = None
 
     def _lesson_for(self, batch: Sequence[Sample], named: list[str]) -> Lesson:
+        if self._lesson and not all(sample.image.is_file() for sample in self._lesson.seen):
+            self._lesson = None
         # A class that the folder brought and still names counts as new, as it would for `learn`.
         known = (self._lesson.old if self._lesson else self.model).classes
         old = [name for name in known if name in self.first_classes or name not in named]
@@ -74,10 +88,10 @@ class OngoingLesson:
         unlabelled = unlabelled if self.model.adapter.traits.has_boxes else []
         more = set(class_names(batch)).difference(self.model.classes)
         if more or not self._lesson or self._lesson.unlabelled != unlabelled:
-            self._lesson = Lesson(self.model, batch, unlabelled, self.old_photos)
+            self.parent = self.model
+            self._lesson = Lesson(self.model, batch, unlabelled, self.old_photos, reviewed=True)
         return self._lesson
 
-    def _refuse(self, key: int, error: InputError) -> bool:
+    def _refuse(self, key: int, error: InputError) -> None:
         warn(f"skipped until a restart: {error}")
         self.refused.add(key)
-        return False

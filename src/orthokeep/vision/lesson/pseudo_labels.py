@@ -45,9 +45,9 @@ def pseudo_labelled(
     """With the model's detections of the `unlabelled` classes added."""
     if not unlabelled:
         return list(samples)
-    classes, threshold = adapter.classes, adapter.threshold
+    classes = adapter.classes
     return [
-        with_detections(one, detect_sample(adapter, one).above(threshold), classes, unlabelled)
+        with_detections(one, adapter.confident(detect_sample(adapter, one)), classes, unlabelled)
         for one in track(samples, "Labelling")
     ]
 

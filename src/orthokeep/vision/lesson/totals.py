@@ -84,7 +84,7 @@ def assigned(model: Model, groups: Sequence[Group]) -> list[Sample]:
 @torch.no_grad()
 def _detected(adapter: Solvable, image: Sample) -> tuple[Sample, Tensor]:
     inputs = view_features(adapter, [view_of(adapter, image)])
-    boxes, classes, _ = detect_in(adapter, inputs, image.size).above(adapter.threshold)
+    boxes, classes, _ = adapter.confident(detect_in(adapter, inputs, image.size))
     names = tuple(adapter.classes[index] for index in classes)
     sample = replace(image, names=names, boxes=tuple(map(tuple, boxes.tolist())))
     boxes = view_of(adapter, sample).objects(adapter).boxes
@@ -95,7 +95,8 @@ def _whitened(statistics: Statistics, features: Tensor) -> tuple[Tensor, Tensor]
     """The features and the old classes' means, where the classes' covariance is the identity."""
     values, vectors = eigh(statistics.covariance())
     whitening = vectors / (values.clamp(min=0) + _DAMPING * values.mean() + 1e-12).sqrt()
-    return features[:, : statistics.size] @ whitening.float(), statistics.means @ whitening.float()
+    whitening = whitening.float()
+    return features[:, : statistics.size] @ whitening, statistics.means.float() @ whitening
 
 
 class _Totals(NamedTuple):

@@ -85,7 +85,7 @@ def name_of(model: object) -> str:
 
 def _with_memory(model: Model, memory: Memory) -> Model:
     """Only what the memory protects may learn. Another model's memory is refused."""
-    model, adapter, count = replace(model, memory=memory), model.adapter, len(model.classes)
+    model, adapter, count = replace(model, memory=memory), model.adapter, len(model.adapter.classes)
     remembered = len(model.statistics.counts) if model.statistics else len(memory.classes) or count
     if remembered != count:
         raise InputError(

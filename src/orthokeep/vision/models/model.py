@@ -1,7 +1,8 @@
 """A model of any family, with its memory."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import overload
 
@@ -16,13 +17,19 @@ from orthokeep.io import tensorfile
 from orthokeep.io.files import StrPath
 from orthokeep.vision.data.images import Frame
 from orthokeep.vision.families.adapter import Adapter
+from orthokeep.vision.families.growing import assign
 from orthokeep.vision.inference.detection import detect
-from orthokeep.vision.models import storage, watch_record
+from orthokeep.vision.models import naming, storage, watch_record
+from orthokeep.vision.models.history import History
+from orthokeep.vision.models.records import Change
 from orthokeep.vision.models.watch_record import WatchRecord
 from orthokeep.vision.runtime.found import Found
+from orthokeep.vision.runtime.outputs import reported
 
 Frames = list[Frame] | tuple[Frame, ...]
 Threshold = float | Mapping[str, float] | None
+
+_VERSIONS = memories.VERSIONS | naming.VERSIONS | watch_record.VERSIONS
 
 
 class Rates(BaseModel, frozen=True):
@@ -40,10 +47,11 @@ class Model:
     memory: Memory | None = None
     rates: Rates | None = None
     watched: WatchRecord | None = None
+    history: History = field(default_factory=History)
 
     @property
     def classes(self) -> list[str]:
-        return list(self.adapter.classes)
+        return reported(self.adapter.classes)
 
     @overload
     def __call__(self, frames: Frame, *, threshold: Threshold = None) -> Found: ...
@@ -66,13 +74,12 @@ class Model:
         return found.above(thresholds[found.classes]).named(self.adapter.classes)
 
     def thresholds(self, given: Threshold) -> torch.Tensor:
-        """One for each class."""
-        classes, own = self.adapter.classes, self.adapter.threshold
-        by_class = given if isinstance(given, Mapping) else {}
-        if unknown := by_class.keys() - set(classes):
-            raise InputError(f"the model has no class {min(unknown)!r}, only {listing(classes)}")
-        usual = own if given is None or isinstance(given, Mapping) else given
-        values = [by_class.get(name, usual) for name in classes]
+        """One for each output."""
+        own, by_class = self.adapter.thresholds(), given if isinstance(given, Mapping) else {}
+        if unknown := by_class.keys() - own.keys():
+            raise InputError(f"the model has no class {min(unknown)!r}, only {listing(own)}")
+        own = own if given is None or isinstance(given, Mapping) else dict.fromkeys(own, given)
+        values = [by_class.get(name, own.get(name, 1)) for name in self.adapter.classes]
         if wrong := [value for value in values if not 0 <= value <= 1]:
             raise InputError(f"a threshold is a score from 0 to 1, not {wrong[0]}")
         return torch.tensor(values, dtype=torch.float32)
@@ -90,15 +97,40 @@ class Model:
         """From which its class head is solved."""
         return memories.statistics_in(self.memory) if self.memory else None
 
-    def state(self) -> dict[str, tensorfile.Section]:
-        """All that orthokeep stores beside the weights."""
-        sections = memories.sections_of(self.memory) if self.memory else {}
+    def present_state(self) -> dict[str, tensorfile.Section]:
+        """All that orthokeep stores beside the weights, but for the history."""
+        sections = naming.sections_of(self.adapter)
+        if self.memory:
+            named = memories.with_classes(self.memory, self.adapter.classes, self.statistics)
+            sections |= memories.sections_of(named)
         return sections | ({watch_record.SECTION: self.watched.section()} if self.watched else {})
+
+    def state(self) -> dict[str, tensorfile.Section]:
+        present = self.present_state()
+        return present | self.history.sections(present)
 
     def save(self, path: StrPath) -> None:
         """Write it with its memory, in its library's own format where there is one."""
-        header = {"rates": self.rates and self.rates.model_dump()}
-        storage.write(Path(path), self.adapter, self.state(), header)
+        storage.write(Path(path), self.adapter, self.state(), self._header())
+
+    def _header(self) -> dict[str, object]:
+        return {"rates": self.rates and self.rates.model_dump()}
+
+    def after(self, parent: "Model", change: Change) -> "Model":
+        """With the history of `parent`, and one more entry, which `undone` takes back."""
+        state, header = parent.present_state(), parent._header()
+        history = parent.history.with_entry(change, parent.adapter, state, header, self.adapter)
+        return replace(self, history=history)
+
+    def undone(self) -> "Model":
+        history, earlier = self.history.without_the_last()
+        adapter = self.adapter.copy()
+        assign(adapter.model, earlier.weights)
+        adapter.name_outputs(earlier.outputs)
+        adapter.own_thresholds = {}
+        naming.apply(adapter, earlier.state, "its history")
+        model = Model(adapter, rates=_rates_in(earlier.header, "its history"), history=history)
+        return model._with_sections(earlier.state, "its history")
 
     @classmethod
     def load(
@@ -112,21 +144,32 @@ class Model:
         adapter, header = storage.read_adapter(Path(path), like)
         adapter.model.to(device)
         model = cls(adapter, rates=_rates_in(header, path))
-        return model.with_state_of(Path(path)) if with_memory else model
+        if with_memory:
+            return model.with_state_of(Path(path))
+        with suppress(storage.StaleStateError):  # whoever needs the state says so
+            if state := storage.state_of(Path(path), adapter):
+                naming.apply(adapter, tensorfile.read_all(state, naming.VERSIONS), state)
+        return model
 
     def with_state_of(self, path: Path) -> "Model":
-        """With the memory and the record that are stored in or beside its file."""
+        """With the memory and the records that are stored in or beside its file."""
         if not (state := storage.state_of(path, self.adapter)):
             return self
-        remembers = memories.SECTION in tensorfile.section_names(state)
+        sections = tensorfile.read_all(state, _VERSIONS)
+        naming.apply(self.adapter, sections, state)
+        rates = self.rates if state == path else _rates_in(storage.state_header(state), state)
+        model = replace(self, rates=rates)._with_sections(sections, state)
+        return replace(model, history=History.read(state, sections))
+
+    def _with_sections(self, sections: Mapping[str, tensorfile.Section], source: object) -> "Model":
+        remembers, watched = memories.SECTION in sections, sections.get(watch_record.SECTION)
         model = replace(
             self,
-            memory=memories.load(state) if remembers else None,
-            rates=self.rates if state == path else _rates_in(storage.state_header(state), state),
-            watched=WatchRecord.read(state),
+            memory=memories.from_sections(sections, source) if remembers else None,
+            watched=WatchRecord.from_section(watched, source) if watched else None,
         )
         if not model.statistics_fit():
-            raise InputError(f"{state}: damaged: its class statistics do not fit its classifier")
+            raise InputError(f"{source}: damaged: its class statistics do not fit its classifier")
         return model
 
     def statistics_fit(self) -> bool:

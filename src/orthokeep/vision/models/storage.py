@@ -14,7 +14,13 @@ from pydantic import BaseModel
 
 from orthokeep.errors import InputError, about
 from orthokeep.io import tensorfile
-from orthokeep.io.files import check_writable, replacing, replacing_folder, restore_folder
+from orthokeep.io.files import (
+    check_writable,
+    replacing,
+    replacing_folder,
+    restore_folder,
+    sync_folder,
+)
 from orthokeep.io.tensorfile import Section
 from orthokeep.vision.devices import seeded
 from orthokeep.vision.families.adapter import Adapter, digest_of, load_weights
@@ -41,7 +47,9 @@ def read_adapter(path: Path, like: Adapter | None = None) -> tuple[Adapter, Mapp
     """And the header of its section. `like` supplies a network that the file cannot build."""
     restore_folder(path)
     if not tensorfile.is_one(path) and (family := family_of_file(path)):
-        return ready(family.read_file(path)), {}
+        adapter = family.read_file(path)
+        with about(path):
+            return ready(adapter), {}
     names = tensorfile.section_names(path)
     versions = {one.file_version: one for one in families() if one.file_section in names}
     if _WEIGHTS not in names and not versions:
@@ -52,7 +60,7 @@ def read_adapter(path: Path, like: Adapter | None = None) -> tuple[Adapter, Mapp
     family = versions.get(section.version)
     with about(path):
         adapter = family.from_section(section) if family else _filled_copy(like, section)
-    return ready(adapter), section.header
+        return ready(adapter), section.header
 
 
 def _filled_copy(like: Adapter | None, section: Section) -> Adapter:
@@ -66,7 +74,7 @@ def _filled_copy(like: Adapter | None, section: Section) -> Adapter:
     if header.classes[known:]:
         adapter.add_classes(header.classes[known:])
     load_weights(adapter, section)
-    adapter.classes = header.classes
+    adapter.name_outputs(header.classes)
     return adapter
 
 
@@ -103,7 +111,7 @@ def weights_digest(path: Path) -> str:
 
 def fingerprint(adapter: Adapter) -> int:
     """64 bits that tell a model's weights from others, also where it has no file."""
-    return int.from_bytes(digest_of(adapter.model)[:8], "little", signed=True)
+    return int.from_bytes(digest_of(adapter.model.state_dict())[:8], "little", signed=True)
 
 
 def file_name(adapter: Adapter, stem: str) -> str:
@@ -147,6 +155,7 @@ def write(
         adapter.write_file(file)
         _write_state(_staged(final), file, state, header)
     _staged(final).replace(final)
+    sync_folder(final.parent)
     return None
 
 

@@ -9,6 +9,7 @@ from orthokeep.errors import InputError
 from orthokeep.io import tensorfile
 
 SECTION, _VERSION = "watched", 1
+VERSIONS = {SECTION: _VERSION}
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,11 @@ class WatchRecord:
 
     @classmethod
     def read(cls, path: Path) -> "WatchRecord | None":
-        if not (section := tensorfile.read_if_present(path, SECTION, _VERSION)):
-            return None
+        section = tensorfile.read_if_present(path, SECTION, _VERSION)
+        return cls.from_section(section, path) if section else None
+
+    @classmethod
+    def from_section(cls, section: tensorfile.Section, path: object) -> "WatchRecord":
         try:
             images = tuple(section.tensors["images"].tolist())
             return cls(int(section.header["origin"]), images, int(section.header["folded"]))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.optim import AdamW
 
@@ -19,7 +20,7 @@ from orthokeep.vision.data import Sample, class_names
 from orthokeep.vision.families.adapter import Adapter, Solvable, learning_parameters
 from orthokeep.vision.families.cells import STRIDES
 from orthokeep.vision.families.classifier.classifier import Classifier
-from orthokeep.vision.families.detector.backbones import LEARN_THROUGHOUT, make_backbone
+from orthokeep.vision.families.detector.backbones import LEARN_THROUGHOUT, make_backbone, on_trial
 from orthokeep.vision.families.detector.basic.detector import BasicDetector
 from orthokeep.vision.families.detector.tuned.detector import TunedDetector
 from orthokeep.vision.head import solving
@@ -59,9 +60,10 @@ class Recipe:
     overhead: bool | None = None  # by default, as the images look
 
     def __post_init__(self) -> None:
-        if self.image_size is not None and self.image_size < STRIDES[-1]:
-            least = STRIDES[-1]
-            raise InputError(f"the image size must be at least {least}, not {self.image_size}")
+        least, most, size = STRIDES[-1], defaults.LARGEST_TO_TRAIN, self.image_size
+        if size is not None and not least <= size <= most:
+            bound = f"at least {least}" if size < least else f"at most {most}"
+            raise InputError(f"the image size must be {bound}, not {size}")
 
     def train(
         self,
@@ -112,6 +114,8 @@ class Recipe:
             self.backbone_name, classes, download=True, image_size=self.image_size
         )
         classifier.model.to(self.device)
+        with on_trial(self.backbone_name):
+            classifier.prepare_images([Image.new("RGB", samples[0].size)])
         return classifier
 
     def _steps(self, adapter: Adapter, samples: Sequence[Sample]) -> Iterator[int]:
@@ -166,4 +170,4 @@ def _choose_threshold(adapter: Adapter, validation: Sequence[Sample]) -> Scores:
     scorer = scorer_for(adapter, validation)
     if adapter.traits.has_boxes:
         adapter.threshold = scorer.best_threshold()
-    return scorer.scores(adapter.threshold)
+    return scorer.scores(adapter.thresholds())

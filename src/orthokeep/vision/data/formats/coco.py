@@ -1,28 +1,17 @@
-"""COCO: a JSON file for each split, beside the images or under `annotations`."""
+"""COCO's JSON."""
 
-import re
-import warnings
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import BaseModel, JsonValue
+from pydantic import BaseModel, BeforeValidator, JsonValue, SkipValidation
 
-from orthokeep.errors import InputError, validating
-from orthokeep.io.files import read_text, sized
-from orthokeep.vision.data.images import files_in, in_natural_order
-from orthokeep.vision.data.sample import (
-    WHOLE,
-    Box,
-    Finder,
-    Label,
-    Sample,
-    Splits,
-    labelled,
-    upright,
-)
+from orthokeep.errors import InputError, validating, warn
+from orthokeep.io.files import read_text
+from orthokeep.vision.data.formats.finder import Listed
+from orthokeep.vision.data.sample import NO_BOX, Box, Label, around, class_name, upright
 
-_LABEL_FOLDERS = (".", "annotations", "Annotations", "labels")
-_SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|validation|valid|val|test)(?![a-z])")
+_OF_SUPERVISION = "common-objects"  # the supercategory that it gives every class
 
 
 class _Image(BaseModel):
@@ -35,19 +24,31 @@ class _Image(BaseModel):
 class _Category(BaseModel):
     id: int | str
     name: str
+    supercategory: JsonValue = None
 
 
 class _Annotation(BaseModel):
     image_id: int | str
     category_id: int | str
-    bbox: Box
-    iscrowd: bool = False
+    bbox: Annotated[Box | None, BeforeValidator(lambda given: given or None)] = None
+    segmentation: SkipValidation[object] = None
+    iscrowd: bool | None = False
     attributes: JsonValue = None
 
-    @property
-    def rotation(self) -> float:
-        given = self.attributes.get("rotation") if isinstance(self.attributes, dict) else 0
-        return given if isinstance(given, int | float) else 0
+    def box(self) -> Sequence[float]:
+        if self.bbox is None:
+            parts = self.segmentation if isinstance(self.segmentation, list) else []
+            numbers = [one for part in parts if isinstance(part, list) for one in part]
+            plain = all(isinstance(one, int | float) for one in numbers)
+            return around([*zip(numbers[::2], numbers[1::2], strict=False)]) if plain else NO_BOX
+        x, y, width, height = self.bbox
+        turn = self.attributes.get("rotation") if isinstance(self.attributes, dict) else 0
+        return upright((x, y, x + width, y + height), turn if isinstance(turn, int | float) else 0)
+
+    def is_a_crowd(self, category: _Category) -> bool:
+        """CVAT and supervision set `iscrowd` on any mask that they store as run lengths."""
+        of_those = self.attributes is not None or category.supercategory == _OF_SUPERVISION
+        return bool(self.iscrowd) and not (of_those and isinstance(self.segmentation, dict))
 
 
 class _File(BaseModel):
@@ -56,69 +57,24 @@ class _File(BaseModel):
     annotations: list[_Annotation]
 
 
-def find(root: Path) -> Splits:
-    files: dict[str, Path] = {}
-    for path in (one for name in _LABEL_FOLDERS for one in files_in(root / name, {".json"})):
-        if _is_coco(path):
-            named = _SPLIT_IN_NAME.search(path.stem.lower())
-            split = named[0] if named else WHOLE
-            if not files.setdefault(split, path).samefile(path):
-                raise InputError(f"{path}: {files[split].name} labels the same split; keep one")
-    if root.resolve().name in _LABEL_FOLDERS and not files_in(root):
-        root = root.resolve().parent  # the images are in a sibling folder
-    return {split: partial(_read, root, path, split) for split, path in files.items()}
-
-
-def find_above(folder: Path) -> Splits:
-    """The split whose images are in `folder`, where the labels lie further up."""
-    folder = folder.resolve()
-    if named := _SPLIT_IN_NAME.search(folder.name.lower()):
-        root = folder.parents[1] if folder.parent.name == "images" else folder.parent
-        if read := find(root).get(named[0]):
-            return {WHOLE: read}
-    return {}
-
-
-def _is_coco(path: Path) -> bool:
-    """Tell labels, broken ones too, from the other JSON files that lie in data sets."""
-    if path.stem.startswith(("captions_", "person_keypoints_")):
-        return False
-    content = sized(path).read_bytes()
-    if content.lstrip().startswith(b"["):  # a detector's results
-        return False
-    return "coco" in path.stem or b'"file_name"' in content or b'"bbox"' in content
-
-
-def _read(root: Path, path: Path, split: str) -> list[Sample]:
+def parse(path: Path) -> list[Listed]:
     with validating(path):
         file = _File.model_validate_json(read_text(path))
-    names = {category.id: category.name for category in file.categories}
-    objects: dict[int | str, list[Label]] = {image.id: [] for image in file.images}
-    if len(objects) < len(file.images) or len(names) < len(file.categories):
+    categories = {category.id: category for category in file.categories}
+    images = {i.id: Listed([i.file_name], (i.width or 0, i.height or 0)) for i in file.images}
+    if len(images) < len(file.images) or len(categories) < len(file.categories):
         raise InputError(f"{path}: two images or two categories share an id")
     for index, item in enumerate(file.annotations):
-        if item.image_id not in objects:
-            raise InputError(f"{path}: annotations.{index}: no image has id {item.image_id!r}")
-        if item.category_id not in names:
-            raise InputError(
-                f"{path}: annotations.{index}: no category has id {item.category_id!r}"
-            )
-        if not item.iscrowd:
-            x, y, width, height = item.bbox
-            box = upright((x, y, x + width, y + height), item.rotation)
-            place = f"{path}: annotations.{index}"
-            objects[item.image_id].append(Label(names[item.category_id], box, place))
-    if crowds := sum(item.iscrowd for item in file.annotations):
-        warnings.warn(f"{path}: skipped crowd regions: {crowds}", stacklevel=2)
-
-    subset = path.stem.removeprefix("instances_")
-    folders = [base / name for name in (subset, split, ".") for base in (root, root / "images")]
-    samples, finder = {}, Finder(root, folders)
-    for image in file.images:
-        found = finder.image(image.file_name, path)
-        if found in samples:
-            raise InputError(f"{path}: lists {image.file_name} twice")
-        samples[found] = labelled(
-            found, objects[image.id], path, (image.width or 0, image.height or 0)
-        )
-    return [samples[image] for image in in_natural_order(samples)]
+        place = f"{path}: annotations.{index}"
+        if not (image := images.get(item.image_id)):
+            raise InputError(f"{place}: no image has id {item.image_id!r}")
+        if not (category := categories.get(item.category_id)):
+            raise InputError(f"{place}: no category has id {item.category_id!r}")
+        x0, y0, x1, y1 = item.box()
+        if item.is_a_crowd(category):
+            image.crowds.append((class_name(category.name), (x0, y0, x1, y1)))
+        else:
+            image.objects.append(Label(category.name, (x0, y0, x1, y1), place))
+    if crowds := sum(len(image.crowds) for image in images.values()):
+        warn(f"{path}: skipped crowd regions: {crowds}")
+    return [*images.values()]

@@ -5,61 +5,58 @@ import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from orthokeep.errors import InputError
+from orthokeep.vision.data.formats import kinds
+from orthokeep.vision.data.formats.finder import Finder
 from orthokeep.vision.data.formats.xmlfile import XmlFile
-from orthokeep.vision.data.images import files_in
-from orthokeep.vision.data.sample import (
-    WHOLE,
-    Finder,
-    Label,
-    Sample,
-    Splits,
-    labelled,
-    upright,
-)
+from orthokeep.vision.data.images import images_in
+from orthokeep.vision.data.listing import files_in
+from orthokeep.vision.data.sample import Label, Sample, around, labelled, upright
+from orthokeep.vision.data.splits import WHOLE, Split, Splits, readable
 
 _WITH_AREA = ("box", "polygon", "ellipse", "mask")
-_START = 1000  # bytes, within which the root element begins
 
 
 def find(root: Path) -> Splits:
     paths = files_in(root, {".xml"})
     paths = [path for path in paths if path.stem == "annotations"] or paths[:1]
-    if not paths or not _is_cvat(paths[0]):
-        return {}
-    file, subsets = XmlFile(paths[0]), defaultdict[str, list[Element]](list)
+    return of_file(paths[0]) if paths and kinds.kind_of(paths[0]) == kinds.CVAT else {}
+
+
+def of_file(path: Path) -> Splits:
+    file, subsets = XmlFile(path), defaultdict[str, list[Element]](list)
     if file.root.find("track") is not None and file.root.find("image") is None:
-        return {WHOLE: partial(_read_frames, file)}
+        return {WHOLE: Split(partial(_read_frames, file), lambda: [path])}
     for image in file.root.iterfind("image"):
         subsets[image.get("subset") or WHOLE].append(image)
-    return {name: partial(_read_images, file, name, own) for name, own in subsets.items()}
+    return {name: _subset(file, name, own) for name, own in subsets.items()}
 
 
-def _is_cvat(path: Path) -> bool:
-    with path.open("rb") as file:
-        return b"<annotations>" in file.read(_START)
-
-
-def _read_images(file: XmlFile, subset: str, images: list[Element]) -> list[Sample]:
+def _subset(file: XmlFile, name: str, images: list[Element]) -> Split:
     root = file.path.parent
-    finder = Finder(root, [root / "images" / subset, root / "images", root])
-    _count_skipped(file, [shape for image in images for shape in image])
-    return [
-        labelled(
-            finder.image(image.get("name", ""), file.place(image)),
-            [_label(file, one, one.get("label", "")) for one in image if one.tag in _WITH_AREA],
-            file.place(image),
-            (file.number(image, "width", "0"), file.number(image, "height", "0")),
-        )
-        for image in images
-    ]
+    finder = Finder(root, [root / "images" / name, root / "images", root])
+
+    def image_of(image: Element) -> Path:
+        return finder.image([image.get("name", "")], file.place(image))
+
+    def sample_of(image: Element) -> Sample:
+        shapes = [_label(file, one, one.get("label", "")) for one in image if one.tag in _WITH_AREA]
+        size = file.number(image, "width", "0"), file.number(image, "height", "0")
+        return labelled(image_of(image), shapes, file.path, size)
+
+    def read() -> list[Sample]:
+        _count_skipped(file, [shape for image in images for shape in image])
+        return readable(sample_of, images)
+
+    return Split(read, lambda: chain([file.path], map(image_of, images)))
 
 
 def _read_frames(file: XmlFile) -> list[Sample]:
-    frames = {path.stem: path for path in files_in(file.path.parent / "images", deep=True)}
+    frames = {path.stem: path for path in images_in(file.path.parent / "images", deep=True)}
     if not frames:
         raise InputError(f"{file.path}: has no frames beside it; export it with its images")
     if len({track.get("task_id") for track in file.root.iterfind("track")}) > 1:
@@ -79,9 +76,9 @@ def _read_frames(file: XmlFile) -> list[Sample]:
 
 def _count_skipped(file: XmlFile, shapes: list[Element]) -> None:
     if others := [shape.tag for shape in shapes if shape.tag not in _WITH_AREA]:
-        kinds = ", ".join(sorted(set(others)))
+        tags = ", ".join(sorted(set(others)))
         warnings.warn(
-            f"{file.path}: skipped shapes with no area ({kinds}): {len(others)}", stacklevel=2
+            f"{file.path}: skipped shapes with no area ({tags}): {len(others)}", stacklevel=2
         )
 
 
@@ -99,9 +96,7 @@ def _box(file: XmlFile, shape: Element) -> Sequence[float]:
         return [file.number(shape, key) for key in keys]
 
     if shape.tag == "polygon":
-        points = (map(float, point.split(",")) for point in shape.get("points", "").split(";"))
-        xs, ys = zip(*points, strict=True)
-        return min(xs), min(ys), max(xs), max(ys)
+        return around([[*map(float, one.split(","))] for one in shape.get("points", "").split(";")])
     if shape.tag == "mask":
         x, y, width, height = numbers("left", "top", "width", "height")
         return x, y, x + width, y + height

@@ -1,28 +1,41 @@
 """A folder of images for each class, and images with no labels at all."""
 
-import warnings
 from functools import partial
 from pathlib import Path
 
-from orthokeep.vision.data.formats import coco
-from orthokeep.vision.data.images import files_in, image_size
-from orthokeep.vision.data.sample import WHOLE, Sample, Splits
+from orthokeep.errors import warn
+from orthokeep.vision.data.images import image_size, images_in
+from orthokeep.vision.data.listing import subfolders
+from orthokeep.vision.data.sample import Sample, class_name
+from orthokeep.vision.data.splits import WHOLE, Split, Splits, joined, readable, split_folders
 
 # Folders of a detector's data set. Taken for classes, they would hide that its labels are missing.
 _NOT_CLASSES = {"images", "jpegimages", "labels", "annotations", "obj_train_data"}
+_WRAPPERS = {"data", "dataset", "photos", "pictures"}
 
 
 def find(root: Path) -> Splits:
-    folders = [path for path in sorted(root.iterdir()) if path.is_dir() and path.name[0] != "."]
-    classes = {folder.name: files_in(folder, deep=True) for folder in folders}
-    images = [image for own in classes.values() for image in own]
-    if (
-        not images
-        or any(of_a_detector(one, root) for one in images)
-        or any(map(coco.find, folders))
-    ):
+    """With splits or without, and perhaps within one more folder, as unpacking leaves them."""
+    if splits := split_folders(root):
+        return joined((one.name, own) for one in splits for own in _of_classes(one).values())
+    filled = [one for one in subfolders(root) if images_in(one, deep=True)]
+    if len(filled) == 1 and not images_in(only := filled[0]):
+        if split_folders(only) or only.name.lower() in _WRAPPERS:
+            return find(only)
+        if len(subfolders(only)) > 1 and (inside := find(only)):
+            warn(
+                f"{root}: took the folders in {only.name} for the classes. If {only.name} is the "
+                "class, put an image directly into it"
+            )
+            return inside
+    return _of_classes(root)
+
+
+def _of_classes(root: Path) -> Splits:
+    images = [(one.name, image) for one in subfolders(root) for image in images_in(one, deep=True)]
+    if not images or any(of_a_detector(image, root) for _, image in images):
         return {}
-    return {WHOLE: partial(_read, root, classes)}
+    return {WHOLE: Split(partial(readable, _sample, images), lambda: (one for _, one in images))}
 
 
 def of_a_detector(image: Path, root: Path) -> bool:
@@ -32,16 +45,11 @@ def of_a_detector(image: Path, root: Path) -> bool:
     )
 
 
-def _read(root: Path, classes: dict[str, list[Path]]) -> list[Sample]:
-    if loose := files_in(root):
-        warnings.warn(f"{root}: skipped images in no class's folder: {len(loose)}", stacklevel=2)
-    samples = []
-    for name, images in classes.items():
-        for image in images:
-            size = image_size(image)
-            samples.append(Sample(image, size, (name,), ((0, 0, *size),)))
-    return samples
+def _sample(named: tuple[str, Path]) -> Sample:
+    name, image = named
+    size = image_size(image)
+    return Sample(image, size, (class_name(name),), ((0, 0, *size),))
 
 
-def unlabelled(root: Path) -> list[Sample]:
-    return [Sample(image, image_size(image), (), ()) for image in files_in(root, deep=True)]
+def unlabelled(images: list[Path]) -> list[Sample]:
+    return readable(lambda image: Sample(image, image_size(image), (), ()), images)

@@ -1,168 +1,180 @@
 """YOLO: a text file for each image, with the class names in a YAML file or a list."""
 
-import math
-import warnings
-from collections.abc import Collection
-from functools import partial
-from pathlib import Path, PureWindowsPath
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
 from typing import NamedTuple
 
-import yaml
-from pydantic import BaseModel
+from orthokeep.errors import InputError, listing, warn
+from orthokeep.io.files import read_text
+from orthokeep.vision.data.formats import per_image
+from orthokeep.vision.data.formats.per_image import Pairing
+from orthokeep.vision.data.formats.yolo_config import (
+    SPLITS,
+    Config,
+    config_in,
+    located,
+    names_near,
+    read_config,
+)
+from orthokeep.vision.data.formats.yolo_rows import objects_in
+from orthokeep.vision.data.images import SUFFIXES, images_in
+from orthokeep.vision.data.listing import files_in
+from orthokeep.vision.data.sample import Sample, class_name, labelled
+from orthokeep.vision.data.splits import WHOLE, Split, Splits, readable
 
-from orthokeep.errors import InputError, listing, validating
-from orthokeep.io.files import LARGEST_SETTINGS, read_text
-from orthokeep.vision.data.images import files_in, image_size
-from orthokeep.vision.data.sample import WHOLE, Box, Label, Sample, Splits, labelled
-
-_NAME_LISTS = ("classes.txt", "obj.names", "_darknet.labels")
-_SPLITS = ("train", "val", "valid", "validation", "test")
-_NULLS = ("", "~", "null", "Null", "NULL")
 _POLYGONS_ARE_LOST = "if you drew polygons, CVAT's YOLO export drops them; use its COCO export"
-_LARGEST_FRACTION = 1.5  # a box may hang over the edge; beyond this, the numbers are pixels
-
-
-class _Config(BaseModel):
-    names: list[str] | dict[int, str]
-    path: str = ""
-    train: str | list[str] = ""
-    val: str | list[str] = ""
-    valid: str | list[str] = ""
-    validation: str | list[str] = ""
-    test: str | list[str] = ""
 
 
 def find(root: Path) -> Splits:
-    if (found := _config(root)) and (splits := _named_splits(*found)):
+    if (config := config_in(root)) and (splits := _named_splits(config)):
         return splits
     images = root / "images" if (root / "images").is_dir() else root
-    folders = {split: images / split for split in _SPLITS if images != root}
+    folders = {split: images / split for split in SPLITS if images != root}
     folders = {split: folder for split, folder in folders.items() if folder.is_dir()}
     folders |= {one.name[4:-5]: one for one in sorted(root.glob("obj_*_data"))}  # CVAT's
+    if not folders and (splits := _listed_splits(root)):
+        return splits
     return {
-        split: partial(_read_folder, folder)
+        split: _of_folder(folder, own)
         for split, folder in (folders or {WHOLE: images}).items()
-        if any(label_of(image) for image in _images_in(folder))
+        if any(map(label_of, own := _images_in(folder)))
     }
+
+
+def of_config(path: Path) -> tuple[Path, Splits]:
+    """And the data set's folder."""
+    if not (config := read_config(path)) or not (splits := _named_splits(config)):
+        raise InputError(
+            f"{path}: names no train, val or test split, as Ultralytics' data.yaml does"
+        )
+    return config.base(), splits
+
+
+def find_apart(root: Path, labels: Sequence[Path]) -> Splits:
+    """Labels in a folder of any name, beside that of their images."""
+    names, pairing = cache(names_near), Pairing(root)
+
+    def read(pairing: Pairing, label: Path) -> Sample | None:
+        image = pairing.image_of(label)
+        return sample_of(image, label, names(label.parent)[1]) if image else None
+
+    everything = (
+        one
+        for folder in sorted({one.parent for one in labels})
+        for one in files_in(folder, {".txt"})
+    )
+    return per_image.by_folder(
+        root, [one for one in everything if pairing.nearest(one, one.stem)], read
+    )
 
 
 def _images_in(folder: Path) -> list[Path]:
     """Subfolders count in an `images` tree. Elsewhere they may hold anything."""
     in_a_tree = "images" in folder.absolute().parts[-2:] or folder.match("obj_*_data")
-    return files_in(folder, deep=in_a_tree)
+    return images_in(folder, deep=in_a_tree)
 
 
-def _named_splits(path: Path, config: _Config) -> Splits:
-    splits: Splits = {}
-    for split in _SPLITS:
-        if (entry := getattr(config, split)) in _NULLS:
-            continue
+def _of_folder(folder: Path, images: list[Path]) -> Split:
+    return _split(lambda: images, lambda: names_near(folder)[1], folder)
+
+
+def _named_splits(config: Config) -> Splits:
+    splits, base = Splits(), config.base()
+    for split, entries in config.entries.items():
         # Roboflow names all three splits, also those that it did not export.
-        if split == "train" or any(_resolve(path.parent, e, config.path) for e in _listed(entry)):
-            splits[split] = partial(_read_entries, path, config, entry)
+        if split == "train" or any(located(config.file.parent, one, base) for one in entries):
+            images = partial(_listed_images, config.file, entries, base)
+            splits[split] = _split(images, config.class_names, config.file)
         else:
-            warnings.warn(
-                f"{path}: skipped the {split} split: {entry} does not exist", stacklevel=2
-            )
+            warn(f"{config.file}: skipped the {split} split: {listing(entries)} does not exist")
     return splits
 
 
-def _config(folder: Path) -> tuple[Path, _Config] | None:
-    for path in sorted(files_in(folder, {".yaml", ".yml"}), key=lambda p: p.stem != "data"):
-        try:  # BaseLoader keeps every scalar as text, so the classes `no` and `010` survive
-            content = yaml.load(read_text(path, LARGEST_SETTINGS), yaml.BaseLoader)
-        except (yaml.YAMLError, RecursionError) as error:
-            raise InputError(f"{path}: broken YAML: {' '.join(str(error).split())}") from error
-        if isinstance(content, dict) and "names" in content:
-            if "kpt_shape" in content:
-                raise InputError(f"{path}: has keypoint labels; export boxes or polygons")
-            with validating(path):
-                return path, _Config.model_validate({k.lower(): v for k, v in content.items()})
-    return None
+def _listed_splits(root: Path) -> Splits:
+    """Darknet's: a list of images for each split, beside the list of names."""
+    splits, named = Splits(), files_in(root, {".names"}) or (root / "classes.txt").is_file()
+    for path in files_in(root, {".txt"}) if named else ():
+        if path.stem.lower() in SPLITS:
+            first = read_text(path).strip().partition("\n")[0].strip()
+            if Path(first).suffix.lower() in SUFFIXES:
+                images = partial(_listed_images, path, [path.name], root)
+                splits[path.stem] = _split(images, lambda: names_near(root)[1], path)
+    return splits
 
 
-def _names(config: _Config) -> dict[int, str]:
-    return config.names if isinstance(config.names, dict) else dict(enumerate(config.names))
-
-
-def _resolve(folder: Path, written: str, base: str = "") -> Path | None:
-    """Find a path that may begin with `../`, or with another machine's folders."""
-    path = PureWindowsPath(written)
-    parts = [part for part in path.parts if part not in ("..", path.anchor)]
-    # Never shorten a path past the name of its split, or `test/images` would find all `images`.
-    last = max(
-        (i for i, part in enumerate(parts) if part.lower() in _SPLITS), default=len(parts) - 1
-    )
-    tails = [folder.joinpath(*parts[start:]) for start in range(last + 1)]
-    exact = folder / base / path.as_posix()
-    candidates = [*tails[:1], exact, *tails[1:]]
-    return next((candidate for candidate in candidates if candidate.exists()), None)
-
-
-def _listed(entry: str | list[str]) -> list[str]:
-    return [entry] if isinstance(entry, str) else entry
-
-
-def _read_entries(path: Path, config: _Config, entry: str | list[str]) -> list[Sample]:
-    def locate(written: str, source: Path) -> Path:
-        if found := _resolve(source.parent, written, config.path):
+def _listed_images(source: Path, entries: Sequence[str], base: Path) -> list[Path]:
+    def locate(written: str, source: Path, base: Path) -> Path:
+        if found := located(source.parent, written, base):
             return found
         raise InputError(f"{source}: {written} does not exist")
 
     images = []
-    for item in _listed(entry):
-        place = locate(item, path)
-        if place.is_dir():
-            images += files_in(place, deep=True)
+    for entry in entries:
+        if (place := locate(entry, source, base)).is_dir():
+            images += images_in(place, deep=True)
         else:
-            lines = map(str.strip, read_text(place).splitlines())
-            images += [locate(line, place) for line in lines if line]
-    return _read(images, _names(config), path)
+            lines = filter(None, map(str.strip, read_text(place).splitlines()))
+            images += [
+                locate(one, place, place.parent if one[:2] == "./" else base) for one in lines
+            ]
+    return list(dict.fromkeys(images))
 
 
-def _read_folder(folder: Path) -> list[Sample]:
-    return _read(_images_in(folder), names_near(folder)[1], folder)
+def _split(
+    images: Callable[[], list[Path]], names: Callable[[], Mapping[int, str]], source: Path
+) -> Split:
+    def files() -> Iterator[Path]:
+        """With the label files that lie among its own and have no image."""
+        yield from (own := images())
+        yield from filter(None, map(label_of, own))
+        apart = {one for folder in {image.parent for image in own} for one in label_folders(folder)}
+        yield from (label for folder in apart for label in files_in(folder, {".txt"}))
+
+    return Split(lambda: _read(images(), names(), source), files)
 
 
-def names_near(folder: Path) -> tuple[Path, dict[int, str]]:
-    """The file that names the classes, and the names."""
-    for place in (folder, *folder.absolute().parents[:2]):
-        if found := _config(place):
-            return found[0], _names(found[1])
-        for path in (base / name for base in (place, place / "labels") for name in _NAME_LISTS):
-            if path.is_file():
-                return path, dict(enumerate(read_text(path).splitlines()))
-    raise InputError(
-        f"{folder}: YOLO labels need a data.yaml or classes.txt that names the classes"
-    )
+def label_folders(folder: Path) -> list[Path]:
+    """The one with `labels` in place of the nearest `images`, if there is such a name."""
+    parts = folder.absolute().parts
+    trees = [index for index, name in enumerate(parts) if name == "images"][-1:]
+    return [Path(*parts[:index], "labels", *parts[index + 1 :]) for index in trees]
 
 
 def label_of(image: Path) -> Path | None:
-    """The text file under the nearest `labels` in place of `images`, or beside the image."""
-    beside = image.absolute().with_suffix(".txt")
-    mirrored = [
-        parent.with_name("labels") / beside.relative_to(parent)
-        for parent in beside.parents
-        if parent.name == "images"
-    ]
-    paths = (one for path in (*mirrored[:1], beside) for one in (path, path.with_suffix(".TXT")))
+    folders = *label_folders(image.parent), image.parent
+    paths = (folder / f"{image.stem}.{suffix}" for folder in folders for suffix in ("txt", "TXT"))
     return next((path for path in paths if path.is_file()), None)
 
 
-def _read(images: list[Path], names: dict[int, str], source: Path) -> list[Sample]:
-    labels = [label_of(image) for image in images]
-    if images and not any(labels):
-        raise InputError(f"{source}: found no label file for the images in {images[0].parent}")
-    if bare := labels.count(None):
-        message = f"{source}: images with no label file, taken to show no objects: {bare}"
-        warnings.warn(message, stacklevel=2)
-    pairs = zip(images, labels, strict=True)
-    samples = [sample_of(image, label, names) for image, label in pairs]
+def _read(images: list[Path], names: Mapping[int, str], source: Path) -> list[Sample]:
+    labels = {image: label_of(image) for image in images}
+    if images and not any(labels.values()):
+        others = [one for f in label_folders(images[0].parent) for one in files_in(f, {".txt"})]
+        unfit = (
+            f"; {len(others)} label files fit no image, such as {others[0].name}" if others else ""
+        )
+        raise InputError(
+            f"{source}: found no label file for the images in {images[0].parent}{unfit}"
+        )
+    samples = readable(lambda image: sample_of(image, labels[image], names), images)
+    if bare := [sample.image.name for sample in samples if not sample.label]:
+        warn(
+            f"{source}: images with no label file, taken to show no objects: {len(bare)}, such as "
+            f"{bare[0]}"
+        )
     if _mostly_empty(samples):
         empty = sum(not sample.names for sample in samples)
-        message = f"{source}: {empty} of {len(samples)} images have no box; {_POLYGONS_ARE_LOST}"
-        warnings.warn(message, stacklevel=2)
+        warn(f"{source}: {empty} of {len(samples)} images have no box; {_POLYGONS_ARE_LOST}")
     return samples
+
+
+def sample_of(image: Path, label: Path | None, names: Mapping[int, str]) -> Sample:
+    """A row that is repeated counts once, as in Ultralytics."""
+    objects = objects_in(label, names) if label else []
+    once = {(one.name, one.box): one for one in objects}
+    return replace(labelled(image, once.values(), label, unit=1), repeated=len(objects) - len(once))
 
 
 class Lost(NamedTuple):
@@ -179,7 +191,7 @@ def lost_classes(folder: Path, samples: list[Sample], known: Collection[str]) ->
     except InputError:
         return None
     there = {"", *known, *(name for sample in samples for name in sample.names)}
-    if not (lost := [name for name in names.values() if name.strip() not in there]):
+    if not (lost := [name for name in names.values() if class_name(name) not in there]):
         return None
     return Lost(
         f"{path}: names {listing(lost)}, of which there is no box; {_POLYGONS_ARE_LOST}",
@@ -189,37 +201,3 @@ def lost_classes(folder: Path, samples: list[Sample], known: Collection[str]) ->
 
 def _mostly_empty(samples: list[Sample]) -> bool:
     return 2 * sum(not sample.names for sample in samples) > len(samples)
-
-
-def sample_of(image: Path, label: Path | None, names: dict[int, str]) -> Sample:
-    return labelled(image, _objects(label, names, image_size(image)) if label else [], label)
-
-
-def _objects(label: Path, names: dict[int, str], size: tuple[int, int]) -> list[Label]:
-    objects = []
-    for number, line in enumerate(read_text(label).splitlines(), 1):
-        if line.strip():
-            try:
-                name, (x0, y0, x1, y1) = _parse(line, names)
-            except ValueError as error:
-                raise InputError(f"{label}: line {number}: {error}") from error
-            box = x0 * size[0], y0 * size[1], x1 * size[0], y1 * size[1]
-            objects.append(Label(name, box, f"{label}: line {number}"))
-    return objects
-
-
-def _parse(line: str, names: dict[int, str]) -> tuple[str, Box]:
-    index, *values = map(float, line.split())
-    if index not in names:
-        raise ValueError(f"class {index:g} is not among the {len(names)} class names")
-    if not all(map(math.isfinite, values)):
-        raise ValueError("a coordinate is not a number")
-    if any(abs(value) > _LARGEST_FRACTION for value in values):
-        raise ValueError("coordinates must be fractions of the image, not pixels")
-    if len(values) == 4:
-        x, y, width, height = values
-        return names[int(index)], (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
-    if len(values) < 6 or len(values) % 2:
-        raise ValueError(f"{len(values)} coordinates are neither a box nor a polygon")
-    xs, ys = values[::2], values[1::2]
-    return names[int(index)], (min(xs), min(ys), max(xs), max(ys))

@@ -21,9 +21,12 @@ from orthokeep.vision.families.adapter import Solvable, load_weights, output_nam
 from orthokeep.vision.families.classifier import timm_folder
 from orthokeep.vision.families.classifier.export import classifier_graph
 from orthokeep.vision.families.classifier.preprocessing import Preprocessing, preprocessing_of
+from orthokeep.vision.families.growing import HANDICAP, grow
+from orthokeep.vision.families.probabilities import pooled_by_class
 from orthokeep.vision.families.rebuilding import same_network
 from orthokeep.vision.families.registry import register
 from orthokeep.vision.families.types import Detections, Loss, Objects, Term, Traits, Transform
+from orthokeep.vision.runtime.outputs import reported
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -90,10 +93,9 @@ class Classifier(Solvable):
     learning = class_layers
 
     def add_classes(self, names: Sequence[str]) -> None:
-        for module in self.model.modules():
-            if getattr(module, "num_classes", None) == len(self.classes):
-                module.num_classes = len(self.classes) + len(names)  # type: ignore[assignment]
-        super().add_classes(names)
+        for layer in self.class_layers():
+            grow(layer, len(self.classes), len(names), handicap=HANDICAP)
+        self.name_outputs([*self.classes, *names])
 
     def prepare(self, images: Tensor) -> list[Tensor]:
         return self.prepare_images([*map(to_pil_image, (255 * images).round().byte().cpu())])
@@ -114,7 +116,8 @@ class Classifier(Solvable):
         return None, self.loss_terms(inputs, Objects(boxes, classes)).mean()
 
     def detect(self, inputs: list[Tensor]) -> Detections:
-        scores, classes = self.class_head(inputs[0]).softmax(1).max(1)
+        probabilities = self.class_head(inputs[0]).softmax(1)
+        scores, classes = pooled_by_class(probabilities, self.classes).max(1)
         return Detections(scores.new_tensor([_EVERYWHERE]), classes, scores)
 
     @property
@@ -194,7 +197,8 @@ class Classifier(Solvable):
     def onnx_graph(self, frame_size: tuple[int, int], *, fixed: bool) -> "ModelProto":
         if not isinstance(self.transform, Preprocessing):
             raise InputError("ONNX cannot hold a transform of your own")
-        return classifier_graph(self.model, self.transform, self.classes, fixed=fixed)
+        least = [self.thresholds()[name] for name in reported(self.classes)]
+        return classifier_graph(self.model, self.transform, self.classes, least, fixed=fixed)
 
 
 def _last_linear(model: nn.Module) -> nn.Linear:

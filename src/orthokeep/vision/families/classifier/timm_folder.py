@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import torch
 from pydantic import BaseModel, PositiveInt
 from torch import Tensor, nn
 
@@ -44,4 +45,10 @@ def read(folder: Path) -> tuple[Config, dict[str, Tensor]]:
     text = read_text(folder / CONFIG)
     with validating(folder / CONFIG):
         config = Config.model_validate_json(text)
-    return config, tensorfile.read_plain(folder / "model.safetensors")
+    safe, pickled = folder / "model.safetensors", folder / "pytorch_model.bin"
+    if safe.exists() or not pickled.exists():
+        return config, tensorfile.read_plain(safe)
+    try:
+        return config, dict(torch.load(pickled, "cpu", weights_only=True))
+    except Exception as error:  # a damaged pickle may raise anything
+        raise InputError(f"{pickled}: its weights are damaged, or hold code") from error

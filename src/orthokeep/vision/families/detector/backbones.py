@@ -19,6 +19,7 @@ _PLAIN_WIDTHS = {
     "tiny": ((16,), (32, 32), (64, 64), (96, 96), (96,)),
     "small": ((16,), (32, 32), (64, 64, 64), (96, 96, 96), (128, 128)),
 }
+_TRIAL_SIZE = 160, 224
 LEARN_THROUGHOUT = ("tiny", *_VGG_WIDTHS)  # the backbones that `train` puts into a basic detector
 
 
@@ -115,6 +116,20 @@ class Pretrained(Backbone):
         self.net = net.requires_grad_(False).eval()
         self.levels = [levels[stride] for stride in STRIDES]
         self.channels = [info.channels()[level] for level in self.levels]
+        if download:  # So it is about to be trained.
+            self._try_out()
+
+    @torch.no_grad()
+    def _try_out(self) -> None:
+        """Some take only one size, and the maps of others lose their borders."""
+        with on_trial(self.name):
+            maps = self(torch.zeros(1, 3, *_TRIAL_SIZE))
+        for level, channels, stride in zip(maps, self.channels, STRIDES, strict=True):
+            if level.shape[1:] != (channels, *(side // stride for side in _TRIAL_SIZE)):
+                raise InputError(
+                    f"backbone {self.name!r} does not give a cell for every {stride} pixels, as "
+                    "ResNet, MobileNet and ConvNeXt do"
+                )
 
     def first_layers(self) -> list[nn.Module]:
         """Up to the last map that is finer than those it gives."""
@@ -130,6 +145,16 @@ class Pretrained(Backbone):
     def forward(self, images: Tensor) -> list[Tensor]:
         maps = self.net(self.normalise(images))
         return [maps[level] for level in self.levels]
+
+
+@contextmanager
+def on_trial(name: str) -> Iterator[None]:
+    """Around a first pass, so that a backbone which cannot serve is refused before any training."""
+    try:
+        yield
+    except (RuntimeError, AssertionError, LookupError, TypeError) as error:
+        cause = next(iter(str(error).splitlines()), type(error).__name__)
+        raise InputError(f"backbone {name!r} fails on a trial image: {cause}") from error
 
 
 def _is_layer(part: nn.Module) -> bool:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, NamedTuple
 from pydantic import BaseModel, Field, PositiveInt
 from torch import Tensor, nn
 
+from orthokeep.vision.defaults import LARGEST_IMAGE_SIZE
 from orthokeep.vision.families.adapter import Solvable
 from orthokeep.vision.families.detector.backbones import Backbone
 from orthokeep.vision.families.detector.export import detector_graph
@@ -26,7 +27,7 @@ FAINTEST = 0.02  # objectness below which a cell proposes nothing
 class Header(BaseModel):
     backbone: str
     classes: Annotated[list[str], Field(min_length=1)]
-    image_size: PositiveInt
+    image_size: Annotated[PositiveInt, Field(le=LARGEST_IMAGE_SIZE)]
     threshold: Annotated[float, Field(ge=0, le=1)]
 
 

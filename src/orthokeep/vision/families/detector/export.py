@@ -3,13 +3,23 @@
 from collections.abc import Sequence
 from copy import deepcopy
 from typing import TYPE_CHECKING, ClassVar, Protocol
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 
 from orthokeep.vision.data.scaling import PADDING, canvas_of, scaled
 from orthokeep.vision.families.cells import STRIDES
-from orthokeep.vision.families.onnx_graphs import PLANES, resized, traced, with_metadata, wrapped
+from orthokeep.vision.families.onnx_graphs import (
+    PLANES,
+    floats,
+    resized,
+    traced,
+    with_metadata,
+    wrapped,
+)
+from orthokeep.vision.families.probabilities import of_reported
+from orthokeep.vision.runtime.outputs import reported
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -24,6 +34,8 @@ class Exportable(Protocol):
     threshold: float
     same_object_iou: ClassVar[float]
 
+    def thresholds(self) -> dict[str, float]: ...
+
     def prepare(self, images: Tensor) -> Sequence[Tensor]: ...
 
     def fixed_proposals(self, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]: ...
@@ -34,9 +46,18 @@ def detector_graph(
 ) -> "ModelProto":
     width, height = canvas_of([scaled(frame_size, detector.image_size)], STRIDES[-1])
     stride = None if fixed else STRIDES[-1]
-    graph = traced(_Proposals(detector), _Proposals.outputs, (height, width), stride)
+    with patch("timm.layers.padding.get_same_padding", _same_padding):
+        graph = traced(_Proposals(detector), _Proposals.outputs, (height, width), stride)
     graph = graph if fixed else _with_decoding(graph, detector)
     return with_metadata(graph, threshold=detector.threshold, image_size=detector.image_size)
+
+
+def _same_padding(side: object, kernel: int, stride: int, dilation: int) -> int:
+    """TensorFlow's padding, for a side that the stride divides, as all of ours are.
+
+    timm works it out from the side, which makes the exporter's formulas grow with every layer.
+    """
+    return max((kernel - 1) * dilation + 1 - stride, 0)
 
 
 class _Proposals(nn.Module):
@@ -52,11 +73,20 @@ class _Proposals(nn.Module):
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         inputs = self.detector.prepare(pixels)
         boxes, objectness, probabilities = self.detector.fixed_proposals(inputs)
-        rows, classes = (1, MOST_PROPOSALS), len(self.detector.classes)  # for older exporters
+        classes = len(reported(self.detector.classes))  # older exporters need the sizes
+        if classes < len(self.detector.classes):
+            best, probabilities = (
+                probabilities.amax(1),
+                of_reported(probabilities, self.detector.classes),
+            )
+            objectness = objectness * (probabilities.amax(1) >= best)  # or its class is removed
+        rows = 1, MOST_PROPOSALS
         return boxes.view(*rows, 4), objectness.view(rows), probabilities.view(*rows, classes)
 
 
 def _with_decoding(network: "ModelProto", detector: Exportable) -> "ModelProto":
+    names = reported(detector.classes)
+    thresholds = [detector.thresholds()[name] for name in names]
     before = f"""{PLANES}
         longest = ReduceMax(size)
         wanted = Constant<value=double {{{detector.image_size}}}>()
@@ -79,7 +109,7 @@ def _with_decoding(network: "ModelProto", detector: Exportable) -> "ModelProto":
         by_class = Unsqueeze(objectness, second)
         most = Constant<value_ints=[{MOST_DETECTIONS}]>()
         overlap = Constant<value_floats=[{detector.same_object_iou}]>()
-        threshold = Constant<value_floats=[{detector.threshold:f}]>()
+        threshold = Constant<value_floats={floats([min(thresholds)])}>()
         picks = NonMaxSuppression(corners, by_class, most, overlap, threshold)
         third = Constant<value_int=2>()
         kept = Gather<axis=1>(picks, third)
@@ -93,7 +123,12 @@ def _with_decoding(network: "ModelProto", detector: Exportable) -> "ModelProto":
         flat_scores = Squeeze(kept_scores, first)
         ordered, order = TopK(flat_scores, count)
         ranked = Gather(kept, order)
-        passes = GreaterOrEqual(ordered, threshold)
+        best = ArgMax<axis=2, keepdims=0>(probabilities)
+        flat_best = Squeeze(best, first)
+        ranked_classes = Gather(flat_best, ranked)
+        thresholds = Constant<value_floats={floats(thresholds)}>()
+        own_thresholds = Gather(thresholds, ranked_classes)
+        passes = GreaterOrEqual(ordered, own_thresholds)
 
         xyxy = Constant<value_ints=[1, 0, 1, 0]>()
         ratio = Div(size, fitted)
@@ -116,9 +151,6 @@ def _with_decoding(network: "ModelProto", detector: Exportable) -> "ModelProto":
 
         boxes = Compress<axis=0>(all_boxes, shown)
         scores = Compress<axis=0>(ordered, shown)
-        chosen = Compress<axis=0>(ranked, shown)
-        best = ArgMax<axis=2, keepdims=0>(probabilities)
-        flat_best = Squeeze(best, first)
-        classes = Gather(flat_best, chosen)
+        classes = Compress<axis=0>(ranked_classes, shown)
     """
-    return wrapped(network, before, after, "float[objects, 4] boxes, ", detector.classes)
+    return wrapped(network, before, after, "float[objects, 4] boxes, ", names)

@@ -32,6 +32,7 @@ from orthokeep.vision.families.growing import HANDICAP
 from orthokeep.vision.families.registry import register
 from orthokeep.vision.families.types import (
     FOLDER,
+    ClassRows,
     Example,
     Loss,
     Objects,
@@ -40,6 +41,7 @@ from orthokeep.vision.families.types import (
     Traits,
     Transform,
 )
+from orthokeep.vision.runtime.outputs import library_names
 
 _NETWORKS: dict[str, type[Network]] = {
     "detr": Original,
@@ -86,13 +88,26 @@ class Detr(Adapter):
         return [*(one for one in parts if isinstance(one, nn.Linear)), *self.class_layers()]
 
     def real_classes(self) -> list[str]:
-        return [name for name in self.classes if not name.startswith(_UNUSED)]
+        return [name for name in super().real_classes() if not name.startswith(_UNUSED)]
 
     def add_classes(self, names: Sequence[str]) -> None:
         self.network.add_rows(len(self.classes), len(names), HANDICAP)
         config = self.model.config
         self._rename([*(config.id2label[index] for index in range(config.num_labels)), *names])
         self.classes += names
+
+    def name_outputs(self, names: Sequence[str]) -> None:
+        """An output whose name stays keeps it in the config, where it may be a repeated one."""
+        stored = self.model.config.id2label
+        kept = {n for n, (a, b) in enumerate(zip(names, self.classes, strict=False)) if a == b}
+        self._rename(
+            [stored[n] if n in kept else new for n, new in enumerate(library_names(names))]
+        )
+        self.classes = list(names)
+
+    def class_rows(self) -> list[ClassRows]:
+        layers = [*self.network.class_layers(), *self.network.class_embeddings()]
+        return [ClassRows.by_class(layer, len(self.classes)) for layer in layers]
 
     def _rename(self, names: Sequence[str]) -> None:
         self.model.config.id2label = dict(enumerate(names))

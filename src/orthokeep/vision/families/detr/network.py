@@ -7,6 +7,8 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from orthokeep.vision.families.growing import update_size
+
 LEARNING_LAYERS = 4  # the last so many of the decoder
 
 
@@ -70,17 +72,10 @@ class Network(ABC):
                 for name, parameter in list(module.named_parameters(recurse=False)):
                     if parameter is old:
                         setattr(module, name, new)
-                        _update_size(module)
+                        update_size(module)
 
         for layer in self.class_layers():
             grown(layer.weight)
             grown(layer.bias, handicap)
         for table in self.class_embeddings():
             grown(table.weight)
-
-
-def _update_size(module: nn.Module) -> None:
-    if isinstance(module, nn.Linear):
-        module.out_features = len(module.weight)
-    elif isinstance(module, nn.Embedding):
-        module.num_embeddings, module.padding_idx = len(module.weight), len(module.weight) - 1

@@ -1,24 +1,28 @@
 """The adapter for Ultralytics' detectors: a frozen network, and a branch that learns beside it."""
 
-import hashlib
 from collections.abc import Sequence
 from copy import copy
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
 from orthokeep.errors import InputError
-from orthokeep.vision.families.adapter import Adapter, output_names
+from orthokeep.vision.families.adapter import Adapter, digest_of, output_names
+from orthokeep.vision.families.joining import Placement, Pupil
 from orthokeep.vision.families.registry import register
 from orthokeep.vision.families.types import Example, Objects, Schedule, Traits, Transform
 from orthokeep.vision.families.yolo import checkpoint, losses
+from orthokeep.vision.families.yolo.branch import FLOOR
 from orthokeep.vision.families.yolo.checkpoint import Network
 from orthokeep.vision.families.yolo.grafting import graft, parted
 from orthokeep.vision.families.yolo.network import Extended
 from orthokeep.vision.families.yolo.unpickling import plain, starts_like_a_pickle
+from orthokeep.vision.families.yolo.widening import side_by_side
+from orthokeep.vision.runtime.outputs import library_names
 
 _DROPOUT = 0.2  # The branch would otherwise learn a hundred images by heart.
 
@@ -38,14 +42,11 @@ class Yolo(Adapter):
 
     def __init__(self, network: Network) -> None:
         super().__init__(Extended(*parted(network)), list(network.names.values()))
-        digest = hashlib.sha256()
-        for tensor in self.model.original.state_dict().values():
-            digest.update(tensor.numpy().tobytes())
-        self._key = f"yolo {self.model.room} {digest.hexdigest()}"
+        self._key = f"yolo {self.model.room} {digest_of(self.model.original.state_dict()).hex()}"
 
     def network(self) -> Network:
         """As one ordinary Ultralytics model."""
-        return graft(self.model.original, self.model.branch, self.classes)
+        return graft(self.model.original, self.model.branch, library_names(self.classes))
 
     def network_summary(self) -> tuple[str, int]:
         return Path(self.model.original.yaml.get("yaml_file", "yolo")).stem, max(self.model.room)
@@ -102,6 +103,24 @@ class Yolo(Adapter):
         for outlet in self.model.outlets():
             outlet.add_classes(len(names))
         self.classes += names
+
+    def name_outputs(self, names: Sequence[str]) -> None:
+        self.classes = list(names)
+
+    @torch.no_grad()
+    def silence(self, output: int) -> None:
+        original = self.model.original
+        ends = [layers[-1] for head in checkpoint.heads(original) for layers in head.classes]
+        for layer in ends if output < original.nc else self.class_layers():
+            assert layer.bias is not None
+            layer.weight[output], layer.bias[output] = 0, 2 * FLOOR
+
+    def join(self, pupils: Sequence[Pupil[Self]]) -> list[Placement]:
+        return side_by_side(self.model, pupils)
+
+    def file_tensors(self) -> dict[str, Tensor]:
+        """A branch that has no class yet is not saved."""
+        return (self.model if self.model.added_classes else self.model.original).state_dict()
 
     @property
     def frozen_key(self) -> str:

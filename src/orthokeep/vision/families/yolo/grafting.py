@@ -13,10 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from orthokeep.vision.families.growing import assign
 from orthokeep.vision.families.yolo.branch import FLOOR, Branch, Level, Outlet, in_eights
 from orthokeep.vision.families.yolo.checkpoint import Network, build, heads
 
 _MOST_WIDTH_FROM_CLASSES = 100  # The class branch is as wide as its first input, or else this.
+_WITHOUT_A_WIDTH = ("Concat", "nn.Upsample")
 _CLASS_FILTERS = ("single_cls", "classes")  # Training settings that would hide the new classes.
 
 
@@ -25,7 +27,9 @@ def graft(original: Network, branch: Branch, classes: list[str]) -> Network:
     """A new network on the CPU. It carries a note from which `parted` can undo this."""
     branch = deepcopy(branch).cpu()
     if len(classes) == original.nc:
-        return deepcopy(original).to("cpu", memory_format=torch.contiguous_format)
+        same = deepcopy(original).to("cpu", memory_format=torch.contiguous_format)
+        same.names = dict(enumerate(classes))
+        return same
     grown = build(_grown_yaml(original, branch, len(classes)))
     start = len(original.model) - 1
     for layer in grown.model[start:].modules():
@@ -81,13 +85,7 @@ def _parted(network: Network, note: Any) -> tuple[Network, Branch]:
     original.names = {index: network.names[index] for index in range(original.nc)}
     original.args, original.credits = network.args, getattr(network, "credits", {})
     branch = Branch(original)
-    for name, tensor in note["branch"].items():  # Those with a row for each class have grown.
-        owner, _, key = name.rpartition(".")
-        held = getattr(branch.get_submodule(owner), key)
-        held.data = tensor.to(held, copy=True)
-    for level in branch.each_level():
-        for outlet in level.each_outlet():
-            outlet.scores.out_channels = network.nc
+    assign(branch, note["branch"])
     return original, branch
 
 
@@ -110,6 +108,12 @@ def _grown_yaml(original: Network, branch: Branch, classes: int) -> dict[str, An
     needed = _class_width(original) + classes - original.nc
     if min(classes, _MOST_WIDTH_FROM_CLASSES) < needed:  # Blank channels make room for the lanes.
         features[0] = max(features[0], in_eights(needed - branch.taps[0].channels[0]))
+    widest = max(*features, *(level.mix.out_channels for level in branch.each_level())) / multiple
+    if scale and widest > scale[2]:  # Ultralytics would cut the new rows to that limit.
+        for _, _, layer, arguments in yaml["backbone"] + rows:
+            if layer not in _WITHOUT_A_WIDTH:
+                arguments[0] = min(arguments[0], scale[2])
+        scale[2] = int(widest)
     detect[0] = []
     for tap, level, count in reversed(
         [*zip(branch.taps, branch.each_level(), features, strict=True)]

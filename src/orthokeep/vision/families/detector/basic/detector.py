@@ -20,6 +20,7 @@ from orthokeep.vision.families.detector.basic.losses import locating_loss, weigh
 from orthokeep.vision.families.detector.common import FAINTEST, Header, OwnDetector, Proposals
 from orthokeep.vision.families.detector.export import MOST_DETECTIONS, MOST_PROPOSALS
 from orthokeep.vision.families.detector.pooling import jittered
+from orthokeep.vision.families.probabilities import pooled_by_class
 from orthokeep.vision.families.registry import register
 from orthokeep.vision.families.types import Detections, Loss, Objects, Term, Traits
 
@@ -65,7 +66,7 @@ class BasicDetector(OwnDetector):
         count = min(int((objectness > FAINTEST).sum()), MOST_PROPOSALS)
         boxes, objectness = cells.boxes()[0, chosen[:count]], objectness[:count]
         kept = nms(boxes, objectness, self.same_object_iou)[:MOST_DETECTIONS]
-        probability, classes = self.classify(inputs, [boxes[kept]]).softmax(1).max(1)
+        probability, classes = self._probabilities(inputs, boxes[kept]).max(1)
         scores, order = (objectness[kept] * probability.sqrt()).sort(descending=True)
         return Detections(boxes[kept][order], classes[order], scores)
 
@@ -74,7 +75,10 @@ class BasicDetector(OwnDetector):
         padded = F.pad(cells.objectness[0].sigmoid(), (0, MOST_PROPOSALS))
         objectness, chosen = padded.topk(MOST_PROPOSALS)
         boxes = F.pad(cells.boxes()[0], (0, 0, 0, MOST_PROPOSALS))[chosen]
-        return Proposals(boxes, objectness, self.classify(inputs, [boxes]).softmax(1))
+        return Proposals(boxes, objectness, self._probabilities(inputs, boxes))
+
+    def _probabilities(self, inputs: Sequence[Tensor], boxes: Tensor) -> Tensor:
+        return pooled_by_class(self.classify(inputs, [boxes]).softmax(1), self.classes)
 
     def batch_loss(self, features: Sequence[Tensor], truth: Sequence[Objects]) -> Loss:
         cells = self.locator(features)

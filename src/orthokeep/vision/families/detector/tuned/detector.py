@@ -36,8 +36,11 @@ from orthokeep.vision.families.detector.tuned.pyramid import (
 )
 from orthokeep.vision.families.detector.tuned.suppression import best_of_their_class, distinct
 from orthokeep.vision.families.finder import Finder
+from orthokeep.vision.families.joining import Placement, Pupil
+from orthokeep.vision.families.probabilities import pooled_by_class
 from orthokeep.vision.families.registry import register
 from orthokeep.vision.families.types import Detections, Loss, Objects, Term, Traits
+from orthokeep.vision.runtime.outputs import is_spare
 
 _MOST_CHANNELS = 128  # that later layers read of each of the backbone's two finer maps
 _MOST_FOUND = 100  # of the finder's boxes
@@ -122,7 +125,7 @@ class TunedDetector(OwnDetector, WithFinder):
 
     @cached_property
     def frozen_key(self) -> str:
-        return digest_of(self.pyramid).hex()  # which was trained together with its backbone
+        return digest_of(self.pyramid.state_dict()).hex()  # it was trained with its backbone
 
     @torch.no_grad()
     def freeze(self) -> None:
@@ -144,6 +147,17 @@ class TunedDetector(OwnDetector, WithFinder):
     def add_classes(self, names: Sequence[str]) -> None:
         super().add_classes(names)
         self.finder.grow(len(names))
+
+    def silence(self, output: int) -> None:
+        super().silence(output)
+        if (row := output - len(self.classes) + self.finder.count) >= 0:
+            self.finder.clear(row)
+
+    def join(self, pupils: Sequence[Pupil[Self]]) -> list[Placement]:
+        trained = len(self.classes) - self.finder.count
+        rows = [[output - trained for output in one.outputs[trained:]] for one in pupils]
+        self.finder.join([one.adapter.finder for one in pupils], rows)
+        return super().join(pupils)
 
     def prepare(self, images: Tensor) -> list[Tensor]:
         maps = self.backbone(images)
@@ -192,6 +206,10 @@ class TunedDetector(OwnDetector, WithFinder):
         boxes, confidence, evidence, allowed = self._candidates(self.located(inputs), fixed=fixed)
         logits = self.classify(inputs, [boxes]) + _EVIDENCE * evidence.clamp(FAINTEST, 1.0).log()
         probabilities = logits.softmax(1) * allowed
+        if any(map(is_spare, self.classes)):
+            confidence = pooled_by_class(confidence * probabilities, self.classes)
+            probabilities = pooled_by_class(probabilities, self.classes)
+            confidence = confidence / (probabilities + 1e-30)
         probability, classes = probabilities.max(1)
         objectness = confidence.gather(1, classes[:, None])[:, 0].clamp(0.0, 1.0)
         kept = best_of_their_class(boxes, classes, objectness * probability.sqrt())

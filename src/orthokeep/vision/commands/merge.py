@@ -1,0 +1,35 @@
+"""`merge`: one model from what several devices have learned."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from orthokeep.errors import InputError, listing
+from orthokeep.io.files import StrPath
+from orthokeep.vision.commands.written import Edited, edited, rewriting
+from orthokeep.vision.devices import seeded
+from orthokeep.vision.editing.merging import lessons_since, merged
+from orthokeep.vision.models.loading import ModelSource, open_model, path_of
+from orthokeep.vision.models.records import edit
+
+
+def merge(base: ModelSource, models: Sequence[ModelSource], out: StrPath) -> Edited:
+    """Write a model that knows all that `models` have learned since they were copies of `base`.
+
+    Classes of the same name are the same class. It needs no image, and `undo` gives back `base`.
+    """
+    if path_of(models) or len(models) < 2:
+        raise InputError("merging needs the base, and two or more models that learned from it")
+    with rewriting(base, out) as start, seeded(0):
+        pupils = [
+            (str(path_of(one) or f"model {number}"), open_model(one, str(start.adapter.device)))
+            for number, one in enumerate(models, 1)
+        ]
+        lessons = lessons_since(start, pupils)
+        result, entries = merged(start, pupils, lessons), [one for own in lessons for one in own]
+        change = edit("merge", f"Merged {listing(name for name, _ in pupils)}.")
+        change["new_classes"] = [name for name in result.classes if name not in start.classes]
+        change["objects"] = dict(sum((Counter(one["objects"]) for one in entries), Counter()))
+        change["joined"] = [own for one in entries for own in (*one["joined"], one["id"])]
+        result = result.after(start, change)
+        result.save(out)
+    return edited(result, result)

@@ -1,0 +1,94 @@
+"""What the formats with one label file for a whole split share: COCO, Label Studio's and CSV."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from orthokeep.errors import InputError
+from orthokeep.vision.data.formats import coco, kinds, label_studio, table
+from orthokeep.vision.data.formats.finder import Finder, Listed
+from orthokeep.vision.data.formats.per_image import LABEL_FOLDERS
+from orthokeep.vision.data.images import images_in
+from orthokeep.vision.data.listing import files_in, in_natural_order
+from orthokeep.vision.data.sample import Sample, labelled
+from orthokeep.vision.data.splits import WHOLE, Split, Splits, readable, split_in
+
+_Parser = Callable[[Path], list[Listed]]
+
+# Of files in several formats, those of the first count.
+PARSERS: dict[kinds.Kind, _Parser] = {
+    kinds.COCO: coco.parse,
+    kinds.LABEL_STUDIO: label_studio.parse,
+    kinds.BOX_TABLE: table.parse,
+}
+
+
+def find(root: Path, *, formats: Sequence[kinds.Kind] = (*PARSERS,)) -> Splits:
+    """Beside the images, or in a folder of labels."""
+    folders = (root / name for name in (".", *LABEL_FOLDERS))
+    paths = [one for folder in folders for one in files_in(folder, {".json", ".csv"})]
+    return of_files(images_root(root), paths, formats)
+
+
+def images_root(folder: Path) -> Path:
+    """For a folder of labels, the images are in a sibling."""
+    apart = folder.resolve().name in LABEL_FOLDERS and not images_in(folder)
+    return folder.resolve().parent if apart else folder
+
+
+def of_files(
+    root: Path, paths: Sequence[Path], formats: Sequence[kinds.Kind] = (*PARSERS,)
+) -> Splits:
+    found = {path: kinds.kind_of(path) for path in paths}
+    if not (kind := next((one for one in formats if one in found.values()), None)):
+        return {}
+    files: dict[str, Path] = {}
+    for path in (path for path in paths if found[path] == kind):
+        split = split_in(path.stem) or WHOLE
+        if not files.setdefault(split, path).samefile(path):
+            raise InputError(
+                f"{path}: {files[split].name} labels the same split; give one of them as the data"
+            )
+    return {
+        split: Split(*(partial(use, root, path, PARSERS[kind]) for use in (_read, _files)))  # type: ignore[arg-type]
+        for split, path in files.items()
+    }
+
+
+def find_above(folder: Path) -> Splits:
+    """The split whose images are in `folder`, where the labels lie further up."""
+    folder = folder.resolve()
+    if name := split_in(folder.name):
+        root = folder.parents[1] if folder.parent.name == "images" else folder.parent
+        if split := find(root).get(name):
+            return {WHOLE: split}
+    return {}
+
+
+def _finder(root: Path, path: Path) -> Finder:
+    names = path.stem.removeprefix("instances_"), split_in(path.stem) or WHOLE, "."
+    return Finder(root, [base / name for name in names for base in (root, root / "images")])
+
+
+def _read(root: Path, path: Path, parse: _Parser) -> list[Sample]:
+    finder, images = _finder(root, path), dict[Path, Listed]()
+    for listed in parse(path):
+        if images.setdefault(finder.image(listed.names, path), listed) is not listed:
+            raise InputError(f"{path}: lists {listed.names[0]} twice")
+
+    def sample_of(image: Path) -> Sample:
+        own = images[image]
+        sample = labelled(image, own.objects, path, own.size, unit=own.unit)
+        return replace(sample, crowds=tuple(own.crowds))
+
+    return readable(sample_of, in_natural_order(images))
+
+
+def _files(root: Path, path: Path, parse: _Parser) -> Iterator[Path]:
+    yield path
+    finder = _finder(root, path)
+    for listed in parse(path):
+        with suppress(InputError):
+            yield finder.image(listed.names, path)

@@ -1,0 +1,1 @@
+"""Changes to a model that need no image: editing its classes, and merging it with others."""

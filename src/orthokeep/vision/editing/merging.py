@@ -1,0 +1,145 @@
+"""Joining what several copies of one model have learned, with none of their images."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+from statistics import fmean
+
+import torch
+
+from orthokeep.core.memory.memory import Memory, header_of
+from orthokeep.core.memory.statistics import Statistics, Tally
+from orthokeep.core.memory.summing import added, check_kinds, finished, placed, without
+from orthokeep.errors import InputError, listing, warn
+from orthokeep.vision.families.adapter import Adapter
+from orthokeep.vision.families.joining import Placement, Pupil, shares
+from orthokeep.vision.head import solving
+from orthokeep.vision.lesson.new_classes import new_classes
+from orthokeep.vision.models.model import Model
+from orthokeep.vision.models.records import Entry
+from orthokeep.vision.runtime.outputs import is_spare
+
+
+def lessons_since(base: Model, models: Sequence[tuple[str, Model]]) -> list[list[Entry]]:
+    """For each named model. One that did not learn from `base`, and only that, is refused."""
+    origin, known = base.history.id_of(base.adapter), base.adapter.classes
+    owners, lessons = dict[str, str](), []
+    for name, model in models:
+        parents = [entry["parent"] for entry in model.history.entries]
+        if model.history.id_of(model.adapter) == origin:
+            raise InputError(f"{name}: is the base itself, and has learned nothing since")
+        if origin not in parents:
+            raise InputError(f"{name}: its history shows no lesson that started from this base")
+        if model.adapter.classes[: len(known)] != known or any(
+            map(is_spare, model.adapter.classes[len(known) :])
+        ):
+            raise InputError(
+                f"{name}: has renamed, merged, removed or replaced a class since the base; merge "
+                "first, and change the classes afterwards"
+            )
+        _check_memory(name, base, model)
+        lessons.append([*model.history.entries[parents.index(origin) :]])
+        for one in {one for entry in lessons[-1] for one in (entry["id"], *entry["joined"])}:
+            if one in owners:
+                raise InputError(
+                    f"{name}: shares the lesson {one} with {owners[one]}, which would count twice"
+                )
+            owners[one] = name
+    return lessons
+
+
+def _check_memory(name: str, base: Model, model: Model) -> None:
+    if not model.memory or model.memory.method != "input" or model.rates:
+        raise InputError(f"{name}: only models whose memory has the method auto or input can merge")
+    if not base.memory:
+        return
+    own, start = model.statistics, base.statistics
+    fewer = own and start and bool((own.counts[: len(start.counts)] < start.counts - 0.01).any())
+    if (
+        fewer
+        or bool(own) != bool(start)
+        or header_of(model.memory).tasks < header_of(base.memory).tasks
+    ):
+        raise InputError(f"{name}: its memory does not go on from the base's; one was made again")
+    check_kinds(base.memory, model.memory)
+
+
+def merged(
+    base: Model, models: Sequence[tuple[str, Model]], lessons: Sequence[Sequence[Entry]]
+) -> Model:
+    adapter, known = base.adapter.copy(), len(base.adapter.classes)
+    for name, model in models:
+        if new := new_classes(adapter.classes, model.adapter.classes[known:], name):
+            adapter.add_classes(new)
+    taught = [{name for entry in own for name in entry["objects"]} for own in lessons]
+    pupils = [
+        Pupil(
+            model.adapter,
+            known,
+            [*range(known), *map(adapter.classes.index, model.adapter.classes[known:])],
+            share,
+        )
+        for (_, model), share in zip(models, shares(taught), strict=True)
+    ]
+    placements, theirs = adapter.join(pupils), [model for _, model in models]
+    adapter.own_thresholds = _thresholds(base.adapter, [one.adapter for one in theirs])
+    statistics = _solved(adapter, base, theirs, pupils)
+    if not statistics and not placements:
+        warn(
+            f"this kind of model learns by steps, so the changes of its weights were added up. "
+            f"That is not exact; evaluate it on {listing(sorted(set().union(*taught)))}"
+        )
+    memory = finished(_summed_memory(adapter, base, theirs, placements), statistics)
+    return Model(adapter, memory)
+
+
+def _thresholds(base: Adapter, pupils: Sequence[Adapter]) -> Mapping[str, float]:
+    """The mean over those who have added a class, or changed its threshold."""
+    start, each = base.thresholds(), [one.thresholds() for one in pupils]
+    changed = {name for own in each for name in own if own[name] != start.get(name)}
+    means = {
+        name: round(
+            fmean(own[name] for own in each if own.get(name) not in (None, start.get(name))), 3
+        )
+        for name in changed
+    }
+    return {name: one for name, one in (start | means).items() if one != base.threshold}
+
+
+def _solved(
+    adapter: Adapter, base: Model, models: Sequence[Model], pupils: Sequence[Pupil[Adapter]]
+) -> Statistics | None:
+    """Solve the class head from everybody's objects, and return their statistics."""
+    new, old, count = adapter.solvable(), base.adapter.solvable(), len(adapter.classes)
+    each = [own for model in models if (own := model.statistics)]
+    if not new or not old or len(each) < len(models):
+        return None
+    if len({one.size for one in each}) > 1:
+        raise InputError("the models' memories were made from different images, and do not fit")
+    tallies = (
+        Tally.resumed(own, count, one.outputs) for own, one in zip(each, pupils, strict=True)
+    )
+    tally = reduce(Tally.plus, tallies)
+    if earlier := base.statistics:
+        tally = tally.plus(Tally.resumed(earlier, count), 1 - len(models))
+        # Rounding must not look like objects that a class of the base has gained.
+        close = torch.isclose(own := tally.counts[: len(earlier.counts)], earlier.counts.double())
+        own[close] = earlier.counts.double()[close]
+    statistics = tally.statistics(keeps_rows=each[0].keeps_rows)
+    earlier = earlier or replace(statistics, counts=statistics.counts[: len(old.classes)])
+    solving.solve(new, Tally.resumed(statistics, count), old, earlier)
+    return statistics
+
+
+def _summed_memory(
+    adapter: Adapter, base: Model, models: Sequence[Model], placements: Sequence[Placement]
+) -> Memory:
+    """Each pupil's memory holds the base's. Only where they lie side by side must that stay so."""
+    memories = [model.required_memory for model in models]
+    check_kinds(*memories)
+    if placements:
+        shapes = {name: one.shape for name, one in adapter.model.named_parameters()}
+        pairs = zip(memories, placements, strict=True)
+        return reduce(added, (placed(one, shapes, channels) for one, channels in pairs))
+    summed = reduce(added, memories)
+    return without(summed, base.memory, len(models) - 1) if base.memory else summed

@@ -1,0 +1,1 @@
+"""The HTML pages of `learn --report` and `evaluate --report`."""

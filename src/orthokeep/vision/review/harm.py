@@ -1,0 +1,104 @@
+"""What a lesson has likely cost the old classes, judged with none of their images."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from orthokeep.core.memory.movement import likely_confusions, movement
+from orthokeep.vision.families.adapter import Adapter, learning_parameters
+from orthokeep.vision.families.types import Detections
+from orthokeep.vision.lesson.folds import Kept
+from orthokeep.vision.lesson.pseudo_labels import without_objects
+from orthokeep.vision.models.model import Model
+from orthokeep.vision.models.records import Estimate
+from orthokeep.vision.runtime.outputs import class_ids, reported
+from orthokeep.vision.runtime.scoring import overlaps
+
+_SURE = 0.25  # of the way from the threshold to 1. Fainter detections come and go by chance.
+_LEAST_DETECTIONS = 10  # of a class, as which the lost ones count at least
+_SAME_IOU = 0.5
+
+
+class Harm(NamedTuple):
+    estimate: Estimate
+    takers: dict[str, str]  # for an old class, the class that gains most of its objects
+    taken: dict[str, float]  # by a class, of the old ones' objects, in average classes' worth
+
+
+def harm_of(
+    old: Model,
+    new: Adapter,
+    learned: Sequence[tuple[Kept, Detections]] = (),
+    unlabelled: Collection[str] = (),
+) -> Harm:
+    """From the class statistics, and from the old detections that are gone in `learned`."""
+    fixed = set(old.adapter.fixed_classes())
+    lost = _lost_detections(new, learned, set(unlabelled) - fixed)
+    harm = Harm({"moved": 0.0, "forgetting": None, "classes": {}}, {}, {})
+    before, was, now = learning_parameters(old.adapter), old.adapter.solvable(), new.solvable()
+    if old.statistics and was and now and not old.rates:
+        before = {name: p for name, p in before.items() if p is not was.class_head.weight}
+        confusions = likely_confusions(old.statistics, was.class_head, now.class_head)
+        harm = _by_statistics(*confusions, old.statistics.counts, new.classes)
+    if not fixed.issuperset(old.adapter.classes):  # Or else no old score uses what has learned.
+        harm.estimate["moved"] = movement(old.required_memory, before, learning_parameters(new))
+    falls = harm.estimate["classes"]
+    falls |= {name: max(fall, falls.get(name, fall)) for name, fall in lost.items()}
+    return harm
+
+
+def _by_statistics(before: Tensor, after: Tensor, counts: Tensor, outputs: Sequence[str]) -> Harm:
+    ids, names = torch.from_numpy(class_ids(outputs)), reported(outputs)
+
+    def by_class(confusion: Tensor) -> Tensor:
+        """In objects, with a last row and column for the removed classes."""
+        rows, columns = (ids[:count] % (len(names) + 1) for count in confusion.shape)
+        objects = torch.zeros(len(names) + 1, len(names) + 1)
+        return objects.index_put_((rows[:, None], columns), confusion * counts[:, None], True)
+
+    was, now = by_class(before), by_class(after)
+    real = was.sum(1)[:-1]
+    known = real.nonzero()[:, 0].tolist()
+    recalls = [one.diag()[known] / real[known] for one in (was, now)]
+    f1 = [
+        2 * recall / (1 + recall + _wrong(one, known))
+        for recall, one in zip(recalls, (was, now), strict=True)
+    ]
+    gains = (now - was).fill_diagonal_(0)[:-1, :-1]
+    estimate: Estimate = {
+        "moved": 0.0,
+        "forgetting": float((recalls[0] - recalls[1]).mean()) if known else 0.0,
+        "classes": dict(zip((names[n] for n in known), (f1[0] - f1[1]).tolist(), strict=True)),
+    }
+    takers = {names[n]: names[int(gains[n].argmax())] for n in known if gains[n].max() > 0}
+    taken = gains.sum(0).clamp(min=0) / real[known].mean().nan_to_num(1)
+    return Harm(estimate, takers, dict(zip(names, taken.tolist(), strict=True)))
+
+
+def _wrong(objects: Tensor, known: list[int]) -> Tensor:
+    """Other classes' objects that get each class's name, as a share of its own objects."""
+    return ((objects.sum(0) - objects.diag()) / objects.sum(1))[known]
+
+
+def sure(adapter: Adapter, found: Detections) -> Detections:
+    return found.above(adapter.threshold + _SURE * (1 - adapter.threshold))
+
+
+def _lost_detections(
+    new: Adapter, learned: Sequence[tuple[Kept, Detections]], classes: Collection[str]
+) -> dict[str, float]:
+    """As a fall in F1. A labelled object was meant to change its name, and is left out."""
+    were, lost = Counter[str](), Counter[str]()
+    for kept, found in learned:
+        assert kept.before
+        labels = torch.tensor(kept.labelled.boxes).view(-1, 4)
+        old, now = without_objects(sure(new, kept.before), labels), new.confident(found)
+        same = (old.classes[:, None] == now.classes).numpy()
+        stays = (same & (overlaps(old.boxes, now.boxes) >= _SAME_IOU)).any(1)
+        were.update(new.classes[index] for index in old.classes)
+        lost.update(new.classes[index] for index in old.classes.numpy()[~stays])
+    shares = {n: lost[n] / max(were[n], _LEAST_DETECTIONS) for n in sorted(were) if n in classes}
+    return {name: share / (2 - share) for name, share in shares.items()}

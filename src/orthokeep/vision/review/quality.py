@@ -1,0 +1,75 @@
+"""How well a class was learned, from images that were held out, and the threshold that suits it."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orthokeep.vision.models.records import Quality
+from orthokeep.vision.runtime.scoring import Scorer
+
+LEAST_OBJECTS = 3  # held out, to say anything
+
+_DEVIATIONS = 1.645  # for a range that holds nine in ten
+_BLOCKS = 6  # of images, whose differences show how much neighbours are alike
+_UNSEEN = 0.04  # the deviation of F1 between one scene and the next, which no lesson shows
+_WORTH_MORE = 0.08  # how far F1 must be above the held-out one on the learned images
+_THRESHOLDS = np.geomspace(0.4, 2.5, 21)  # times the model's
+_LEAST_GAIN = 0.03  # in F1, for a threshold of its own, besides what chance gives
+_SMOOTHING = 0.12  # of F1 over the threshold's logarithm
+
+
+def quality_of(
+    name: str, held_out: Scorer, learned: Scorer, threshold: float, taken: float
+) -> Quality | None:
+    """`taken` is how many old objects it is likely to claim for each of its own.
+
+    A lesson's images may show no old object, so that many false detections are assumed at least.
+    """
+    counts = held_out.counts_by_image(name, threshold) if name in held_out.present else None
+    if counts is None or counts[:, 2].sum() < LEAST_OBJECTS:
+        return None
+    right, wrong, real = counts.sum(0).tolist()
+    f1 = 2 * right / (right + max(wrong, taken * real) + real)
+    low, high = _range(f1, counts)
+    gap = learned.class_f1(name, threshold) - held_out.class_f1(name, threshold)
+    return {
+        "f1": f1,
+        "low": low,
+        "high": high,
+        "objects": real,
+        "more_labels_help": gap >= _WORTH_MORE,
+    }
+
+
+def _range(f1: float, counts: NDArray[np.int64]) -> tuple[float, float]:
+    """Wilson's interval for the share of right cases among right, false and missed ones.
+
+    The cases count for fewer where blocks of images differ by more than chance.
+    """
+    right, cases = (
+        np.array([block.sum() for block in np.array_split(own, _BLOCKS)])
+        for own in (counts[:, 0], counts[:, 1] + counts[:, 2])
+    )
+    share, found = f1 / (2 - f1), right.sum() / cases.sum()
+    scatter = np.square(right - found * cases).sum() * _BLOCKS / (_BLOCKS - 1)
+    spread = (
+        _DEVIATIONS**2 / cases.sum() * max(scatter / (cases.sum() * found * (1 - found) + 1), 1)
+    )
+    half = math.sqrt(spread * share * (1 - share) + spread**2 / 4)
+    ends = [(share + spread / 2 + sign * half) / (1 + spread) for sign in (-1, 1)]
+    below, above = (math.hypot(2 * end / (1 + end) - f1, _DEVIATIONS * _UNSEEN) for end in ends)
+    return max(f1 - below, 0), min(f1 + above, 1)
+
+
+def own_threshold(name: str, held_out: Scorer, usual: float) -> float | None:
+    """If it gains more than chance would."""
+    if not (objects := sum(sample.names.count(name) for sample in held_out.samples)):
+        return None
+    thresholds = np.minimum(usual * _THRESHOLDS, 0.95)
+    f1, logs = np.array([held_out.class_f1(name, at) for at in thresholds]), np.log(_THRESHOLDS)
+    kernel = np.exp(-0.5 * ((logs[:, None] - logs) / _SMOOTHING) ** 2)
+    merit = f1 @ kernel / kernel.sum(0) - _LEAST_GAIN * logs**2
+    gain = merit.max() - held_out.class_f1(name, usual)
+    worth = gain > _LEAST_GAIN + 0.5 / math.sqrt(objects)
+    return round(float(thresholds[merit.argmax()]), 2) if worth else None
