@@ -12,7 +12,6 @@ import torch
 from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
-from subsets import only
 from transformers import AutoImageProcessor, AutoModelForObjectDetection
 
 from orthokeep.vision.data import DataSet, Sample
@@ -35,7 +34,7 @@ class Case:
 
     def draw(self, number: int, images: int) -> list[Sample]:
         """Images that show a new class, with no other labels."""
-        samples = [only(one, NEW[self.name]) for one in read(self.data / self.name, "train")]
+        samples = [one.only(NEW[self.name]) for one in read(self.data / self.name, "train")]
         pool = random.Random(0).sample([one for one in samples if one.names], POOL)
         return sorted(random.Random(number).sample(pool, 100), key=lambda one: one.image)[:images]
 

@@ -25,7 +25,7 @@ import torch
 from common import SEEDS, arguments_for_parts
 from real_cases import CASES, Cases
 from real_tables import print_tables
-from subsets import only, write_dataset
+from subsets import write_dataset
 
 from orthokeep import vision
 from orthokeep.study.comparison.journal import Journal
@@ -95,7 +95,7 @@ class Benchmark:
 
     def learned(self, name: str, seed: int, photos: int | None, draw: int) -> dict:
         new, base = CASES[name].new, Model.load(self.cases.model(name, seed), choose_device(None))
-        pool = [only(sample, [new]) for sample in self.cases.split(name, "val")]
+        pool = [sample.only([new]) for sample in self.cases.split(name, "val")]
         stream = choose_stream(pool, new if photos else None, photos, draw)
         with seeded(draw):
             adapter = teach(base, stream, base.classes).adapter()
@@ -118,7 +118,7 @@ class Benchmark:
         with seeded(draw):
             learned = {
                 "totals": teach(base, assigned(base, groups), base.classes),
-                "boxes": teach(base, [only(one, ["metal"]) for one in stream], base.classes),
+                "boxes": teach(base, [one.only(["metal"]) for one in stream], base.classes),
             }
             models = {"before": base} | {k: Model(one.adapter()) for k, one in learned.items()}
         return {key: self.tested(model, "trashnet") for key, model in models.items()}
@@ -153,7 +153,7 @@ class Benchmark:
 
 def _counted(samples: Sequence[Sample], name: str) -> Group:
     count = sum(sample.names.count(name) for sample in samples)
-    return Group([only(sample, []) for sample in samples], {name: Total(count)}, counted=True)
+    return Group([sample.only([]) for sample in samples], {name: Total(count)}, counted=True)
 
 
 def _seconds_to_train(samples: list[Sample]) -> float:

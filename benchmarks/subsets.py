@@ -1,23 +1,13 @@
 """Writing chosen images, with some of their labels, as a data set of their own."""
 
 import shutil
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 import yaml
 
 from orthokeep.vision.data import Sample
-
-
-def only(sample: Sample, names: Collection[str]) -> Sample:
-    kept = [index for index, name in enumerate(sample.names) if name in names]
-    return replace(
-        sample,
-        names=tuple(sample.names[index] for index in kept),
-        boxes=tuple(sample.boxes[index] for index in kept),
-    )
 
 
 def write_dataset(folder: Path, names: Sequence[str], **parts: Sequence[Sample]) -> Path:

@@ -18,7 +18,7 @@ from pathlib import Path
 from statistics import fmean
 
 from common import print_table, spread
-from subsets import only, write_dataset
+from subsets import write_dataset
 from torchvision.ops import box_iou
 from yolo_speed import print_speed
 from yolo_training import (
@@ -61,7 +61,7 @@ class Draw:
         parts, rng = splits(case, data), random.Random(seed)
         self.names = [*old_names(case, parts), case.new]
         showing = [sample for sample in parts["train"] if case.new in sample.names]
-        self.new = [only(sample, [case.new]) for sample in rng.sample(showing, NEW_IMAGES)]
+        self.new = [sample.only([case.new]) for sample in rng.sample(showing, NEW_IMAGES)]
         old = [sample for sample in parts["train"] if case.new not in sample.names]
         self.old = rng.sample(old, min(OLD_PHOTOS, len(old)))
 

@@ -51,3 +51,10 @@ def test_what_is_ambiguous_or_broken_is_named(text, message, tmp_path):
 def test_a_name_never_becomes_a_formula(tmp_path):
     write_table(tmp_path / "a.csv", ["name", "value"], [["=1+1", -2]])
     assert (tmp_path / "a.csv").read_text("utf-8-sig").splitlines()[1] == "'=1+1,-2"
+
+
+@pytest.mark.parametrize("written", ["1,250,000.5", "1.250.000,5", "1 250 000,5", "1'250'000.5"])
+def test_thousands_that_are_set_apart_beyond_doubt_are_read(tmp_path, written):
+    (tmp_path / "t.csv").write_text(f"mass;other\n{written};x", "utf-8")
+    table = read_table(tmp_path / "t.csv", ["mass"])
+    assert table.number(table.rows[0], "mass") == 1_250_000.5

@@ -1,5 +1,6 @@
 """The solved classifier, and the estimates of what has moved, against dense float64."""
 
+from functools import reduce
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,10 @@ from torch import nn
 import orthokeep
 from orthokeep.core.memory.memory import statistics_in
 from orthokeep.core.memory.movement import likely_confusions, movement
-from orthokeep.core.memory.statistics import Tally
+from orthokeep.core.memory.settings import resolve
+from orthokeep.core.memory.spectrum import Spectrum
+from orthokeep.core.memory.statistics import Statistics, Tally
+from orthokeep.core.remember import remember_beside
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -84,6 +88,31 @@ def test_statistics_shrink_to_a_budget_and_keep_their_trace():
     assert 0.79 * whole.nbytes < cut.nbytes <= 0.8 * whole.nbytes
     torch.testing.assert_close(*(s.covariance().trace() for s in (cut, whole)), atol=0, rtol=1e-3)
     assert whole.within(0.3 * whole.nbytes) is None
+
+
+def test_a_thousand_wide_classes_fit_the_usual_budget_and_more_are_said_not_to():
+    def memory(classes):
+        counts, basis = torch.ones(classes), torch.eye(2048).half()
+        means = torch.rand(classes, 2048)
+        statistics = Statistics(counts, counts, means, torch.ones(2048), basis, torch.tensor(0.0))
+        layer, batches = nn.Linear(4, 2), [torch.randn(8, 4)]
+        return remember_beside(statistics, resolve("auto"), layer, batches, lambda m, x: m(x)[:, 0])
+
+    kept = statistics_in(memory(1000))
+    assert len(kept.values) >= 256
+    assert kept.nbytes < 6.4e6
+    with pytest.warns(UserWarning, match="statistics of 3,000 classes do not fit .* keeps them"):
+        assert statistics_in(memory(3000)) is None
+
+
+@given(seed=st.integers(0, 1000))
+def test_a_sum_of_spectra_less_its_repeats_is_the_dense_one(seed):
+    generator = torch.Generator().manual_seed(seed)
+    base, *gains = (torch.randn(1, n, 9, generator=generator).double() for n in (3, 2, 1, 2))
+    spectra = [Spectrum.spanned(torch.cat([base, one], 1), torch.float64) for one in gains]
+    values, basis, _ = reduce(Spectrum.plus, spectra).minus(Spectrum.spanned(base, base.dtype), 2)
+    once = torch.cat([base, *gains], 1)
+    torch.testing.assert_close(basis.mT @ (values[..., None] * basis), once.mT @ once)
 
 
 def test_the_likely_loss_follows_the_loss_on_gaussian_classes():

@@ -107,6 +107,7 @@ def test_objects_push_each_other_apart_and_stay_on_the_belt():
     ("change", "message"),
     [
         (("version = 1", "version = 2"), "version is 2"),
+        (("version = 1", 'version = "1"'), 'version is "1";'),
         (("delay = 8", "delay = "), r"broken TOML: .*line \d+"),
         (("delay = 8", "delay = 0"), r"nodes\.small_belt.*\.delay"),
         (("delay = 8", "delay = 8\ndealy = 8"), r"nodes\.small_belt.*\.dealy"),

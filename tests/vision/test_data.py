@@ -112,7 +112,9 @@ LAYOUTS = {
     "cvat project": {
         "images/Train/a.jpg": None,
         "images/Test/a.jpg": "?",
-        "annotations.xml": cvat(subset='subset="Train"'),
+        "annotations.xml": cvat(subset='subset="Train"').replace(
+            "</annotations>", '<image name="a.jpg" subset="Test"/></annotations>'
+        ),
     },
     "cvat video": {
         "images/frame_000000.PNG": None,
@@ -184,11 +186,11 @@ def test_evaluation_prefers_test_then_validation(tmp_path):
         ("voc flat", {"a.xml": VOC[:50]}, r"a\.xml: broken XML"),
         (
             "voc flat",
-            {"a.xml": VOC.replace(">20<", ">2O<")},
+            {"a.xml": VOC.replace(">21<", ">2O<")},
             r"a\.xml: line 1: bndbox/xmin is '2O'",
         ),
-        ("voc flat", {"a.xml": VOC.replace(">20<", ">nan<")}, r"a\.xml: .*impossible corners"),
-        ("voc flat", {"a.xml": VOC.replace(">20<", ">90<")}, r"a\.xml: .*impossible corners"),
+        ("voc flat", {"a.xml": VOC.replace(">21<", ">nan<")}, r"a\.xml: .*impossible corners"),
+        ("voc flat", {"a.xml": VOC.replace(">21<", ">90<")}, r"a\.xml: .*impossible corners"),
         ("voc flat", {"a.xml": voc_xml(OBJECTS, (400, 200))}, r"a\.xml: labels a 400×200 image"),
         ("voc flat", {"a.xml": '<!DOCTYPE a [<!ENTITY e "x">]>' + VOC}, r"a\.xml: broken XML"),
         ("voc flat", {"b.xml": VOC}, r"b\.xml: its image is missing"),
@@ -221,14 +223,14 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, layout, change, message):
 
 
 def test_boxes_are_clipped_and_what_is_skipped_is_counted(tmp_path):
-    objects = [("a", (-5, 10, 50, 120)), ("b", (9, 9, 9, 9)), ("c", (300, 0, 310, 10))]
+    objects = [("a", (-5, 9, 50, 120)), ("b", (8, 8, 9, 9)), ("c", (300, 0, 310, 10))]
     write(tmp_path, {"a.jpg": None, "a.xml": voc_xml(objects, SIZE), "b.jpg": None})
     with pytest.warns(UserWarning, match="skipped") as caught:
         (sample,) = DataSet(tmp_path).training()
     assert (sample.names, sample.boxes) == (("a",), ((0, 10, 50, 100),))
     assert [str(w.message).split(": ", 1)[1] for w in caught] == [
-        "skipped images with no XML file: 1",
-        "skipped boxes with no area: 2",
+        "skipped images with no label, or in no split: 1, such as b.jpg",
+        "skipped boxes with no area: 2, such as in a.jpg",
     ]
 
 
@@ -370,7 +372,7 @@ def test_cvats_turned_boxes_are_upright_in_coco_and_voc_too(tmp_path):
     turn = "<attributes><attribute><name>rotation</name><value>90</value></attribute></attributes>"
     for name, text in {
         "a.json": coco(bbox=[10, 45, 80, 10], attributes={"rotation": 90}),
-        "a.xml": voc_xml([("a", (10, 45, 90, 55))], SIZE).replace("<bndbox>", f"{turn}<bndbox>"),
+        "a.xml": voc_xml([("a", (9, 44, 90, 55))], SIZE).replace("<bndbox>", f"{turn}<bndbox>"),
     }.items():
         (sample,) = DataSet(write(tmp_path / name, {"a.jpg": None, name: text})).training()
         np.testing.assert_allclose(sample.boxes[0], (45, 10, 55, 90))
@@ -380,5 +382,5 @@ def test_cvats_turned_boxes_are_upright_in_coco_and_voc_too(tmp_path):
 def test_folders_of_boxes_are_not_taken_for_classes(layout, tmp_path):
     for day in ("day 1", "day 2"):
         write(tmp_path / day, LAYOUTS[layout])
-    with pytest.raises(InputError, match="found no Pascal VOC"):
-        DataSet(tmp_path)
+    samples = DataSet(tmp_path).training()
+    assert [one.names for one in samples] == [("no", "crème & co")] * 2

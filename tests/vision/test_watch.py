@@ -1,3 +1,4 @@
+import os
 import shutil
 import warnings
 from functools import partial
@@ -14,7 +15,7 @@ from orthokeep.io import tensorfile
 from orthokeep.io.files import locked
 from orthokeep.vision.commands import watch as watching
 from orthokeep.vision.data import arrivals
-from orthokeep.vision.lesson import ongoing
+from orthokeep.vision.lesson import old_images, ongoing
 from orthokeep.vision.models.watch_record import WatchRecord
 
 
@@ -72,7 +73,7 @@ def test_files_are_taken_only_once_they_are_whole(inbox):
     folder = arrivals.Arrivals(inbox, boxes=True)
     assert not folder.look()
     with pytest.warns(UserWarning, match="skipped until it changes") as caught:
-        assert len(folder.look()) == len(folder.look()) == 5
+        assert sum(map(folder.is_whole, folder.look())) == len(folder.look()) == 5
     assert len(caught) == 2
     (inbox / "scene1.png").write_bytes(image)
     (inbox / "scene3.xml").write_bytes(label)
@@ -116,6 +117,41 @@ def test_the_labels_mean_what_they_mean_to_learn(frozen, inbox, tmp_path, labels
         vision.watch(frozen, inbox, tmp_path / "watched", labels=labels, limit=6)
     assert [call.args[2] for call in lesson.call_args_list] == [expected]
     assert [*vision.learn(frozen, inbox, tmp_path / "new", labels=labels)["filled"]] == expected
+
+
+def test_a_deleted_image_keeps_no_other_out_of_the_memory(frozen, inbox, tmp_path, monkeypatch):
+    monkeypatch.setattr(ongoing, "TASK", 6)
+    (inbox / "day").mkdir()
+    for path in inbox.glob("scene1.*"):
+        path.rename(inbox / "day" / path.name)
+
+    def remove(_):
+        shutil.rmtree(inbox / "day", ignore_errors=True)
+
+    with (
+        patch.object(old_images, "make_memory", wraps=old_images.make_memory) as remembering,
+        pytest.warns(UserWarning, match="images that are gone .*: 1"),
+    ):
+        vision.watch(frozen, inbox, tmp_path / "out", limit=6, report=remove)
+    assert len(remembering.call_args.args[1]) == 5
+    assert vision.inspect(tmp_path / "out")["tasks"] == 2
+
+
+def test_a_folder_is_listed_once_and_then_left_alone_until_it_changes(inbox, monkeypatch):
+    monkeypatch.setattr(arrivals, "_RESTING", 10**9)
+    for label in inbox.glob("*.xml"):
+        label.rename(label.with_suffix(".txt")).write_text("0 .5 .5 .2 .2")
+    (inbox / "classes.txt").write_text("cross")
+    os.utime(inbox, (0, 0))
+    folder = arrivals.Arrivals(inbox, boxes=True)
+    with patch.object(os, "scandir", wraps=os.scandir) as listings:
+        folder.look()
+        assert folder.may_have_changed()
+        assert len(folder.look()) == 8
+    assert listings.call_count < 5
+    assert not folder.may_have_changed()
+    (inbox / "scene1.png").unlink()
+    assert folder.may_have_changed()
 
 
 def test_what_a_killed_writer_left_is_cleared(tmp_path, monkeypatch):

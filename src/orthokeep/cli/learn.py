@@ -68,7 +68,7 @@ def learn(
         float | None,
         Option(
             metavar="F",
-            help="The fall that is allowed in any one class's F1: on --check, or else as estimated.",
+            help="The fall allowed in any one class's F1: on --check, or else as estimated.",
         ),
     ] = None,
     report: options.Report = None,

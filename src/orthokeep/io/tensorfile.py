@@ -95,6 +95,14 @@ def read_plain(path: Path) -> dict[str, Tensor]:
         return {key: file.get_tensor(key).clone() for key in list(file.keys())}
 
 
+def require_safe_unpickling(path: Path) -> None:
+    """Before `torch.load`, whose `weights_only` could be got round until torch 2.6."""
+    if not hasattr(torch.serialization, "get_unsafe_globals_in_checkpoint"):
+        raise InputError(
+            f"{path}: a {path.suffix} file can be read safely only with torch 2.6 or later"
+        )
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     if not path.is_file():

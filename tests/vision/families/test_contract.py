@@ -138,12 +138,28 @@ def test_every_registered_family_has_a_case():
     assert {one.__name__ for one in families()} <= {case.family for case in CASES.values()}
 
 
-def test_it_learns_a_class_and_keeps_the_others(case, held, data, named):
-    before = vision.evaluate(held, data.test)
+@pytest.fixture
+def lesson(case, held, data, once):
+    """A model with a memory, the same after a lesson on crosses, and what `learn` returned."""
+    adapter = vision.load_model(held).adapter
+    base, new = (file_name(adapter, stem) for stem in ("base", "new"))
+
+    def write(folder):
+        before = vision.evaluate(held, data.test)
+        vision.remember(held, data.old, folder / base)
+        result = vision.learn(vision.load_model(folder / base, like=held), data.new, folder / new)
+        assert vision.evaluate(held, data.test) == before
+        (folder / "result.json").write_text(json.dumps(result))
+
+    folder = once(f"lesson-{case.family}", write)
+    return folder / base, folder / new, json.loads((folder / "result.json").read_text())
+
+
+def test_it_learns_a_class_and_keeps_the_others(case, held, data, lesson):
+    before, (_, path, result) = vision.evaluate(held, data.test), lesson
     assert type(vision.load_model(held).adapter).__name__ == case.family
-    vision.remember(held, data.old, named("base"))
-    result = vision.learn(vision.load_model(named("base"), like=held), data.new, named("new"))
-    new = vision.load_model(named("new"), like=held)
+    new = vision.load_model(path, like=held)
+    assert result["quality"]["cross"]["objects"] >= 13
     assert new.classes == result["classes"] == [*vision.inspect(held)["classes"], "cross"]
     assert vision.inspect(new)["tasks"] == 2
 
@@ -151,7 +167,52 @@ def test_it_learns_a_class_and_keeps_the_others(case, held, data, named):
     assert after["cross"]["f1"] > 0.5
     for name in ("bar", "disc"):
         assert after[name]["recall"] > before["classes"][name]["recall"] - 0.25 > 0.25
-    assert vision.evaluate(held, data.test) == before
+
+
+def detections(model, frames):
+    return [(one.names, one.boxes.tolist(), one.scores.tolist()) for one in model(frames)]
+
+
+def test_its_classes_change_and_every_change_is_undone(held, data, named, tmp_path):
+    def opened():
+        return vision.load_model(named("model"), like=held)
+
+    frames = sorted(data.old.iterdir())[:6]
+    vision.remember(held, first_images(data.old, tmp_path / "old"), named("model"))
+    states = [(opened().classes, detections(opened(), frames))]
+    vision.learn(opened(), first_images(data.new, tmp_path / "few"), named("model"))
+    states.append((opened().classes, detections(opened(), frames)))
+    vision.classes(opened(), named("model"), rename={"bar": "disc", "cross": "x"})
+    assert opened().classes[-2:] == ["disc", "x"]
+    assert {name for one in opened()(frames) for name in one.names} - {"x"} == {"disc"}
+    states.append((opened().classes, detections(opened(), frames)))
+    vision.classes(opened(), named("model"), remove=["disc"], threshold={"x": 1})
+    assert "disc" not in [*opened().classes, *(n for one in opened()(frames) for n in one.names)]
+    assert vision.inspect(opened())["thresholds"] == {"x": 1}
+    assert [one["command"] for one in vision.history(opened())] == ["learn", "classes", "classes"]
+    while states:
+        vision.undo(opened(), named("model"))
+        assert (opened().classes, detections(opened(), frames)) == states.pop()
+
+
+@pytest.mark.filterwarnings("ignore:.*learns by steps")
+def test_a_merged_model_knows_what_either_pupil_learned(held, data, named, lesson, tmp_path):
+    base, pupil = (vision.load_model(one, like=held) for one in lesson[:2])
+    few = first_images(data.new, tmp_path / "few")
+    for label in few.glob("*.xml"):
+        label.write_text(label.read_text().replace(">cross<", ">star<"))
+    for folder in few.glob("cross"):
+        folder.rename(few / "star")
+    vision.learn(base, few, named("other"), limit=1)
+    vision.merge(base, [vision.load_model(named("other"), like=held), pupil], named("merged"))
+    merged = vision.load_model(named("merged"), like=held)
+    assert merged.classes == [*base.classes, "star", "cross"]
+    vision.classes(merged, named("merged"), rename={"star": "cross"})
+    before = vision.evaluate(pupil, data.test)["classes"]
+    merged = vision.load_model(named("merged"), like=held)
+    for name, after in vision.evaluate(merged, data.test)["classes"].items():
+        assert after["recall"] > before[name]["recall"] - 0.4
+    assert vision.learn(merged, few, named("merged"), limit=1)["classes"][-1] == "star"
 
 
 def test_a_frame_may_be_an_array_a_picture_or_a_path(held, data):

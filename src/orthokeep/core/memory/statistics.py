@@ -94,6 +94,13 @@ class Statistics:
             part[index] = 0
         return replace(self, **parts)
 
+    def whitened(self, offsets: Tensor, damping: float) -> Tensor:
+        """Scaled so that C + αI becomes the identity. `damping` is α over the mean eigenvalue."""
+        trace = self.values.sum() + (self.size - len(self.values)) * self.rest
+        alpha, basis = damping * trace / self.size + 1e-12, self.basis.float()
+        along, elsewhere = (self.values + alpha).rsqrt(), (self.rest + alpha).rsqrt()
+        return (offsets @ basis.T * (along - elsewhere)) @ basis + offsets * elsewhere
+
     def imagine(self, count: int) -> Tensor:
         """(count, features): made-up offsets of objects from their class's mean."""
         noise = torch.randn(count, self.size, generator=torch.Generator().manual_seed(0))

@@ -4,7 +4,6 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -13,33 +12,21 @@ from orthokeep.errors import InputError
 from orthokeep.vision.data import Sample
 from orthokeep.vision.data.images import open_image
 from orthokeep.vision.families.adapter import Adapter
-from orthokeep.vision.families.types import Detections
-from orthokeep.vision.lesson.folds import Kept
 from orthokeep.vision.models.memory import spread
-from orthokeep.vision.models.records import Check, Doubt
-from orthokeep.vision.review.harm import Harm, sure
-from orthokeep.vision.runtime.scoring import overlaps
+from orthokeep.vision.models.records import Check, Doubt, Quality
+from orthokeep.vision.review.harm import Harm
+from orthokeep.vision.review.lookalikes import Lookalikes
 
 HARMFUL = 0.1  # a measured fall in one class's F1
 
 _LIKELY_HARMFUL = 0.07  # an estimated one
-_LEAST_LABELS = 3  # that must be at fault, unless there are no more
-_CONTRADICTED = 0.25  # the share of a known class's labels that the model gives one other name
 _ANOTHER_NAME = 0.7  # the share of a new class's objects that the model takes for one old class
-_UNFOUND = 0.6  # the share of a class's held-out labels near which the model proposes nothing
+_UNLEARNED, _LEAST_TO_LEARN = 0.2, 5  # a held-out F1, and the objects on which it must rest
 _AT_FAULT = 0.2  # the share of a class's labels that must be blank or too small
-_SAME_IOU = 0.5
 _SMALLEST = 6  # pixels across, in the model's input
 _BLANK = 6  # of 255: the most by which a blank picture's darkest and lightest parts differ
 _LOOKED_AT = 300  # images, at most
 _LOOKING_SIDE = 400
-
-
-class _Named(NamedTuple):
-    """The labels of one class, and what the old model surely called their objects."""
-
-    labels: int
-    called: Counter[str]
 
 
 def of_harm(harm: Harm, check: Check | None) -> Iterator[Doubt]:
@@ -58,59 +45,26 @@ def of_harm(harm: Harm, check: Check | None) -> Iterator[Doubt]:
             yield {"class": name, "text": f"{text}{cause}."}
 
 
-def of_names(old: Adapter, kept: Sequence[Kept], harm: Harm) -> Iterator[Doubt]:
-    """Labels that contradict the model, and a new class that is an old one under another name.
-
-    A model that names objects after it has found them gives any new one some old name. That is a
-    doubt only if the new class goes on to take the old one's objects.
-    """
-    for name, (labels, called) in _named_before(old, kept).items():
-        for other, count in called.most_common(2):
-            if other == name or count < _LEAST_LABELS:
-                continue
-            were = f"{count} of the {labels} objects labelled {name} were {other} to the model"
-            if name in old.classes:
-                if count >= _CONTRADICTED * labels and count > called[name] / 3:
-                    text = f"{were}, which knows both. Check those labels."
-                    yield {"class": name, "text": text}
-                    yield {"class": other, "text": text}
-            elif count >= _ANOTHER_NAME * labels and _suffers(other, harm):
-                text = f"{were}. If {name} is {other} under another name, use `classes --rename`."
-                yield {"class": other, "text": text}
+def of_names(lookalikes: Sequence[Lookalikes], known: Collection[str]) -> Iterator[Doubt]:
+    """Labels that contradict the model, and a new class that is an old one under another name."""
+    for label, old, objects, labels, _ in lookalikes:
+        text = f"{objects} of the {labels} objects labelled {label} look like {old} to the model. "
+        if label in known or objects < _ANOTHER_NAME * labels:
+            text += "Check those labels."
+        else:
+            text += f"If {label} is {old} under another name, use `classes --rename` instead."
+        yield {"class": old, "text": text}
+        yield {"class": label, "text": text}
 
 
-def _suffers(name: str, harm: Harm) -> bool:
-    estimate = harm.estimate
-    return estimate["forgetting"] is None or estimate["classes"].get(name, 0) >= _LIKELY_HARMFUL
-
-
-def _named_before(old: Adapter, kept: Sequence[Kept]) -> dict[str, _Named]:
-    labels, called = Counter[str](), defaultdict[str, Counter[str]](Counter)
-    for image in kept:
-        assert image.before
-        boxes, classes, _ = sure(old, image.before)
-        labels.update(image.labelled.names)
-        near = overlaps(image.labelled.boxes, boxes) >= _SAME_IOU
-        for name, row in zip(image.labelled.names, near, strict=True):
-            said = [old.classes[index] for index in classes.numpy()[row]]
-            called[name].update([name] if name in said else said[:1])
-    return {name: _Named(labels[name], called[name]) for name in sorted(labels)}
-
-
-def of_boxes(held_out: Sequence[tuple[Kept, Detections]], new: Collection[str]) -> Iterator[Doubt]:
+def of_boxes(name: str, quality: Quality | None) -> Iterator[Doubt]:
     """Boxes on nothing have nothing in common, so those of other images do not lead to them."""
-    labels, unfound = Counter[str](), Counter[str]()
-    for kept, found in held_out:
-        near = (overlaps(kept.labelled.boxes, found.boxes) >= _SAME_IOU).any(1)
-        labels.update(kept.labelled.names)
-        unfound.update(np.array(kept.labelled.names, object)[~near])
-    for name in new:
-        if unfound[name] >= max(_UNFOUND * labels[name], _LEAST_LABELS):
-            yield {
-                "class": name,
-                "text": f"After learning from the other images, the model sees nothing at "
-                f"{unfound[name]} of {labels[name]} boxes of {name}. Are they on objects?",
-            }
+    if quality and quality["f1"] < _UNLEARNED and quality["objects"] >= _LEAST_TO_LEARN:
+        yield {
+            "class": name,
+            "text": f"After learning from the other images, the model finds hardly any of "
+            f"{quality['objects']} labels of {name}. Are they on objects, and of one kind?",
+        }
 
 
 def of_pictures(adapter: Adapter, samples: Sequence[Sample]) -> Iterator[Doubt]:

@@ -45,12 +45,14 @@ class Guard:
             dataset = DataSet(limits.check).requiring(
                 boxes=old.traits.has_boxes, classes=old.classes
             )
-            self.samples = dataset.testing()
-            if set(self.classes).isdisjoint(class_names(self.samples)):
+            if set(self.classes).isdisjoint(class_names(samples := dataset.testing())):
                 raise InputError(
                     f"{limits.check}: shows none of the model's classes, {listing(self.classes)}"
                 )
-            self.before = _old_class_f1(old, self.samples, self.classes)
+            self.check_on(samples, old)
+
+    def check_on(self, samples: list[Sample], old: Adapter) -> None:
+        self.samples, self.before = samples, _old_class_f1(old, samples, self.classes)
 
     def check(self, new: Adapter) -> Check | None:
         if not self.samples:

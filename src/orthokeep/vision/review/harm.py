@@ -14,10 +14,10 @@ from orthokeep.vision.lesson.folds import Kept
 from orthokeep.vision.lesson.pseudo_labels import without_objects
 from orthokeep.vision.models.model import Model
 from orthokeep.vision.models.records import Estimate
+from orthokeep.vision.review.lookalikes import Lookalikes, sure
 from orthokeep.vision.runtime.outputs import class_ids, reported
 from orthokeep.vision.runtime.scoring import overlaps
 
-_SURE = 0.25  # of the way from the threshold to 1. Fainter detections come and go by chance.
 _LEAST_DETECTIONS = 10  # of a class, as which the lost ones count at least
 _SAME_IOU = 0.5
 
@@ -33,8 +33,13 @@ def harm_of(
     new: Adapter,
     learned: Sequence[tuple[Kept, Detections]] = (),
     unlabelled: Collection[str] = (),
+    lookalikes: Sequence[Lookalikes] = (),
 ) -> Harm:
-    """From the class statistics, and from the old detections that are gone in `learned`."""
+    """A class's fall is the largest of three.
+
+    They come from the class statistics, from its old detections that are gone in `learned`, and
+    from its objects among the labels, whose fate its other objects will share.
+    """
     fixed = set(old.adapter.fixed_classes())
     lost = _lost_detections(new, learned, set(unlabelled) - fixed)
     harm = Harm({"moved": 0.0, "forgetting": None, "classes": {}}, {}, {})
@@ -47,7 +52,15 @@ def harm_of(
         harm.estimate["moved"] = movement(old.required_memory, before, learning_parameters(new))
     falls = harm.estimate["classes"]
     falls |= {name: max(fall, falls.get(name, fall)) for name, fall in lost.items()}
+    for one in lookalikes:
+        if (fall := _fall_if_lost(one.relabelled)) > falls.get(one.old, 0):
+            falls[one.old], harm.takers[one.old] = fall, one.label
     return harm
+
+
+def _fall_if_lost(share: float) -> float:
+    """In F1, for a class of whose objects that share is no longer found."""
+    return share / (2 - share)
 
 
 def _by_statistics(before: Tensor, after: Tensor, counts: Tensor, outputs: Sequence[str]) -> Harm:
@@ -83,10 +96,6 @@ def _wrong(objects: Tensor, known: list[int]) -> Tensor:
     return ((objects.sum(0) - objects.diag()) / objects.sum(1))[known]
 
 
-def sure(adapter: Adapter, found: Detections) -> Detections:
-    return found.above(adapter.threshold + _SURE * (1 - adapter.threshold))
-
-
 def _lost_detections(
     new: Adapter, learned: Sequence[tuple[Kept, Detections]], classes: Collection[str]
 ) -> dict[str, float]:
@@ -101,4 +110,4 @@ def _lost_detections(
         were.update(new.classes[index] for index in old.classes)
         lost.update(new.classes[index] for index in old.classes.numpy()[~stays])
     shares = {n: lost[n] / max(were[n], _LEAST_DETECTIONS) for n in sorted(were) if n in classes}
-    return {name: share / (2 - share) for name, share in shares.items()}
+    return {name: _fall_if_lost(share) for name, share in shares.items()}

@@ -18,6 +18,7 @@ from orthokeep.vision.models.records import Change, Quality, Review
 from orthokeep.vision.review import doubts
 from orthokeep.vision.review.guard import Guard
 from orthokeep.vision.review.harm import harm_of
+from orthokeep.vision.review.lookalikes import lookalikes_in
 from orthokeep.vision.review.quality import own_threshold, quality_of
 from orthokeep.vision.runtime.scoring import Scorer
 
@@ -46,7 +47,10 @@ def review(
     if held_out and adapter.traits.has_boxes and lesson.held_out_is_typical():
         own = {name: own_threshold(name, held_out, adapter.threshold) for name in new}
         adapter.own_thresholds = {**old.own_thresholds, **{n: t for n, t in own.items() if t}}
-    harm, check = harm_of(lesson.old, adapter, seen, lesson.unlabelled), guard.check(adapter)
+    images = [] if by_totals else [kept for kept, _ in seen]
+    lookalikes = [*lookalikes_in(lesson.old, adapter, images, held)]
+    harm = harm_of(lesson.old, adapter, seen, lesson.unlabelled, lookalikes)
+    check = guard.check(adapter)
     labelled = [] if by_totals else class_names(lesson.labelled)
     judged = new or [name for name in labelled if name not in old.fixed_classes()]
     thresholds, quality = adapter.thresholds(), dict[str, Quality | None](dict.fromkeys(judged))
@@ -56,9 +60,10 @@ def review(
             quality[name] = quality_of(name, held_out, learned, thresholds[name], taken)
     found = [*doubts.of_harm(harm, check)]
     if not by_totals:
-        found += doubts.of_names(old, [kept for kept, _ in seen], harm)
-        found += (pictures := [*doubts.of_pictures(adapter, lesson.labelled)])
-        found += doubts.of_boxes(held, [n for n in new if all(n != d["class"] for d in pictures)])
+        found += doubts.of_names(lookalikes, old.classes)
+        found += doubts.of_pictures(adapter, lesson.labelled)
+        for name in sorted(set(new).difference(doubt["class"] for doubt in found)):
+            found += doubts.of_boxes(name, quality[name])
     for doubt in found:
         doubt["text"] = printable(doubt["text"])  # which may hold a file's name
     result: Review = {

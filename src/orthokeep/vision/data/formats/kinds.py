@@ -148,7 +148,6 @@ def _is_coco(path: Path) -> bool:
     if path.stem.startswith(("captions_", "person_keypoints_", "image_info")):
         return False
     content = sized(path).read_bytes()
-    listed = b'"file_name"' in content and (b'"annotations"' in content or b'"images"' in content)
-    if listed and b'"annotations"' not in content and content.rstrip().endswith(b"}"):
-        return False
-    return "coco" in path.stem or listed or (b'"bbox"' in content and b'"image_id"' in content)
+    telling = "coco" in path.stem or b'"file_name"' in content or b'"bbox"' in content
+    cut_off = not content.rstrip().endswith(b"}")
+    return telling and (cut_off or b'"annotations"' in content)

@@ -91,7 +91,8 @@ def _sample(image: Path, file: XmlFile) -> Sample:
     shifts, labels = _shifts(root, boxes), []
     for one, box in zip(objects, boxes, strict=True):
         degrees = file.number(one, "attributes/attribute[name='rotation']/value", "0")
-        box = [value - shift for value, shift in zip(box, shifts, strict=True)]
+        if box[0] < box[2] and box[1] < box[3]:  # A stray click stays a box with no area.
+            box = [value - shift for value, shift in zip(box, shifts, strict=True)]
         labels.append(Label(one.findtext("name") or "", upright(box, degrees), file.place(one)))
     declared = file.number(root, "size/width", "0"), file.number(root, "size/height", "0")
     return labelled(image, labels, file.path, declared)

@@ -48,6 +48,7 @@ def read(folder: Path) -> tuple[Config, dict[str, Tensor]]:
     safe, pickled = folder / "model.safetensors", folder / "pytorch_model.bin"
     if safe.exists() or not pickled.exists():
         return config, tensorfile.read_plain(safe)
+    tensorfile.require_safe_unpickling(pickled)
     try:
         return config, dict(torch.load(pickled, "cpu", weights_only=True))
     except Exception as error:  # a damaged pickle may raise anything

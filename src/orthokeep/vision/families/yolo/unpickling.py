@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from orthokeep.errors import InputError, listing
+from orthokeep.io.tensorfile import require_safe_unpickling
 
 _ALLOWED = (
     "ultralytics.",
@@ -52,8 +53,7 @@ def starts_like_a_pickle(path: Path) -> bool:
 
 def unpickle(path: Path) -> Any:
     """The file's tensors and plain values, with a `Record` in place of every other object."""
-    if not hasattr(torch.serialization, "get_unsafe_globals_in_checkpoint"):
-        raise InputError(f"{path}: a .pt file can be read safely only with torch 2.6 or later")
+    require_safe_unpickling(path)
     try:
         with _own_allow_list():
             names = torch.serialization.get_unsafe_globals_in_checkpoint(path)

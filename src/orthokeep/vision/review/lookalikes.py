@@ -1,0 +1,120 @@
+"""Labelled objects that the old model took for another class, and whether they really are of it.
+
+A model gives most new objects some old name, so that alone means little. But those lie far from the
+old class's mean, and objects that have only been given the wrong name do not.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from orthokeep.core.memory.statistics import Statistics
+from orthokeep.vision.families.adapter import Adapter, Solvable
+from orthokeep.vision.families.types import Detections
+from orthokeep.vision.inference.views import box_scale
+from orthokeep.vision.lesson.folds import Kept
+from orthokeep.vision.models.model import Model
+from orthokeep.vision.runtime.scoring import overlaps
+
+_SAME_IOU = 0.5
+_LEAST_IMAGES = 3  # that show such objects
+_NEAR = 0.35  # of the squared distance from the old class to its nearest neighbour
+_LEAST_SHARE = 0.25  # of a class's labels, where that distance is known
+_MOST_OF_THEM = 0.7  # and where it is not, if the class is a new one
+_SURE = 0.25  # of the way from the threshold to 1
+
+
+class Lookalikes(NamedTuple):
+    """Objects that are labelled as one class, and are likely to be of another."""
+
+    label: str
+    old: str  # that other class
+    objects: int
+    labels: int  # of `label`, in all
+    relabelled: float  # the share of them that get the label's name when they are held out
+
+
+class _Object(NamedTuple):
+    image: Kept
+    box: int
+
+
+def sure(adapter: Adapter, found: Detections) -> Detections:
+    """Fainter detections come and go by chance."""
+    return found.above(adapter.threshold + _SURE * (1 - adapter.threshold))
+
+
+def lookalikes_in(
+    old: Model, new: Adapter, images: Sequence[Kept], held_out: Sequence[tuple[Kept, Detections]]
+) -> Iterator[Lookalikes]:
+    labels = Counter(name for image in images for name in image.labelled.names)
+    solvable, statistics = old.adapter.solvable(), None if old.rates else old.statistics
+    found = {id(image): new.confident(own) for image, own in held_out}
+    for (label, name), objects in sorted(
+        _taken_for_others(old.adapter, images, bool(statistics)).items()
+    ):
+        share = len(objects) / labels[label]
+        if share < _LEAST_SHARE or len({id(one.image) for one in objects}) < _LEAST_IMAGES:
+            continue
+        if solvable and statistics and all(one.image.inputs for one in objects):
+            alike = _distance(solvable, statistics, name, objects) <= _NEAR
+        else:
+            alike = label in old.classes or share >= _MOST_OF_THEM
+        if alike:
+            said = [
+                _names_at(one, found[id(one.image)], new)
+                for one in objects
+                if id(one.image) in found
+            ]
+            relabelled = sum(label in own and name not in own for own in said) / max(len(said), 1)
+            yield Lookalikes(label, name, len(objects), labels[label], relabelled)
+
+
+def _taken_for_others(
+    old: Adapter, images: Sequence[Kept], faint_too: bool
+) -> dict[tuple[str, str], list[_Object]]:
+    """By their label, and the name that the old model gave them."""
+    objects = defaultdict(list)
+    for image in images:
+        assert image.before
+        found = image.before if faint_too else sure(old, image.before)
+        for box, label in enumerate(image.labelled.names):
+            if (said := _names_at(_Object(image, box), found, old)) and label not in said:
+                objects[label, said[0]].append(_Object(image, box))
+    return objects
+
+
+def _names_at(one: _Object, found: Detections, adapter: Adapter) -> list[str]:
+    near = overlaps(one.image.labelled.boxes[one.box], found.boxes)[0] >= _SAME_IOU
+    return [adapter.classes[index] for index in found.classes.numpy()[near]]
+
+
+@torch.no_grad()
+def _distance(
+    old: Solvable, statistics: Statistics, name: str, objects: Sequence[_Object]
+) -> float:
+    """Of their mean from the class's, squared, as a share of that of its nearest neighbour.
+
+    Only pairs of objects from different images count, or the noise of a small mean would add to it.
+    """
+    index, means = old.classes.index(name), statistics.means.float()
+    features = torch.cat([_features(old, one) for one in objects])[:, : statistics.size].cpu()
+    own, others = (
+        statistics.whitened(points - means[index], old.head_damping)
+        for points in (features, means[statistics.counts > 0])
+    )
+    images = torch.tensor([id(one.image) for one in objects])
+    apart = others.square().sum(1)
+    nearest = apart[apart > 0].min() if apart.any() else own.square().sum(1).mean()
+    return float((own @ own.T)[images[:, None] != images].mean() / nearest)
+
+
+def _features(old: Solvable, one: _Object) -> Tensor:
+    sample, inputs = one.image.labelled, [maps.float() for maps in one.image.inputs or ()]
+    box = torch.tensor([sample.boxes[one.box]]) * box_scale(
+        sample.size, old.input_side(sample.size)
+    )
+    return old.box_features(inputs, [box.to(old.device)], exactly=True)

@@ -1,0 +1,158 @@
+"""Images and videos as a viewer shows them."""
+
+import struct
+import zlib
+from fractions import Fraction
+
+import av
+import numpy as np
+import pytest
+from PIL import Image
+
+from orthokeep import InputError
+from orthokeep.vision.data import video
+from orthokeep.vision.data.images import as_image, image_size, open_image
+
+
+def marked(size=(64, 48)):
+    """White in its top left corner."""
+    image = Image.new("RGB", size)
+    image.paste("white", (0, 0, 16, 16))
+    return image
+
+
+def white_corner(image):
+    grey = np.asarray(image.convert("L"))
+    corners = {
+        "top left": (2, 2),
+        "top right": (2, -3),
+        "bottom left": (-3, 2),
+        "bottom right": (-3, -3),
+    }
+    (name,) = (name for name, at in corners.items() if grey[at] > 128)
+    return name
+
+
+def exif(orientation):
+    tags = Image.Exif()
+    tags[0x0112] = orientation
+    return tags
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "tif", "png", "webp", "avif", "heic"])
+def test_a_turned_image_is_turned_once(tmp_path, suffix):
+    marked().save(path := tmp_path / f"a.{suffix}", exif=exif(6).tobytes())
+    image = open_image(path)
+    assert image_size(path) == image.size == as_image(image).size == (48, 64)
+    assert white_corner(image) == "top right"
+
+
+def test_a_png_may_have_its_orientation_behind_its_pixels(tmp_path):
+    marked().save(path := tmp_path / "a.png")
+    body, content = b"eXIf" + exif(6).tobytes()[6:], path.read_bytes()
+    chunk = struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+    path.write_bytes(content[:-12] + chunk + content[-12:])
+    assert image_size(path) == open_image(path).size == (48, 64)
+
+
+@pytest.mark.parametrize(("tag", "kind"), [(0x011A, 2), (0x0131, 3), (0x0128, 4), (0x0213, 7)])
+def test_a_tag_of_the_wrong_type_leaves_the_image_upright(tmp_path, tag, kind):
+    entries = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", tag, kind, 1, b"72\0\1")
+    marked().save(tmp_path / "a.jpg", exif=b"Exif\0\0II*\0\x08\0\0\0\2\0" + entries + bytes(4))
+    assert white_corner(open_image(tmp_path / "a.jpg")) == "top right"
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint16])
+def test_8_bits_in_a_wider_file_keep_their_grey(tmp_path, dtype):
+    Image.fromarray(np.full((4, 4), 200, dtype)).save(tmp_path / "a.tif")
+    assert open_image(tmp_path / "a.tif").getpixel((0, 0)) == (200, 200, 200)
+
+
+def test_pixels_beyond_16_bits_are_refused(tmp_path):
+    Image.fromarray(np.full((4, 4), 10**6, np.int32)).save(tmp_path / "a.tif")
+    with pytest.raises(InputError, match=r"a\.tif: .*no known range"):
+        open_image(tmp_path / "a.tif")
+
+
+def filmed(path, codec="h264", start=0, hold=0, sound=0, aspect=None):
+    """Twenty frames in two seconds, of which the last stays for `hold` more."""
+    with av.open(path, "w") as container:
+        container.metadata["title"] = "cafe"
+        stream = container.add_stream(codec, 10, width=64, height=48)
+        if aspect:
+            stream.codec_context.sample_aspect_ratio = aspect
+        audio = (
+            container.add_stream(
+                "wmav2" if path.suffix == ".wmv" else "aac", 8000, layout="mono", bit_rate=32000
+            )
+            if sound
+            else None
+        )
+        packets = []
+        for index in range(20):
+            frame = av.VideoFrame.from_image(marked())
+            frame.pts, frame.time_base = 10 * start + index, Fraction(1, 10)
+            packets += stream.encode(frame)
+        packets += stream.encode()
+        for packet in packets:
+            packet.duration = 1 + 10 * hold * (packet.pts == 10 * start + 19)
+        container.mux(packets)
+        if audio:
+            silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * sound), "f4"), "fltp", "mono")
+            silence.rate, silence.pts = 8000, 0
+            container.mux([*audio.encode(silence), *audio.encode()])
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("late.mkv", {"start": 60}),
+        ("late.webm", {"start": 1, "codec": "libvpx"}),
+        ("late.ts", {"start": 60}),
+        ("late.mp4", {"start": 60}),
+        ("held.mp4", {"hold": 1, "codec": "mpeg4"}),
+        ("sound.wmv", {"sound": 3, "codec": "wmv2"}),
+        ("sound.mkv", {"sound": 3}),
+        ("latin1.avi", {"codec": "mpeg4"}),
+    ],
+)
+def test_a_whole_video_is_read_whole(tmp_path, name, options):
+    path = filmed(tmp_path / name, **options)
+    if "latin1" in name:
+        path.write_bytes(path.read_bytes().replace(b"cafe", b"caf\xe9"))
+    assert [time for time, _ in video.frames_in(path)] == pytest.approx(np.arange(20) / 10)
+
+
+@pytest.mark.parametrize(
+    ("matrix", "size", "corner"),
+    [
+        ((-1, 0, 0, 1), (64, 48), "top right"),
+        ((1, 0, 0, -1), (64, 48), "bottom left"),
+        ((-1, 0, 0, -1), (64, 48), "bottom right"),
+        ((0, 1, -1, 0), (48, 64), "top right"),
+        ((0, 1, 1, 0), (48, 64), "top left"),
+    ],
+)
+def test_a_video_is_turned_and_mirrored_as_its_matrix_says(tmp_path, matrix, size, corner):
+    def packed(a, b, c, d):
+        return struct.pack(">9i", *(one << 16 for one in (a, b, 0, c, d, 0, 0, 0, 1 << 14)))
+
+    head, mark, track = (path := filmed(tmp_path / "a.mp4")).read_bytes().partition(b"tkhd")
+    path.write_bytes(head + mark + track.replace(packed(1, 0, 0, 1), packed(*matrix), 1))
+    _, frame = next(video.frames_in(path))
+    assert (frame.size, white_corner(frame)) == (size, corner)
+
+
+def test_wide_pixels_become_square_ones(tmp_path):
+    assert next(video.frames_in(filmed(tmp_path / "a.mp4", aspect=Fraction(2))))[1].size == (
+        128,
+        48,
+    )
+
+
+def test_a_video_is_written_into_a_folder_with_a_colon(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with video.writing(path := type(tmp_path)("run:1/a.mp4")) as write:
+        write(0, marked())
+    assert len([*video.frames_in(path)]) == 1
