@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+TESTS := -m pytest --numprocesses 2 --dist loadfile
 
 .PHONY: install demo demo-model test test-lowest lint
 
@@ -22,20 +23,22 @@ demo-model: install
 		--budget 550kB --out src/orthokeep/study/demonstration/base.safetensors
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python $(TESTS)
 
-# The tests on the oldest Python and the lowest versions that pyproject.toml allows. It downloads
-# about 3 GB. The oldest torch exports without onnxscript, so the newest tries its lowest version.
+# The tests on the lowest versions that pyproject.toml allows, which downloads about 3 GB. What needs
+# a later Python or torch runs afterwards in the usual environment, on its own library's lowest version.
 LOWEST ?= runs/lowest
+UV_INSTALL := $(BIN)/uv pip install --quiet --python
+NEED_LATER := yolo or detr or test_families or timm_saves
 test-lowest: install
 	$(BIN)/uv venv --quiet --allow-existing --python 3.10 $(LOWEST)
-	$(BIN)/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct \
-		--editable ".[mqtt,onnx,transformers,yolo]"
-	$(BIN)/uv pip install --quiet --python $(LOWEST) dill hypothesis pycocotools pytest pytest-xdist ruff
-	$(LOWEST)/bin/python -m pytest --numprocesses 2 --dist loadfile
-	$(BIN)/uv pip install --quiet --python $(VENV) --target $(LOWEST)/beside --no-deps \
-		$$($(BIN)/uv pip freeze --quiet --python $(LOWEST) | grep -E '^onnx(script|-ir)=')
-	PYTHONPATH=$(LOWEST)/beside $(BIN)/python -m pytest -k "export or onnx"
+	$(UV_INSTALL) $(LOWEST) --resolution lowest-direct --editable ".[mqtt,onnx]"
+	$(UV_INSTALL) $(LOWEST) hypothesis pycocotools pytest pytest-xdist ruff
+	$(LOWEST)/bin/python $(TESTS) -k "not ($(NEED_LATER))" \
+		--ignore-glob "*/test_yolo.py" --ignore-glob "*/test_detr.py" --ignore-glob "*/test_families.py"
+	$(UV_INSTALL) $(VENV) --target $(LOWEST)/later --no-deps --resolution lowest \
+		$$(grep -oE '(onnxscript|transformers|ultralytics)>=[0-9.]+' pyproject.toml)
+	PYTHONPATH=$(abspath $(LOWEST))/later $(BIN)/python $(TESTS) -k "$(NEED_LATER) or export or onnx"
 
 lint: install
 	$(BIN)/ruff check .

@@ -18,7 +18,7 @@ from orthokeep.vision.models.model import Model
 JOINED = "joined"  # the name of a pair of classes as one
 
 _SOUND_SIZES = (15, 15, 15, 15, 15, 20, 20, 30, 30, 60)
-_SPOILED_SIZE = 10
+_TWIN_SIZES, _MIXED_SIZE = (10, 20, 30, 60), 10
 _POOL = 60  # images of each class, from which its lessons are drawn
 
 
@@ -83,7 +83,7 @@ class Case:
     def drawn(self, names: Sequence[str], count: int, draw: int) -> list[Sample]:
         """With the labels of those classes alone."""
         pool = self.pool(*names)
-        return [one.only(names) for one in random.Random(draw).sample(pool, min(count, len(pool)))]
+        return [one.only(names) for one in random.Random(draw).sample(pool, len(pool))[:count]]
 
     def sound_lessons(self) -> Iterator[tuple[str, list[Sample]]]:
         """The last one has the labels of every class."""
@@ -96,11 +96,11 @@ class Case:
     def spoiled_lessons(self, old: Sequence[str]) -> Iterator[tuple[str, list[Sample]]]:
         new = self.new[0]
         for draw, name in enumerate(old):
-            for size in (_SPOILED_SIZE, 3 * _SPOILED_SIZE):
+            for size in _TWIN_SIZES:
                 yield f"twin/{name}-{size}", renamed(self.drawn([name], size, draw), {name: new})
-            mixed = self.drawn([name], _SPOILED_SIZE, draw) + self.drawn([new], _SPOILED_SIZE, draw)
+            mixed = self.drawn([name], _MIXED_SIZE, draw) + self.drawn([new], _MIXED_SIZE, draw)
             yield f"mixed/{name}", renamed(_once_each(mixed), {name: new})
-        for draw, (name, other) in enumerate([*permutations(old, 2)][:4]):
+        for draw, (name, other) in enumerate([*permutations(old, 2)][:1]):
             yield f"misnamed/{name}-{other}", renamed(self.drawn([name], 60, draw), {name: other})
         yield "nothing/0", [_moved(one) for one in self.drawn([new], 15, 0)]
 

@@ -4,14 +4,13 @@ import json
 import shutil
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pytest
-import tiny_detr
 import tiny_torchvision
-import tiny_yolo
 from PIL import Image
 from scenes import write_beside_a_cross, write_class_folders, write_scenes
 
@@ -48,8 +47,12 @@ def trained(request, name, write):
 
 
 def of_library(family, module, name):
-    file = partial(trained, name=name, write=module.write_trained)
-    return Case(family, lambda request: module.held(file(request)), file)
+    """The module is imported late, so that the other families' tests run without its library."""
+
+    def file(request):
+        return trained(request, name, import_module(module).write_trained)
+
+    return Case(family, lambda request: import_module(module).held(file(request)), file)
 
 
 def of_torchvision(family, kind, wrap=vision.load_model):
@@ -66,8 +69,8 @@ CASES = {
     "classifier": from_fixture("Classifier", "classifier"),
     "FCOS": of_torchvision("SingleStage", "fcos"),
     "Faster R-CNN": of_torchvision("TwoStage", "faster"),
-    "YOLO": of_library("Yolo", tiny_yolo, "yolo.pt"),
-    "RT-DETR": of_library("Detr", tiny_detr, "rt-detr"),
+    "YOLO": of_library("Yolo", "tiny_yolo", "yolo.pt"),
+    "RT-DETR": of_library("Detr", "tiny_detr", "rt-detr"),
     "a user's adapter": of_torchvision("ByHand", "fcos", tiny_torchvision.ByHand),
 }
 

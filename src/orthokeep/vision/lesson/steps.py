@@ -43,11 +43,11 @@ class Stepper:
 
     def step(self, loss_of: Callable[[Any], Loss]) -> bool:
         """Returns false, and changes nothing, if the loss is not finite."""
-        loss, parameters = loss_of(self.moving), learning_parameters(self.moving)
-        if not any(loss):
+        if not any(loss := loss_of(self.moving)):
             return True
         if not loss.mean().isfinite():
             return False
+        parameters = learning_parameters(self.moving)
         moves = list(self._moves(loss, parameters))
         self.steps += 1
         with torch.no_grad():
