@@ -34,7 +34,7 @@ from orthokeep.vision.review.guard import Guard, Limits
 from orthokeep.vision.review.review import change_of
 
 _MERGED_IMAGES = 40  # over all the devices
-_SPLITTING_IMAGES = 60
+_SPLITTING_IMAGES = 120
 
 
 def taught(model: Model, images: list[Sample]) -> tuple[Lesson, Review]:

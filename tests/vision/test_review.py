@@ -85,7 +85,7 @@ def scorer_of(right, wrong=()):
 def test_the_range_narrows_with_more_objects_and_widens_where_blocks_differ():
     def width(scores):
         quality = quality_of("a", scorer_of(scores), scorer_of(scores), 0.5, taken=0)
-        assert quality["f1"] == pytest.approx(2 / 3)
+        assert 0.63 < quality["f1"] < 2 / 3
         assert not quality["more_labels_help"]
         return quality["high"] - quality["low"]
 
@@ -96,7 +96,7 @@ def test_the_range_narrows_with_more_objects_and_widens_where_blocks_differ():
 
 def test_old_objects_that_a_class_will_take_count_against_it():
     perfect = scorer_of([0.9] * 20)
-    assert quality_of("a", perfect, perfect, 0.5, taken=1)["f1"] == pytest.approx(2 / 3)
+    assert quality_of("a", perfect, perfect, 0.5, taken=2)["f1"] == pytest.approx(0.5)
 
 
 def test_a_class_gets_its_own_threshold_only_where_that_helps():

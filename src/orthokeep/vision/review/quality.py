@@ -12,7 +12,10 @@ LEAST_OBJECTS = 3  # held out, to say anything
 
 _DEVIATIONS = 1.645  # for a range that holds nine in ten
 _BLOCKS = 6  # of images, whose differences show how much neighbours are alike
-_UNSEEN = 0.04  # the deviation of F1 between one scene and the next, which no lesson shows
+_UNSEEN = 0.05  # the deviation of F1 between one scene and the next, which no lesson shows
+# A few objects show little of a class's variety, and flatter it. So an F1 above the first of these
+# is drawn toward it, as by so many more objects.
+_MODEST, _MODEST_OBJECTS = 0.6, 8
 _WORTH_MORE = 0.08  # how far F1 must be above the held-out one on the learned images
 _THRESHOLDS = np.geomspace(0.4, 2.5, 21)  # times the model's
 _LEAST_GAIN = 0.03  # in F1, for a threshold of its own, besides what chance gives
@@ -30,8 +33,9 @@ def quality_of(
     if counts is None or counts[:, 2].sum() < LEAST_OBJECTS:
         return None
     right, wrong, real = counts.sum(0).tolist()
-    f1 = 2 * right / (right + max(wrong, taken * real) + real)
-    low, high = _range(f1, counts)
+    found = 2 * right / (right + max(wrong, taken * real) + real)
+    f1 = min(found, (real * found + _MODEST_OBJECTS * _MODEST) / (real + _MODEST_OBJECTS))
+    (low, _), (_, high) = _range(f1, counts), _range(found, counts)
     gap = learned.class_f1(name, threshold) - held_out.class_f1(name, threshold)
     return {
         "f1": f1,
