@@ -87,12 +87,7 @@ class DataSet:
             raise InputError(f"{where}: has no images{found and f' to use. It has {found}'}")
         why = "with no label, or in no split" if self.has_boxes else "in no class's folder"
         accounting.warn_of_unused(self.root, unused, why)
-        for what, counts in (
-            ("boxes with no area", [sample.skipped for sample in samples]),
-            ("repeated boxes", [sample.repeated for sample in samples]),
-        ):
-            if names := [one.image.name for one, n in zip(samples, counts, strict=True) if n]:
-                warn(f"{where}: skipped {what}: {sum(counts)}, such as in {names[0]}")
+        _warn_of_boxes(where, samples)
         if self._known:
             samples = [
                 replace(s, names=tuple(self._known.get(n, n) for n in s.names)) for s in samples
@@ -110,9 +105,8 @@ class DataSet:
         files += accounting.files_under(self.root) if self._all_of_the_folder else []
         self._all_of_the_folder, unused = False, accounting.without(files, used)
         for other, split in self.splits.items():
-            unused = (
-                accounting.without(unused, _files_of(split)) if unused and other != name else unused
-            )
+            if unused and other != name:
+                unused = accounting.without(unused, _files_of(split))
         return unused
 
     def require_boxes(self, samples: list[Sample], known: Collection[str]) -> None:
@@ -125,17 +119,10 @@ class DataSet:
     def training(self) -> list[Sample]:
         odd = self.splits.keys() - {"train", "trainval", "val", "test"}
         for name in sorted(odd) if "train" in self.splits else ():
-            files = accounting.without(
-                _files_of(self.splits[name]), _files_of(self.splits["train"])
-            )
+            own, used = (_files_of(self.splits[one]) for one in (name, "train"))
             which = "beside the splits" if name == WHOLE else f"of the split {name}"
-            found = accounting.summary_of(
-                self.root,
-                [one for one in files if one.suffix.lower() in SUFFIXES],
-                f"images {which}",
-            )
-            if found:
-                warn(f"{self.root}: skipped, with their labels, {found}")
+            if images := [p for p in accounting.without(own, used) if p.suffix.lower() in SUFFIXES]:
+                accounting.warn_of_unused(self.root, images, f"{which}, with their labels")
         return self.read("train", "trainval", WHOLE, *self._only())
 
     def testing(self) -> list[Sample]:
@@ -167,6 +154,15 @@ class DataSet:
 
     def _only(self) -> list[str]:
         return list(self.splits) if len(self.splits) == 1 else []
+
+
+def _warn_of_boxes(where: object, samples: Sequence[Sample]) -> None:
+    for what, counts in (
+        ("boxes with no area", [sample.skipped for sample in samples]),
+        ("repeated boxes", [sample.repeated for sample in samples]),
+    ):
+        if names := [one.image.name for one, count in zip(samples, counts, strict=True) if count]:
+            warn(f"{where}: skipped {what}: {sum(counts)}, such as in {names[0]}")
 
 
 def _files_of(split: Split) -> list[Path]:

@@ -19,7 +19,7 @@ from orthokeep.vision.review.lookalikes import Lookalikes
 
 HARMFUL = 0.1  # a measured fall in one class's F1
 
-_LIKELY_HARMFUL = 0.07  # an estimated one
+_LIKELY_HARMFUL = 0.15  # an estimated one, which can be 0.1 too high
 _ANOTHER_NAME = 0.7  # the share of a new class's objects that the model takes for one old class
 _UNLEARNED, _LEAST_TO_LEARN = 0.2, 5  # a held-out F1, and the objects on which it must rest
 _AT_FAULT = 0.2  # the share of a class's labels that must be blank or too small
@@ -76,7 +76,8 @@ def of_pictures(adapter: Adapter, samples: Sequence[Sample]) -> Iterator[Doubt]:
         with suppress(InputError):  # A watched image may be gone by now.
             picture = open_image(sample.image, _LOOKING_SIDE / max(sample.size))
             labels.update(sample.names)
-            frames += [sample] * (is_blank := _is_blank(picture))
+            if is_blank := _is_blank(picture):
+                frames.append(sample)
             scale = side / max(sample.size)
             for name, box in zip(sample.names, sample.boxes, strict=True):
                 across = math.sqrt((box[2] - box[0]) * (box[3] - box[1])) * scale
@@ -84,10 +85,7 @@ def of_pictures(adapter: Adapter, samples: Sequence[Sample]) -> Iterator[Doubt]:
                     small[name].append(sample)
                 elif not is_blank and _is_blank(_around(picture, box, sample)):
                     blank[name].append(sample)
-    for shown in sorted({n for one in frames for n in one.names}) or [None] * bool(frames):  # type: ignore[list-item]
-        own = [one for one in frames if shown is None or shown in one.names]
-        which = f"images{f' labelled with {shown}' if shown else ''}"
-        yield {"class": shown, "text": f"Blank {which}: {len(own)}, such as {own[0].image.name}."}
+    yield from _of_blank_frames(frames)
     yield from _of_each(blank, labels, "lie on a blank part of the image")
     yield from _of_each(
         small,
@@ -95,6 +93,16 @@ def of_pictures(adapter: Adapter, samples: Sequence[Sample]) -> Iterator[Doubt]:
         f"are under {_SMALLEST} pixels across once the image is scaled to the model's {side}, "
         "which is too small to learn",
     )
+
+
+def _of_blank_frames(frames: Sequence[Sample]) -> Iterator[Doubt]:
+    by_class = defaultdict[str | None, list[str]](list)
+    for sample in frames:
+        for name in dict.fromkeys(sample.names or [None]):
+            by_class[name].append(sample.image.name)
+    for name, own in by_class.items():
+        which = f"labelled with {name}" if name else "with no label"
+        yield {"class": name, "text": f"Blank images {which}: {len(own)}, such as {own[0]}."}
 
 
 def _of_each(

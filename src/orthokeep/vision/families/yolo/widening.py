@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from orthokeep.vision.families.growing import assign
 from orthokeep.vision.families.joining import Placement, Pupil, row_shares
-from orthokeep.vision.families.yolo.branch import Level
+from orthokeep.vision.families.yolo.branch import Level, Moments
 from orthokeep.vision.families.yolo.network import Extended
 
 
@@ -33,14 +33,8 @@ def side_by_side(joined: Extended, pupils: Sequence[Pupil[Any]]) -> list[Placeme
         parts.append(_Part(own, pupil.outputs, of_scores, pupil.share))
     left = 1 - sum(pupil.share for pupil in pupils)
     if known > joined.original.nc and abs(left) > 1e-6:  # Each repeats the base's own steering.
-        parts.append(
-            _Part(
-                levels,
-                [*range(levels[0].each_outlet()[0].scores.out_channels)],
-                torch.zeros(1),
-                left,
-            )
-        )
+        every = [*range(len(joined.outlets()[0].scores.weight))]
+        parts.append(_Part(levels, every, torch.zeros(1), left))
     columns: dict[nn.Module, list[Tensor]] = {}
     coarser = [torch.arange(0)] * len(parts)
     for index in reversed(range(len(levels))):
@@ -87,11 +81,10 @@ def _widen(
         steering = [torch.tensor([one.of_steering]) for one in parts]
         weights |= summed(f"{prefix}.steering", box_rows, features, steering)
         for name in (f"{prefix}.logits.running", f"{prefix}.floored.running"):
-            moments = torch.tensor([[0.0], [1.0]]).repeat(1, outlet.scores.out_channels)
+            moments = Moments(outlet.scores.out_channels).running
             for state, own in zip(states, outputs, strict=True):
-                moments[:, own[outlet.original_classes :][: state[name].shape[1]]] = state[
-                    name
-                ].cpu()
+                noted = state[name].cpu()  # for the first of its added classes
+                moments[:, own[outlet.original_classes :][: noted.shape[1]]] = noted
             weights[name] = moments[:, outlet.original_classes :]
     assign(level, weights)
     return mixed, features
