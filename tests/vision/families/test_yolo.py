@@ -20,6 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from orthokeep import InputError, vision
 from orthokeep.vision.data import DataSet
+from orthokeep.vision.families.joining import Pupil
 from orthokeep.vision.families.yolo.adapter import Yolo
 from orthokeep.vision.families.yolo.checkpoint import heads
 from orthokeep.vision.families.yolo.library import networks
@@ -383,3 +384,33 @@ def test_telemetry_and_self_installing_are_off(trained, tmp_path):
     environment = os.environ | {"YOLO_CONFIG_DIR": str(tmp_path), "YOLO_AUTOINSTALL": "1"}
     command = [sys.executable, "-c", script, trained]
     assert subprocess.check_output(command, env=environment, text=True) == "False False True 1\n"
+
+
+def test_joined_branches_give_each_pupils_scores_even_past_the_limit_of_a_width(tmp_path):
+    """This YOLO's yaml lets no layer be wider than 64, and three branches together are."""
+    network = untrained(tiny_yolo.YOLOV8 | {"scales": {"n": [1, 1, 64]}, "scale": "n"})
+    save(network, base := tmp_path / "base.pt")
+    joined, pupils = Yolo.read_file(base), []
+    for index, name in enumerate("xyz"):
+        adapter = grown(base, [name], tmp_path / f"{name}.pt")
+        for level in adapter.model.branch.each_level():
+            torch.nn.init.normal_(level.mix.weight, std=0.3)
+        adapter.write_file(tmp_path / f"{name}.pt")
+        pupils.append(Pupil(adapter, 2, [0, 1, 2 + index], 1.0))
+    joined.add_classes(list("xyz"))
+    joined.join(pupils)
+    joined.write_file(tmp_path / "joined.pt")
+    pixels = torch.rand(1, 3, 64, 96)
+    (after,) = raw_outputs(tmp_path / "joined.pt", pixels)
+    for index, name in enumerate("xyz"):
+        (before,) = raw_outputs(tmp_path / f"{name}.pt", pixels)
+        assert_same_scores(after["scores"][:, [0, 1, 2 + index]], before["scores"])
+    assert Yolo.read_file(tmp_path / "joined.pt").fixed_classes() == tiny_yolo.OLD
+
+
+def test_ultralytics_sees_a_merged_class_by_its_name_and_no_removed_one(taught, scenes, tmp_path):
+    vision.classes(taught, tmp_path / "new.pt", rename={"cross": "disc"}, remove=["bar"])
+    model = tiny_yolo.held(tmp_path / "new.pt")
+    assert model.names == {0: "(removed) bar", 1: "disc", 2: "disc"}
+    results = model.predict([scenes / "test" / f"scene{n}.png" for n in range(10)], verbose=False)
+    assert {int(index) for one in results for index in one.boxes.cls} == {1, 2}
