@@ -387,25 +387,24 @@ def test_telemetry_and_self_installing_are_off(trained, tmp_path):
 
 
 def test_joined_branches_give_each_pupils_scores_even_past_the_limit_of_a_width(tmp_path):
-    """This YOLO's yaml lets no layer be wider than 64, and three branches together are."""
-    network = untrained(tiny_yolo.YOLOV8 | {"scales": {"n": [1, 1, 64]}, "scale": "n"})
-    save(network, base := tmp_path / "base.pt")
+    """YOLO11n's yaml lets no layer be wider than 256, and five branches together are."""
+    base = save(untrained("yolo11n", 2), tmp_path / "base.pt")
     joined, pupils = Yolo.read_file(base), []
-    for index, name in enumerate("xyz"):
+    for index, name in enumerate("vwxyz"):
         adapter = grown(base, [name], tmp_path / f"{name}.pt")
         for level in adapter.model.branch.each_level():
             torch.nn.init.normal_(level.mix.weight, std=0.3)
         adapter.write_file(tmp_path / f"{name}.pt")
         pupils.append(Pupil(adapter, 2, [0, 1, 2 + index], 1.0))
-    joined.add_classes(list("xyz"))
+    joined.add_classes(list("vwxyz"))
     joined.join(pupils)
     joined.write_file(tmp_path / "joined.pt")
     pixels = torch.rand(1, 3, 64, 96)
     (after,) = raw_outputs(tmp_path / "joined.pt", pixels)
-    for index, name in enumerate("xyz"):
+    for index, name in enumerate("vwxyz"):
         (before,) = raw_outputs(tmp_path / f"{name}.pt", pixels)
         assert_same_scores(after["scores"][:, [0, 1, 2 + index]], before["scores"])
-    assert Yolo.read_file(tmp_path / "joined.pt").fixed_classes() == tiny_yolo.OLD
+    assert Yolo.read_file(tmp_path / "joined.pt").fixed_classes() == ["class 0", "class 1"]
 
 
 def test_ultralytics_sees_a_merged_class_by_its_name_and_no_removed_one(taught, scenes, tmp_path):

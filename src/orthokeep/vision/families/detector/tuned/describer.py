@@ -59,8 +59,11 @@ def _transformer(name: str, patches: int, *, download: bool) -> Any:
     )
     if not timm.is_model(name):
         raise unfit
-    with torch.device("meta"):
-        shape = timm.create_model(name, pretrained=False)
+    try:
+        with torch.random.fork_rng([]):
+            shape = timm.create_model(name, pretrained=False, depth=1)
+    except (TypeError, ValueError, AssertionError, LookupError) as error:
+        raise unfit from error
     if type(shape) is not VisionTransformer or shape.pos_embed is None or shape.no_embed_class:
         raise unfit
     if shape.cls_token is None or shape.num_prefix_tokens != 1:
