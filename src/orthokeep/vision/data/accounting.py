@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from orthokeep.errors import InputError, warn
+from orthokeep.vision.data.directories import entries_in, in_natural_order, suffix_of
 from orthokeep.vision.data.formats import kinds
 from orthokeep.vision.data.images import OTHER_SUFFIXES, SUFFIXES, USUAL_SUFFIXES, image_size
-from orthokeep.vision.data.listing import entries_in, in_natural_order, suffix_of
 
 _PICTURES = SUFFIXES | OTHER_SUFFIXES
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from orthokeep.errors import InputError, warn
 from orthokeep.vision.data import Sample
+from orthokeep.vision.data.directories import entries_in, in_natural_order, suffix_of
 from orthokeep.vision.data.formats import cvat, folders, labelme, per_split, voc, yolo, yolo_config
 from orthokeep.vision.data.images import OTHER_SUFFIXES, SUFFIXES, image_size, open_image
-from orthokeep.vision.data.listing import entries_in, in_natural_order, suffix_of
 from orthokeep.vision.data.sample import class_name
 from orthokeep.vision.data.splits import canonical, split_folders
 

@@ -15,7 +15,7 @@ from pillow_heif import register_heif_opener
 
 from orthokeep.errors import InputError, warn
 from orthokeep.io.files import StrPath
-from orthokeep.vision.data.listing import files_in
+from orthokeep.vision.data.directories import files_in
 
 Frame = NDArray[np.uint8] | Image.Image | StrPath
 

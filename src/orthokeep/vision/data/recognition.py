@@ -7,6 +7,7 @@ from pathlib import Path
 from orthokeep.errors import InputError
 from orthokeep.io.files import read_text
 from orthokeep.vision.data import accounting
+from orthokeep.vision.data.directories import files_in, subfolders
 from orthokeep.vision.data.formats import (
     cvat,
     folders,
@@ -18,7 +19,6 @@ from orthokeep.vision.data.formats import (
     yolo_config,
 )
 from orthokeep.vision.data.images import images_in
-from orthokeep.vision.data.listing import files_in, subfolders
 from orthokeep.vision.data.splits import Splits, joined, split_folders
 
 FORMATS = "Pascal VOC, YOLO, COCO, CVAT, LabelMe, Label Studio or CSV"

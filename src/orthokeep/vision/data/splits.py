@@ -7,8 +7,8 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from orthokeep.vision.data.directories import subfolders
 from orthokeep.vision.data.images import RareImageError
-from orthokeep.vision.data.listing import subfolders
 from orthokeep.vision.data.sample import Sample
 
 T = TypeVar("T")

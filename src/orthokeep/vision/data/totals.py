@@ -8,9 +8,9 @@ from typing import NamedTuple
 from orthokeep.errors import InputError, warn
 from orthokeep.io.tables import Row, Table, read_table
 from orthokeep.vision.data import Sample, accounting
+from orthokeep.vision.data.directories import in_natural_order
 from orthokeep.vision.data.formats.folders import unlabelled
 from orthokeep.vision.data.images import SUFFIXES, images_in
-from orthokeep.vision.data.listing import in_natural_order
 from orthokeep.vision.data.sample import class_name
 
 _WEIGHING_NOISE = 0.05

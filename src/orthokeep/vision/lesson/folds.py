@@ -11,7 +11,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from orthokeep.vision.data import Sample
-from orthokeep.vision.data.listing import in_natural_order
+from orthokeep.vision.data.directories import in_natural_order
 from orthokeep.vision.families.adapter import Adapter
 from orthokeep.vision.families.types import Detections
 from orthokeep.vision.inference.detection import detect_in, detect_sample

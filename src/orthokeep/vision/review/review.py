@@ -9,7 +9,7 @@ from typing import NamedTuple
 from orthokeep.errors import ForgettingError, listing, printable, warn
 from orthokeep.io.files import StrPath
 from orthokeep.vision.data import Sample, class_names
-from orthokeep.vision.data.listing import in_natural_order
+from orthokeep.vision.data.directories import in_natural_order
 from orthokeep.vision.families.adapter import Adapter
 from orthokeep.vision.families.types import Detections
 from orthokeep.vision.lesson.folds import Kept

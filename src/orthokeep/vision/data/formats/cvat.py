@@ -10,11 +10,11 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from orthokeep.errors import InputError
+from orthokeep.vision.data.directories import files_in
 from orthokeep.vision.data.formats import kinds
 from orthokeep.vision.data.formats.finder import Finder
 from orthokeep.vision.data.formats.xmlfile import XmlFile
 from orthokeep.vision.data.images import images_in
-from orthokeep.vision.data.listing import files_in
 from orthokeep.vision.data.sample import Label, Sample, around, labelled, upright
 from orthokeep.vision.data.splits import WHOLE, Split, Splits, readable
 

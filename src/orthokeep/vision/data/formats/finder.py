@@ -9,8 +9,8 @@ from functools import cached_property
 from pathlib import Path, PureWindowsPath
 
 from orthokeep.errors import InputError
+from orthokeep.vision.data.directories import shared_start
 from orthokeep.vision.data.images import images_in
-from orthokeep.vision.data.listing import shared_start
 from orthokeep.vision.data.sample import Box, Label, spelling
 
 _ANY_IMAGES = {"", "..", "data", "image", "images", "img", "imgs", "jpegimages", "photos"}

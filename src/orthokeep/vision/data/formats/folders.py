@@ -4,8 +4,8 @@ from functools import partial
 from pathlib import Path
 
 from orthokeep.errors import warn
+from orthokeep.vision.data.directories import subfolders
 from orthokeep.vision.data.images import image_size, images_in
-from orthokeep.vision.data.listing import subfolders
 from orthokeep.vision.data.sample import Sample, class_name
 from orthokeep.vision.data.splits import WHOLE, Split, Splits, joined, readable, split_folders
 

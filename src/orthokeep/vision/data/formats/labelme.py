@@ -8,9 +8,9 @@ from pydantic import BaseModel
 
 from orthokeep.errors import validating
 from orthokeep.io.files import read_text
+from orthokeep.vision.data.directories import files_in
 from orthokeep.vision.data.formats import kinds, per_image
 from orthokeep.vision.data.formats.per_image import Pairing
-from orthokeep.vision.data.listing import files_in
 from orthokeep.vision.data.sample import Label, Sample, around, labelled
 from orthokeep.vision.data.splits import Splits
 

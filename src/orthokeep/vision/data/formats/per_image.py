@@ -6,8 +6,8 @@ from functools import cached_property, partial
 from pathlib import Path, PureWindowsPath
 
 from orthokeep.errors import InputError
+from orthokeep.vision.data.directories import shared_start
 from orthokeep.vision.data.images import images_in
-from orthokeep.vision.data.listing import shared_start
 from orthokeep.vision.data.sample import Sample, spelling
 from orthokeep.vision.data.splits import USUAL, WHOLE, Split, Splits, canonical, readable
 

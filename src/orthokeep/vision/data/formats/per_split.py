@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 
 from orthokeep.errors import InputError
+from orthokeep.vision.data.directories import files_in, in_natural_order
 from orthokeep.vision.data.formats import coco, kinds, label_studio, table
 from orthokeep.vision.data.formats.finder import Finder, Listed
 from orthokeep.vision.data.formats.per_image import LABEL_FOLDERS
 from orthokeep.vision.data.images import images_in
-from orthokeep.vision.data.listing import files_in, in_natural_order
 from orthokeep.vision.data.sample import Sample, labelled
 from orthokeep.vision.data.splits import WHOLE, Split, Splits, readable, split_in
 

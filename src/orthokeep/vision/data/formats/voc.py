@@ -6,10 +6,10 @@ from xml.etree.ElementTree import Element
 
 from orthokeep.errors import InputError
 from orthokeep.io.files import read_text
+from orthokeep.vision.data.directories import files_in
 from orthokeep.vision.data.formats import kinds, per_image
 from orthokeep.vision.data.formats.per_image import IMAGE_FOLDERS, LABEL_FOLDERS, Pairing
 from orthokeep.vision.data.formats.xmlfile import XmlFile
-from orthokeep.vision.data.listing import files_in
 from orthokeep.vision.data.sample import Label, Sample, labelled, upright
 from orthokeep.vision.data.splits import Split, Splits
 

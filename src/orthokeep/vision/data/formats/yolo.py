@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from orthokeep.errors import InputError, listing, warn
 from orthokeep.io.files import read_text
+from orthokeep.vision.data.directories import files_in
 from orthokeep.vision.data.formats import per_image
 from orthokeep.vision.data.formats.per_image import Pairing
 from orthokeep.vision.data.formats.yolo_config import (
@@ -20,7 +21,6 @@ from orthokeep.vision.data.formats.yolo_config import (
 )
 from orthokeep.vision.data.formats.yolo_rows import objects_in
 from orthokeep.vision.data.images import SUFFIXES, images_in
-from orthokeep.vision.data.listing import files_in
 from orthokeep.vision.data.sample import Sample, class_name, labelled
 from orthokeep.vision.data.splits import WHOLE, Split, Splits, readable
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 
 from orthokeep.errors import InputError, validating
 from orthokeep.io.files import LARGEST_SETTINGS, read_text
-from orthokeep.vision.data.listing import files_in
+from orthokeep.vision.data.directories import files_in
 
 SUFFIXES = {".yaml", ".yml"}
 SPLITS = ("train", "val", "valid", "validation", "test")
