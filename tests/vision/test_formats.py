@@ -223,6 +223,7 @@ def objects_and_warnings(data):
             {"can": 1},
             r"hidden files: 1.*do not open: 1, such as cup/p.HEIC.*saved as JPEG or PNG: 1",
         ),
+        (YOLO | {"labels/a.txt": ROW, "flows.csv": "a.jpg,0,0.1,0.2,0.1,0.3,0"}, {"can": 1}, "^$"),
         ({"can/a.jpg": None, "list.csv": "file,label\ncan/a.jpg,can"}, {"can": 1}, "^$"),
         (
             YOLO | {f"labels/{n}.txt": ROW * (n != "d") for n in "abcd"},

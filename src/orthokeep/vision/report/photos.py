@@ -8,14 +8,15 @@ from orthokeep.vision.data import Sample
 from orthokeep.vision.data.images import open_image
 from orthokeep.vision.runtime.scoring import MISSED, Judged
 
-_MOST = 9
-_SIDE = 720  # pixels
+_MOST = 8
+_SIDE = 900  # pixels
+_LAYERS = ("found", "right", "truth", MISSED, "wrong")  # from the bottom up
 
 
 class Mark(NamedTuple):
     box: Sequence[float]  # left, top, width and height, in percent of the photo
     text: str
-    kind: str  # truth, missed, right or wrong
+    kind: str  # one of _LAYERS
 
 
 class Photo(NamedTuple):
@@ -46,20 +47,17 @@ def _photo(sample: Sample, judged: Judged, has_boxes: bool) -> Photo:
     if not has_boxes:
         caption = f"is {sample.names[0]}, and was called {said[0] if said else 'nothing'}"
         return Photo(sample.image.name, photo(image), [], caption)
-    marks = [
-        Mark(_placed(box, sample), f"{name}{f', {MISSED}' * missed}", MISSED if missed else "truth")
-        for name, box, missed in zip(sample.names, sample.boxes, judged.missed, strict=True)
-    ]
-    found = [
-        Mark(
-            _placed(box, sample),
-            f"{text}, {error}" if error else text,
-            "wrong" if error else "right",
-        )
-        for box, text, error in zip(judged.boxes.tolist(), said, judged.errors, strict=True)
-    ]
+    marks = []
+    for name, box, found, missed in zip(
+        sample.names, sample.boxes, judged.found, judged.missed, strict=True
+    ):
+        kind = "found" if found else MISSED if missed else "truth"
+        marks.append(Mark(_placed(box, sample), name, kind))
+    for box, text, error in zip(judged.boxes.tolist(), said, judged.errors, strict=True):
+        marks.append(Mark(_placed(box, sample), text, "wrong" if error else "right"))
+    marks.sort(key=lambda mark: _LAYERS.index(mark.kind))
     caption = ", ".join(f"{kind} {count}" for kind, count in judged.error_counts().most_common())
-    return Photo(sample.image.name, photo(image), marks + found[::-1], caption)
+    return Photo(sample.image.name, photo(image), marks, caption)
 
 
 def _placed(box: Sequence[float], sample: Sample) -> list[float]:

@@ -52,7 +52,7 @@ def of_names(lookalikes: Sequence[Lookalikes], known: Collection[str]) -> Iterat
         if label in known or objects < _ANOTHER_NAME * labels:
             text += "Check those labels."
         else:
-            text += f"If {label} is {old} under another name, use `classes --rename` instead."
+            text += f"If {label} is {old} under another name, rename that class instead."
         yield {"class": old, "text": text}
         yield {"class": label, "text": text}
 

@@ -61,7 +61,8 @@ class Judged(NamedTuple):
     names: list[str]
     scores: NDArray[np.float32]
     errors: list[str | None]  # for each detection
-    missed: list[bool]  # for each object. One with a wrong name or a loose box is not.
+    found: list[bool]  # for each object
+    missed: list[bool]  # the same. One with a wrong name or a loose box is neither.
 
     def error_counts(self) -> Counter[str]:
         return Counter(filter(None, self.errors)) + Counter({MISSED: sum(self.missed)})
@@ -221,7 +222,8 @@ class Scorer:
         return [self._judged(image, _counted(image, least)) for image in self.images]
 
     def _judged(self, image: _Image, rows: NDArray[np.int64]) -> Judged:
-        missed = ~np.isin(np.arange(len(image.truth)), image.match[rows])
+        found = np.isin(np.arange(len(image.truth)), image.match[rows])
+        missed = ~found
         errors: list[str | None] = [None] * len(rows)
         for place in np.flatnonzero(image.match[rows] == _WRONG):
             overlap, own = image.overlap[rows[place]], image.truth == image.classes[rows[place]]
@@ -235,7 +237,9 @@ class Scorer:
                     errors[place], missed[(overlap * fits).argmax()] = error, False
                     break
         names = [self.labels[index] for index in image.classes[rows]]
-        return Judged(image.boxes[rows], names, image.scores[rows], errors, missed.tolist())
+        return Judged(
+            image.boxes[rows], names, image.scores[rows], errors, found.tolist(), missed.tolist()
+        )
 
     def _least(self, thresholds: Thresholds) -> NDArray[np.float32]:
         """For each label. The model never detects one that it has no threshold for."""

@@ -83,7 +83,7 @@ _LINES = (
     (Kind("KITTI", _TO_COCO), rf"[a-z]\S*(?:{_NUMBER}){{14,15}}"),
     (Kind("DOTA", _TO_COCO), rf"[\d.]+(?:{_NUMBER}){{7}} +\S+ +[01]"),
     (Kind("MOT", _TO_COCO), r"\d+(?:, ?-?[\d.]+){7,9}"),
-    (Kind("a CSV of boxes with no header", _KERAS), rf"{_PICTURE}(?:,[\d.]+){{4}},.+"),
+    (Kind("a CSV of boxes with no header", _KERAS), rf"{_PICTURE}(?:,[\d.]+){{4}},[^,]*[a-z][^,]*"),
     (Kind("YOLO for Keras", "export YOLO for Darknet"), rf"{_PICTURE}(?: (?:\d+,){{4}}\d+)+"),
     (UNKNOWN, rf"[a-z].*?(?:{_NUMBER}){{4,5}}"),
 )
