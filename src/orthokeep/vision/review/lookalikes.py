@@ -21,7 +21,9 @@ from orthokeep.vision.runtime.scoring import overlaps
 
 _SAME_IOU = 0.5
 _LEAST_IMAGES = 3  # that show such objects
-_NEAR = 0.35  # of the squared distance from the old class to its nearest neighbour
+# The most that their mean may be from the old class's, squared: as a share of the distance to that
+# class's nearest neighbour, and of their own distances.
+_OF_A_NEIGHBOUR, _OF_THEIR_OWN = 0.35, 0.06
 _LEAST_SHARE = 0.25  # of a class's labels, where that distance is known
 _MOST_OF_THEM = 0.7  # and where it is not, if the class is a new one
 _SURE = 0.25  # of the way from the threshold to 1
@@ -60,7 +62,7 @@ def lookalikes_in(
         if share < _LEAST_SHARE or len({id(one.image) for one in objects}) < _LEAST_IMAGES:
             continue
         if solvable and statistics and all(one.image.inputs for one in objects):
-            alike = _distance(solvable, statistics, name, objects) <= _NEAR
+            alike = _lie_near(solvable, statistics, name, objects)
         else:
             alike = label in old.classes or share >= _MOST_OF_THEM
         if alike:
@@ -93,12 +95,10 @@ def _names_at(one: _Object, found: Detections, adapter: Adapter) -> list[str]:
 
 
 @torch.no_grad()
-def _distance(
-    old: Solvable, statistics: Statistics, name: str, objects: Sequence[_Object]
-) -> float:
-    """Of their mean from the class's, squared, as a share of that of its nearest neighbour.
+def _lie_near(old: Solvable, statistics: Statistics, name: str, objects: Sequence[_Object]) -> bool:
+    """The squared distance of their mean comes from pairs of objects in different images.
 
-    Only pairs of objects from different images count, or the noise of a small mean would add to it.
+    Otherwise the noise of a small mean would add to it.
     """
     index, means = old.classes.index(name), statistics.means.float()
     features = torch.cat([_features(old, one) for one in objects])[:, : statistics.size].cpu()
@@ -107,9 +107,9 @@ def _distance(
         for points in (features, means[statistics.counts > 0])
     )
     images = torch.tensor([id(one.image) for one in objects])
-    apart = others.square().sum(1)
-    nearest = apart[apart > 0].min() if apart.any() else own.square().sum(1).mean()
-    return float((own @ own.T)[images[:, None] != images].mean() / nearest)
+    distance, apart = (own @ own.T)[images[:, None] != images].mean(), others.square().sum(1)
+    limits = [_OF_THEIR_OWN * own.square().sum(1).mean(), *(_OF_A_NEIGHBOUR * apart[apart > 0])]
+    return bool(distance <= min(limits))
 
 
 def _features(old: Solvable, one: _Object) -> Tensor:
