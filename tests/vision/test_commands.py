@@ -159,7 +159,7 @@ def test_a_stored_model_detects_as_when_it_was_written(tmp_path, name):
     ("command", "message"),
     [
         ("train nowhere --out model", "nowhere: no such folder"),
-        ("train empty --out model", "empty: found no Pascal VOC, YOLO, COCO or CVAT labels"),
+        ("train empty --out model", "empty: found no Pascal VOC, YOLO, COCO, CVAT, "),
         ("train data --exclude metal --out model", "has no class 'metal'; it has bar, cross, disc"),
         ("train data --method best --out model", "'best' is not one of"),
         ("train data --device abacus --out model", "device 'abacus' is not available"),

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from copy import deepcopy
+from dataclasses import replace
 from statistics import median
 from typing import Any
 
@@ -55,12 +56,22 @@ def tally_of(
 
 
 @torch.no_grad()
-def solve(new: Solvable, tally: Tally, old: Solvable, earlier: Statistics) -> None:
-    """Set the class head of `new`, whose `tally` goes on from the statistics of `old`."""
+def solve(
+    new: Solvable, tally: Tally, old: Solvable, earlier: Statistics, *, trial: bool = False
+) -> None:
+    """Set the class head of `new`, whose `tally` goes on from the statistics of `old`.
+
+    A `trial` imagines objects with the earlier covariance, since finding the new one's eigenvectors
+    takes seconds for a wide head.
+    """
     layer, known = new.class_head, len(old.classes)
     if not earlier.keeps_rows:
         return tally.solve_into(layer, new.head_damping)
-    statistics = tally.statistics()
+    if trial:
+        means = tally.sums / tally.counts.clamp(min=1e-9)[:, None]
+        statistics = replace(earlier, counts=tally.counts.float(), means=means.float())
+    else:
+        statistics = tally.statistics()
     free = statistics.counts > F.pad(earlier.counts, (0, len(new.classes) - known))
     start = deepcopy(old.class_head)
     grow(start, known, len(new.classes) - known)

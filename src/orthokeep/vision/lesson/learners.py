@@ -20,6 +20,7 @@ from orthokeep.vision.models.model import Model
 from orthokeep.vision.runtime.outputs import is_spare
 
 _FIRST_VIEWS = 24  # of each of the first images, for a finder
+_MANY_CLASSES = 200  # beside which fitting a row takes seconds, so only one fold is held out
 
 
 class NewImage(NamedTuple):
@@ -113,9 +114,11 @@ class SolvingLearner(Learner):
         return self._tally().statistics(keeps_rows=self.earlier.keeps_rows)
 
     def without_each_fold(self) -> Mapping[int, Any]:
-        trials = {n: self.new.copy() for n, part in enumerate(self.parts) if part.counts.any()}
+        folds = [fold for fold, part in enumerate(self.parts) if part.counts.any()]
+        slow = self.earlier.keeps_rows and len(self.new.classes) > _MANY_CLASSES
+        trials = {fold: self.new.copy() for fold in (folds[:1] if slow else folds)}
         for fold, trial in trials.items():
-            solving.solve(trial, self._tally(without=fold), self.old, self.earlier)
+            solving.solve(trial, self._tally(without=fold), self.old, self.earlier, trial=True)
         return trials
 
     def _solve(self) -> None:
