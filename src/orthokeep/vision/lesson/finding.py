@@ -18,7 +18,7 @@ from orthokeep.vision.families.finder import Rows
 from orthokeep.vision.families.types import Detections, Objects
 from orthokeep.vision.head.cells import CellTally, solved
 from orthokeep.vision.lesson.folds import FOLDS, Folds
-from orthokeep.vision.runtime.scoring import Scorer
+from orthokeep.vision.runtime.scoring import Scorer, smoothed
 
 _USUAL_SCORE = 0.15  # of least squares, from which an object is likely
 # The weights of the locator's objectness and of the finder's score, in a class's confidence.
@@ -27,7 +27,6 @@ _USUAL_MIX = 1  # its index
 _SCALES = np.geomspace(0.4, 2.5, 21)
 _CAUTION = 0.02  # the F1 that another mix must gain, and a scale of e or 1/e
 _CAUTION_OF_FEW = 8.0  # over the number of objects, is what that scale must gain besides
-_SMOOTHING = 0.12  # of the F1 over the scale's logarithm
 
 
 class _Trial(NamedTuple):
@@ -105,8 +104,7 @@ def _best(scorers: Sequence[Scorer], name: str, objects: int, threshold: float) 
     others = [other for other in scorers[0].present if other != name]
     f1 += [[sum(one.class_f1(other, threshold) for other in others)] for one in scorers]
     logs, caution = np.log(_SCALES), _CAUTION + _CAUTION_OF_FEW / max(objects, 1)
-    kernel = np.exp(-0.5 * ((logs[:, None] - logs) / _SMOOTHING) ** 2)
-    merit = f1 @ kernel / kernel.sum(0) - caution * logs**2
+    merit = smoothed(f1, logs) - caution * logs**2
     merit[_USUAL_MIX] += _CAUTION
     mix, scale = np.unravel_index(merit.argmax(), merit.shape)
     return torch.tensor(_MIXES[mix]) * float(_SCALES[scale])

@@ -15,10 +15,9 @@ from orthokeep.vision.report.photos import Photo, worst_photos
 from orthokeep.vision.review.guard import falls
 from orthokeep.vision.review.review import Reviewed
 from orthokeep.vision.runtime.outputs import reported
-from orthokeep.vision.runtime.scoring import Scorer, overlaps
+from orthokeep.vision.runtime.scoring import IOU, Scorer, overlaps
 
 _GOOD, _FAIR = 0.8, 0.6  # F1
-_SAME_IOU = 0.5
 _MOST_ROWS = 50  # of old classes, of which those that suffer most are shown
 
 
@@ -80,7 +79,7 @@ def _photos(lesson: Lesson, scorer: Scorer | None) -> list[Photo]:
     samples = [sample.only(shown) for sample in scorer.samples]
     found = []
     for sample, image in zip(samples, scorer.images, strict=True):
-        on_a_label = (overlaps(image.boxes, sample.boxes) >= _SAME_IOU).any(1)
+        on_a_label = (overlaps(image.boxes, sample.boxes) >= IOU).any(1)
         rows = np.isin(np.array(scorer.labels)[image.classes], [*shown]) | on_a_label
         found.append((image.boxes[rows], image.classes[rows], image.scores[rows]))
     judged = Scorer(scorer.labels, samples, found).judged(adapter.thresholds())

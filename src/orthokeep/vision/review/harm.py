@@ -16,10 +16,9 @@ from orthokeep.vision.models.model import Model
 from orthokeep.vision.models.records import Estimate
 from orthokeep.vision.review.lookalikes import Lookalikes, sure
 from orthokeep.vision.runtime.outputs import class_ids, reported
-from orthokeep.vision.runtime.scoring import overlaps
+from orthokeep.vision.runtime.scoring import IOU, overlaps
 
 _LEAST_DETECTIONS = 10  # of a class, as which the lost ones count at least
-_SAME_IOU = 0.5
 
 
 class Harm(NamedTuple):
@@ -106,7 +105,7 @@ def _lost_detections(
         labels = torch.tensor(kept.labelled.boxes).view(-1, 4)
         old, now = without_objects(sure(new, kept.before), labels), new.confident(found)
         same = (old.classes[:, None] == now.classes).numpy()
-        stays = (same & (overlaps(old.boxes, now.boxes) >= _SAME_IOU)).any(1)
+        stays = (same & (overlaps(old.boxes, now.boxes) >= IOU)).any(1)
         were.update(new.classes[index] for index in old.classes)
         lost.update(new.classes[index] for index in old.classes.numpy()[~stays])
     shares = {n: lost[n] / max(were[n], _LEAST_DETECTIONS) for n in sorted(were) if n in classes}

@@ -17,9 +17,8 @@ from orthokeep.vision.families.types import Detections
 from orthokeep.vision.inference.views import box_scale
 from orthokeep.vision.lesson.folds import Kept
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.runtime.scoring import overlaps
+from orthokeep.vision.runtime.scoring import IOU, overlaps
 
-_SAME_IOU = 0.5
 _LEAST_IMAGES = 3  # that show such objects
 # The most that their mean may be from the old class's, squared: as a share of the distance to that
 # class's nearest neighbour, and of their own distances.
@@ -90,7 +89,7 @@ def _taken_for_others(
 
 
 def _names_at(one: _Object, found: Detections, adapter: Adapter) -> list[str]:
-    near = overlaps(one.image.labelled.boxes[one.box], found.boxes)[0] >= _SAME_IOU
+    near = overlaps(one.image.labelled.boxes[one.box], found.boxes)[0] >= IOU
     return [adapter.classes[index] for index in found.classes.numpy()[near]]
 
 

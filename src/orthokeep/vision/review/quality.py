@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orthokeep.vision.models.records import Quality
-from orthokeep.vision.runtime.scoring import Scorer
+from orthokeep.vision.runtime.scoring import Scorer, smoothed
 
 LEAST_OBJECTS = 3  # held out, to say anything
 
@@ -19,7 +19,6 @@ _MODEST, _MODEST_OBJECTS = 0.6, 8
 _WORTH_MORE = 0.08  # how far F1 must be above the held-out one on the learned images
 _THRESHOLDS = np.geomspace(0.4, 2.5, 21)  # times the model's
 _LEAST_GAIN = 0.03  # in F1, for a threshold of its own, besides what chance gives
-_SMOOTHING = 0.12  # of F1 over the threshold's logarithm
 
 
 def quality_of(
@@ -72,8 +71,7 @@ def own_threshold(name: str, held_out: Scorer, usual: float) -> float | None:
         return None
     thresholds = np.minimum(usual * _THRESHOLDS, 0.95)
     f1, logs = np.array([held_out.class_f1(name, at) for at in thresholds]), np.log(_THRESHOLDS)
-    kernel = np.exp(-0.5 * ((logs[:, None] - logs) / _SMOOTHING) ** 2)
-    merit = f1 @ kernel / kernel.sum(0) - _LEAST_GAIN * logs**2
+    merit = smoothed(f1, logs) - _LEAST_GAIN * logs**2
     gain = merit.max() - held_out.class_f1(name, usual)
     worth = gain > _LEAST_GAIN + 0.5 / math.sqrt(objects)
     return round(float(thresholds[merit.argmax()]), 2) if worth else None

@@ -24,7 +24,9 @@ MISSED, WRONG_NAME, LOOSE_BOX, DUPLICATE, BACKGROUND = ERRORS = (
     "background",
 )
 
-_IOU = 0.5
+IOU = 0.5  # from which a box counts as on its object
+
+_SMOOTHING = 0.12  # of F1, over the logarithm of a threshold
 _TOUCHING_IOU = 0.1  # from which a box is loose, and not on the background
 _MAP_IOUS = np.linspace(0.5, 0.95, 10)
 _MAP_DETECTIONS = 100  # for each image and class, as COCO counts them
@@ -86,7 +88,7 @@ class _Image:
 
     @cached_property
     def match(self) -> NDArray[np.int64]:
-        return self.matched(_IOU)
+        return self.matched(IOU)
 
     @cached_property
     def counts_for_map(self) -> NDArray[np.bool_]:
@@ -103,7 +105,13 @@ def overlaps(first: ArrayLike, second: ArrayLike, *, of_first: bool = False) -> 
     return shared / (own[:, None] + (0 if of_first else other - shared))
 
 
-def _match(overlap: NDArray[np.float64], least: float = _IOU) -> NDArray[np.int64]:
+def smoothed(f1: NDArray[np.float64], logs: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Along the last axis, whose thresholds have these logarithms. Few objects make F1 jagged."""
+    kernel = np.exp(-0.5 * ((logs[:, None] - logs) / _SMOOTHING) ** 2)
+    return f1 @ kernel / kernel.sum(0)
+
+
+def _match(overlap: NDArray[np.float64], least: float = IOU) -> NDArray[np.int64]:
     """Let each detection in turn take the free object that it overlaps most."""
     overlap, match = overlap.copy(), np.full(len(overlap), _WRONG)
     for detection in np.flatnonzero((overlap >= least).any(1)):
@@ -197,11 +205,11 @@ class Scorer:
         good = thresholds[f1 >= f1.max() - 0.005]
         return float(good[(len(good) - 1) // 2])
 
-    def mean_average_precision(self, iou: float = _IOU) -> float:
+    def mean_average_precision(self, iou: float = IOU) -> float:
         """Where a right detection has to overlap its object by that much."""
         return fmean(float(curve.mean()) for curve in self.precision_curves(iou).values())
 
-    def precision_curves(self, iou: float = _IOU) -> dict[str, NDArray[np.float64]]:
+    def precision_curves(self, iou: float = IOU) -> dict[str, NDArray[np.float64]]:
         """COCO's: at each of `RECALLS`, a class's best precision at that recall or above."""
         matches = np.concatenate([image.matched(iou) for image in self.images])
         counted = np.concatenate([image.counts_for_map for image in self.images])
@@ -229,8 +237,8 @@ class Scorer:
             overlap, own = image.overlap[rows[place]], image.truth == image.classes[rows[place]]
             errors[place] = BACKGROUND
             for error, fits in (
-                (DUPLICATE, own & (overlap >= _IOU)),
-                (WRONG_NAME, overlap >= _IOU),
+                (DUPLICATE, own & (overlap >= IOU)),
+                (WRONG_NAME, overlap >= IOU),
                 (LOOSE_BOX, own & (overlap >= _TOUCHING_IOU)),
             ):
                 if fits.any():

@@ -197,7 +197,8 @@ class Classifier(Solvable):
     def onnx_graph(self, frame_size: tuple[int, int], *, fixed: bool) -> "ModelProto":
         if not isinstance(self.transform, Preprocessing):
             raise InputError("ONNX cannot hold a transform of your own")
-        least = [self.thresholds()[name] for name in reported(self.classes)]
+        own = self.thresholds()
+        least = [own[name] for name in reported(self.classes)]
         return classifier_graph(self.model, self.transform, self.classes, least, fixed=fixed)
 
 

@@ -85,8 +85,8 @@ class _Proposals(nn.Module):
 
 
 def _with_decoding(network: "ModelProto", detector: Exportable) -> "ModelProto":
-    names = reported(detector.classes)
-    thresholds = [detector.thresholds()[name] for name in names]
+    names, own = reported(detector.classes), detector.thresholds()
+    thresholds = [own[name] for name in names]
     before = f"""{PLANES}
         longest = ReduceMax(size)
         wanted = Constant<value=double {{{detector.image_size}}}>()
