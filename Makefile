@@ -29,13 +29,14 @@ test: install
 # a later Python or torch runs afterwards in the usual environment, on its own library's lowest version.
 LOWEST ?= runs/lowest
 UV_INSTALL := $(BIN)/uv pip install --quiet --python
-NEED_LATER := yolo or detr or test_families or timm_saves
+NEED_LATER := yolo or detr or test_families or test_lora or test_stacks or timm_saves
 test-lowest: install
 	$(BIN)/uv venv --quiet --allow-existing --python 3.10 $(LOWEST)
 	$(UV_INSTALL) $(LOWEST) --resolution lowest-direct --editable ".[mqtt,onnx]"
 	$(UV_INSTALL) $(LOWEST) hypothesis pycocotools pytest pytest-xdist ruff
 	$(LOWEST)/bin/python $(TESTS) -k "not ($(NEED_LATER))" \
-		--ignore-glob "*/test_yolo.py" --ignore-glob "*/test_detr.py" --ignore-glob "*/test_families.py"
+		--ignore-glob "*/test_yolo.py" --ignore-glob "*/test_detr.py" --ignore-glob "*/test_families.py" \
+		--ignore-glob "*/test_lora.py" --ignore-glob "*/test_stacks.py"
 	$(UV_INSTALL) $(VENV) --target $(LOWEST)/later --no-deps --resolution lowest \
 		$$(grep -oE '(onnxscript|transformers|ultralytics)>=[0-9.]+' pyproject.toml)
 	PYTHONPATH=$(abspath $(LOWEST))/later $(BIN)/python $(TESTS) -k "$(NEED_LATER) or export or onnx"

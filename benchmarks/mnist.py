@@ -91,12 +91,9 @@ class Protocol:
     def remember(
         self, model: nn.Module, task: Task, previous: orthokeep.Memory | None = None
     ) -> orthokeep.Memory:
-        def signed_outputs(model: nn.Module, x: Tensor) -> Tensor:
-            return ((outputs := model(x)) * torch.randn_like(outputs).sign()).sum(1)
-
         settings = {"method": "input", "damping": self.damping, "budget": self.budget}
         batches = task.training[0].split(1000)
-        return orthokeep.remember(model, batches, signed_outputs, previous=previous, **settings)
+        return orthokeep.remember(model, batches, previous=previous, **settings)
 
 
 def sgd(rate: float) -> Callable[[nn.Sequential], Optimizer]:

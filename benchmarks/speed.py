@@ -1,8 +1,9 @@
 """What `full`'s factors, a protected step and `remember` cost, each beside its plain counterpart.
 
-    python benchmarks/speed.py PHOTOS [--out DIR]
+    python benchmarks/speed.py PHOTOS MNIST.npz [--out DIR] [--steps]
 
 PHOTOS is any folder with 1,000 JPEG files below it. It resumes, and needs an idle machine.
+`--steps` times only the steps.
 """
 
 import argparse
@@ -16,13 +17,15 @@ from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 
+import language
 import timm
 import torch
 import torch.nn.functional as F
 from common import print_table
+from mnist import TWO_TASKS
 from PIL import Image
 from torch import Tensor, nn
-from torch.optim import SGD, Adam
+from torch.optim import SGD, Adam, AdamW
 from torch.utils.data import DataLoader
 from torchvision.transforms.functional import pil_to_tensor
 
@@ -112,25 +115,63 @@ def epoch(folder: Path) -> float:
     return sum(seconds(partial(step, model, optimizer, batch)) for batch in batches(images))
 
 
-def steps(folder: Path, out: Path) -> list[list[str]]:
+def ratios(
+    original: nn.Module, kind: Callable, step: Callable, *memories: orthokeep.Memory
+) -> list[str]:
+    """The plain step's time, and the protected ones' as multiples of it."""
+    works = []
+    for memory in (None, *memories):
+        model = copy.deepcopy(original)
+        optimizer = kind([p for p in model.parameters() if p.requires_grad], 1e-6)
+        if memory:
+            orthokeep.protect(optimizer, model, memory)
+        works.append(partial(step, model, optimizer))
+    plain, *protected = in_turn(*works)
+    return [f"{1000 * plain:.3g} ms", *(f"{own / plain:.2f}×" for own in protected)]
+
+
+def resnet_steps(folder: Path, out: Path) -> list[list[str]]:
     """The plain step holds BatchNorm's statistics too, so that only the projection differs."""
-    original, (batch,) = resnet().eval(), batches(photos(folder, 1))
-    fisher = orthokeep.remember(original, [batch], loss, method="fisher")  # its cost is fixed
-    memories, rows = (None, fisher, orthokeep.load(out / "memory1.safetensors")), []
-    for name, kind in OPTIMIZERS.items():
-        works = []
-        for memory in memories:
-            model = copy.deepcopy(original)
-            optimizer = kind(model.parameters(), 1e-6)
-            if memory:
-                orthokeep.protect(optimizer, model, memory)
-            works.append(partial(step, model, optimizer, batch))
-        plain, *protected = in_turn(*works)
-        rows.append([name, f"{1000 * plain:.0f} ms", *(f"{t / plain:.2f}×" for t in protected)])
-    return rows
+    model, (batch,) = resnet().eval(), batches(photos(folder, 1))
+    fisher = orthokeep.remember(model, [batch], loss, method="fisher")  # its cost is fixed
+    memories = orthokeep.load(out / "memory1.safetensors"), fisher
+    return [
+        [f"ResNet-18, {name}", *ratios(model, kind, partial(step, batch=batch), *memories)]
+        for name, kind in OPTIMIZERS.items()
+    ]
 
 
-def main(folder: Path, out: Path) -> None:
+def mnist_steps(data: Path) -> list[list[str]]:
+    """Twenty steps are timed at once, so that each model has the processor's cache to itself."""
+    model, (old, new) = TWO_TASKS.network(), TWO_TASKS.tasks(data)
+    some = [*zip(*(part[:800].split(TWO_TASKS.batch) for part in new.training), strict=True)]
+
+    def steps(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        for batch in some:
+            step(model, optimizer, batch)
+
+    return [
+        [
+            "the MNIST network, 20 steps",
+            *ratios(model, SGD, steps, TWO_TASKS.remember(model, old)),
+            "",
+        ]
+    ]
+
+
+def lora_steps(out: Path) -> list[list[str]]:
+    batch = language.texts()["new"]["training"][: language.BATCH]
+
+    def step(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        optimizer.zero_grad()
+        language.losses(model, batch).mean().backward()
+        optimizer.step()
+
+    times = ratios(language.adapted(0), AdamW, step, language.memory_in(out))
+    return [["distilgpt2 with LoRA, AdamW", *times, ""]]
+
+
+def main(folder: Path, data: Path, out: Path, steps: bool) -> None:
     journal = Journal(out, {})
 
     def measured(name: str, work: Callable[..., object], *arguments: object):
@@ -138,9 +179,13 @@ def main(folder: Path, out: Path) -> None:
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             return journal.once(name, lambda: pool.submit(work, *arguments).result())
 
+    few = measured("few", remembering, folder, out, 1)
+    rows = measured("resnet", resnet_steps, folder, out) + measured("mnist", mnist_steps, data)
+    print_table(["step", "plain", "`input`", "`fisher`"], rows + measured("lora", lora_steps, out))
+    if steps:
+        return
     print_table(["difference", "size", "projection"], [measured("full", factors_against_dense)])
-    plain, few = measured("epoch", epoch, folder), measured("few", remembering, folder, out, 1)
-    print_table(["", "plain", "`fisher`", "`auto`, 16 MB"], measured("steps", steps, folder, out))
+    plain = measured("epoch", epoch, folder)
     print(f"\nAn epoch takes {plain:.0f} s, and `remember` {few['seconds'] / plain:.2f}× that.")
     many = measured("many", remembering, folder, out, 10)
     print(
@@ -152,5 +197,7 @@ def main(folder: Path, out: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", metavar="PHOTOS", type=Path)
+    parser.add_argument("data", metavar="MNIST.npz", type=Path)
+    parser.add_argument("--steps", action="store_true")
     parser.add_argument("--out", type=Path, default=Path("runs/speed"))
     main(**vars(parser.parse_args()))

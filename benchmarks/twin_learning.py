@@ -20,7 +20,8 @@ from disk_cache import DiskCache
 from scenarios import Scenarios
 
 from orthokeep import vision
-from orthokeep.core.memory.memory import fitted, retuned
+from orthokeep.core.memory.fitting import fitted
+from orthokeep.core.memory.memory import retuned
 from orthokeep.core.memory.settings import resolve
 from orthokeep.plant.layout import Fault, Layout, Sampling, read_layout
 from orthokeep.plant.simulator.camera import Renderer

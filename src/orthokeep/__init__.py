@@ -1,6 +1,6 @@
 """Teach a trained PyTorch model something new without it forgetting.
 
-    memory = orthokeep.remember(model, old_loader, loss)
+    memory = orthokeep.remember(model, old_loader)
     optimizer = orthokeep.protect(optimizer, model, memory)
 
 Names load on first use, so importing the package does not import torch.
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from orthokeep.core.metrics import accuracy_matrix, forgetting, plasticity, stability
     from orthokeep.core.protect import protect, unprotect
     from orthokeep.core.remember import remember
+    from orthokeep.core.signed import signed_sum
     from orthokeep.errors import ForgettingError, InputError
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "plasticity",
     "protect",
     "remember",
+    "signed_sum",
     "stability",
     "unprotect",
 ]
@@ -42,5 +44,6 @@ __getattr__, __dir__ = lazy_names(
         "core.metrics": ["accuracy_matrix", "forgetting", "plasticity", "stability"],
         "core.protect": ["protect", "unprotect"],
         "core.remember": ["remember"],
+        "core.signed": ["signed_sum"],
     },
 )

@@ -138,7 +138,7 @@ def test_16_bits_come_before_truncating_and_change_little(model, method):
 @pytest.mark.parametrize("method", ["lowrank", "input", "kronecker"])
 def test_a_16_bit_basis_never_turns_a_step_uphill(method, fraction, monkeypatch):
     """The strongest directions are to be shrunk to far less than 16 bits resolve."""
-    monkeypatch.setattr("orthokeep.core.memory.methods.input.has_bfloat16", lambda _: False)
+    monkeypatch.setattr("orthokeep.core.memory.projectors.has_bfloat16", lambda _: False)
     model = wide()
     x, y = task_for(model, 100, 40)
     x[:, :8] *= 10
@@ -233,8 +233,6 @@ def test_bfloat16_products_stay_close_to_float32_ones(monkeypatch):
         memory = remember(model, [task], squared_error, budget=4000)
     found = []
     for native in (False, True):
-        monkeypatch.setattr(
-            "orthokeep.core.memory.methods.input.has_bfloat16", lambda _, n=native: n
-        )
+        monkeypatch.setattr("orthokeep.core.memory.projectors.has_bfloat16", lambda _, n=native: n)
         found.append(memory.project(gradients)["weight"])
     assert 0 < (found[0] - found[1]).norm() < 0.01 * found[0].norm()

@@ -2,44 +2,16 @@
 
 import copy
 import io
+from functools import partial
 
 import pytest
 import torch
-from dense import squared_error, task_for
+from dense import squared_error
+from small_lesson import Lesson
 from torch import nn, optim
 from torch.optim import SGD, Adam, AdamW
 
 from orthokeep import protect, remember
-
-
-class Lesson:
-    """A small network that has an old task to keep, and a new one to learn."""
-
-    def __init__(self, dtype=torch.float64):
-        layers = nn.Linear(12, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 2)
-        self.model = nn.Sequential(*layers).to(dtype).eval()
-        self.old, self.new = task_for(self.model, 3, 12), task_for(self.model, 6, 12, seed=1)
-        self.outputs, self.first_loss = self.model(self.old[0]).detach(), self.loss().detach()
-        damping = 1e-10 if dtype == torch.float64 else 1e-5
-        self.memory = remember(self.model, self.old[:1], lambda m, x: m(x)[:, 0], damping=damping)
-        self.model.train()
-
-    def protected(self, optimizer):
-        return protect(optimizer, self.model, self.memory)
-
-    def loss(self, rows=slice(None)):
-        return squared_error(self.model, [part[rows] for part in self.new]).mean()
-
-    def train(self, optimizer, steps=40):
-        for _ in range(steps):
-            optimizer.zero_grad()
-            self.loss().backward()
-            optimizer.step()
-
-    def assert_learned_and_kept(self, tolerance=1e-6):
-        self.model.eval()
-        assert self.loss() < 0.7 * self.first_loss
-        assert (self.model(self.old[0]) - self.outputs).abs().max() < tolerance
 
 
 class Cautious(Adam):
@@ -157,17 +129,19 @@ def test_a_head_may_be_replaced_by_a_larger_one_between_steps(lesson):
     lesson.assert_learned_and_kept()
 
 
+@pytest.mark.parametrize("kind", [Adam, partial(SGD, momentum=0.9)])
 @pytest.mark.parametrize("protect_first", [False, True])
-def test_a_resumed_run_ends_where_an_unbroken_one_does(lesson, protect_first):
+def test_a_resumed_run_ends_where_an_unbroken_one_does(lesson, protect_first, kind):
+    lesson.memory = remember(lesson.model, [lesson.old])  # whose P differs from P²
     resumed, file = copy.deepcopy(lesson), io.BytesIO()
-    optimizer = lesson.protected(Adam(lesson.model.parameters(), 0.01))
+    optimizer = lesson.protected(kind(lesson.model.parameters(), 0.01))
     lesson.train(optimizer, 20)
     torch.save([lesson.model.state_dict(), optimizer.state_dict()], file)
     lesson.train(optimizer, 20)
 
     weights, state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     resumed.model.load_state_dict(weights)
-    optimizer = Adam(resumed.model.parameters())
+    optimizer = kind(resumed.model.parameters())
     if protect_first:
         resumed.protected(optimizer)
     optimizer.load_state_dict(state)

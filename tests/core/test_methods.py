@@ -97,10 +97,11 @@ def test_float32_is_close_to_float64(method):
 
 
 @every_method
-def test_a_perfect_fit_leaves_everything_free(method):
+def test_a_perfect_fit_leaves_everything_free_and_says_so(method):
     model = network()
     x, _ = task_for(model, 4, 2, 4, 4)
-    memory = remember(model, [(x, model(x).detach())], squared_error, method=method)
+    with pytest.warns(UserWarning, match=r"0\.weight and 0\.bias, 3\.weight .* is empty"):
+        memory = remember(model, [(x, model(x).detach())], squared_error, method=method)
     gradients, gain = random_gradients(model), 1.5 if method == "neig" else 1
     torch.testing.assert_close(
         memory.project(gradients), {k: gain * g for k, g in gradients.items()}

@@ -24,7 +24,8 @@ def own_share(batches: Iterable[Any]) -> Iterable[Any]:
     """The processes take the batches in turn."""
     rank, size = place()
     sampler = getattr(getattr(batches, "batch_sampler", None), "sampler", None)
-    if size == 1 or isinstance(sampler, DistributedSampler):
+    prepared = hasattr(type(batches), "total_batch_size")  # by accelerate, which divides it
+    if size == 1 or prepared or isinstance(sampler, DistributedSampler):
         return batches
     if isinstance(batches, DataLoader) and hasattr(batches.dataset, "__len__") and sampler:
         # Its order may be shuffled differently in each process, and loading is the costly part.

@@ -1,9 +1,12 @@
 """What capturing hands to a memory: a batch's gradients for one layer, not yet multiplied out."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+_ROOM = 1e-3  # leaves enough for a million such batches
 
 
 class Factors(NamedTuple):
@@ -48,6 +51,11 @@ class Factors(NamedTuple):
 
     def finite(self) -> bool:
         return all(part.sum().isfinite() for part in self if part is not None)
+
+    def fit(self) -> bool:
+        """Whether sums of their squares stay within their precision's range."""
+        lengths = [float(part.norm()) for part in self if part is not None]
+        return max(*lengths, math.prod(lengths)) < _ROOM * torch.finfo(self.inputs.dtype).max ** 0.5
 
 
 def _pooled(part: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """One pass over the old data, feeding each layer's builder."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import count
 from typing import Any
 
@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from orthokeep.core import distributed
-from orthokeep.core.capture import Backward, Grouping, Thinner, Tracer
+from orthokeep.core.capture import Backward, Grouping, OutlierLimiter, Thinner, Tracer, ZeroStart
+from orthokeep.core.capture.tracer import Call
+from orthokeep.core.factors import Factors
 from orthokeep.core.layer import Layer
 from orthokeep.core.memory import ram
 from orthokeep.core.memory.base import Builder, Load
@@ -17,7 +19,7 @@ from orthokeep.core.memory.memory import Header, Memory
 from orthokeep.core.memory.methods import method_named
 from orthokeep.core.memory.settings import Settings
 from orthokeep.core.modes import WithoutDropout, algebra_device, full_precision
-from orthokeep.errors import InputError, warn
+from orthokeep.errors import InputError, listing, warn
 
 _END = object()
 
@@ -29,7 +31,10 @@ class Gathering:
         loss: Callable[[Any, Any], Tensor],
         settings: Settings,
         earlier: Mapping[str, Layer],
+        *,
+        bounded: bool,
     ) -> None:
+        """`bounded` inputs, such as pixels, have no outliers, so no sample need wait in RAM."""
         self.model, self.loss, self.settings = model, loss, settings
         self.method = method_named(settings.method)
         self.grouping = Grouping(model, earlier)
@@ -41,21 +46,39 @@ class Gathering:
         self.builders: dict[str, Builder] = {}
         self.positions: dict[str, int] = {}
         self.thinner = Thinner()
+        self.bounded = bounded
+        self.limiters: dict[str, OutlierLimiter] = {}
         self.seen = 0  # samples, by all processes
         self.scalars = False
 
     def read(self, batches: Iterable[Any]) -> None:
         own = distributed.own_share(batches)
         rounds, remaining = _length(own), iter(own)
-        for number in count(1):
-            if not self._round(next(remaining, _END), number, rounds):
-                break
+        with ExitStack() as gates:
+            zero_start = ZeroStart(self.grouping, until=gates)
+            for number in count(1):
+                if not self._round(next(remaining, _END), number, rounds, zero_start):
+                    break
+        with self.algebra():
+            for name, limiter in self.limiters.items():
+                self._build(name, limiter.release())
         if not self.seen:
             raise InputError("there are no samples to remember")
         if self.scalars:
             warn(
                 "the loss is a scalar, so each batch counts as one sample; return one value for "
                 'each sample, with reduction="none"'
+            )
+        if odd := sorted(set[int]().union(*(one.batches for one in self.limiters.values()))):
+            warn(
+                "a few samples have far larger gradients than the others, and were scaled down so "
+                "as not to drown them. They may hold faulty readings. Counted from 1, their "
+                f"batches are: {listing(map(str, odd))}"
+            )
+        if zero_start.hidden and self.settings.alpha:
+            warn(
+                "these layers are in branches that start at zero, so `alpha` leaves them almost "
+                f"free; use `damping`: {listing(sorted(zero_start.hidden), 30)}"
             )
 
     def finish(self) -> Memory:
@@ -71,16 +94,11 @@ class Gathering:
         with torch.inference_mode(False), torch.no_grad(), full_precision(self.like.device):
             yield
 
-    def _round(self, batch: Any, number: int, rounds: int | None) -> bool:
+    def _round(self, batch: Any, number: int, rounds: int | None, zero_start: ZeroStart) -> bool:
         """One batch in each process. False once there is nothing more to take."""
-        tracer = Tracer(self.grouping.parameters)
-        losses = torch.empty(0)
-        if batch is not _END:
-            with tracer, WithoutDropout():
-                losses = self.loss(self.model, batch)
-            _check(losses, number)
-            self.scalars |= losses.ndim == 0
-            losses = losses.reshape(-1)
+        calls, losses = ([], torch.empty(0)) if batch is _END else self._traced(batch, number)
+        while zero_start.opened(calls, losses):
+            calls, losses = self._traced(batch, number)
 
         sizes = distributed.counts(-1 if batch is _END else len(losses))
         if max(sizes) < 0:
@@ -92,9 +110,16 @@ class Gathering:
         if taken > 0 and losses.requires_grad:
             with full_precision(self.like.device):
                 by_sample = self.method.by_sample
-                backward = Backward(self.grouping, tracer.calls, losses, taken, by_sample=by_sample)
+                backward = Backward(self.grouping, calls, losses, taken, by_sample=by_sample)
                 self._add(backward, number, max(expected, self.seen))
         return self.seen < most
+
+    def _traced(self, batch: Any, number: int) -> tuple[list[Call], Tensor]:
+        with Tracer(self.grouping.parameters) as tracer, WithoutDropout():
+            losses = self.loss(self.model, batch)
+        _check(losses, number)
+        self.scalars |= losses.ndim == 0
+        return tracer.calls, losses.reshape(-1)
 
     def _add(self, backward: Backward, number: int, expected_samples: int) -> None:
         self.layers |= backward.layers
@@ -106,12 +131,20 @@ class Gathering:
         if loads:
             ram.check_ram(loads, self.settings, self.like, self.free_ram)
         thinning = self.method.may_thin([load.shape for load in loads.values()], self.settings)
-        for name, factors in backward.factors(self.thinner if thinning else None):
+        for name, factors, samples in backward.factors(self.thinner if thinning else None):
             if not factors.finite():
                 raise InputError(f"the gradient of {name} is not finite in batch {number}")
             if name not in self.builders:
                 self.builders[name] = self.method.builder(self.layers[name].shape, self.settings)
-            self.builders[name].add(factors.to(algebra_device(factors.inputs.device)))
+                self.limiters[name] = OutlierLimiter()
+            factors, limit = factors.to(algebra_device(factors.inputs.device)), self.limiters[name]
+            self._build(name, [factors] if self.bounded else limit(factors, samples, number))
+
+    def _build(self, name: str, parts: Iterable[Factors]) -> None:
+        for factors in parts:
+            if not factors.fit():
+                raise InputError(f"the inputs or gradients of {name} are too large to be squared")
+            self.builders[name].add(factors)
 
 
 def _length(batches: Iterable[Any]) -> int | None:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.nn.functional as F
@@ -46,7 +45,7 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and bool(can.get("avx512_bf16") or can.get("amx_bf16"))
 
 
-def _keeps_statistics(module: nn.Module) -> bool:
+def keeps_statistics(module: nn.Module) -> bool:
     return isinstance(module, _NormBase) and module.track_running_stats
 
 
@@ -81,7 +80,7 @@ def repeatable(model: nn.Module) -> Iterator[None]:
             setattr(module, name, value)
 
         for module in model.modules():
-            if _keeps_statistics(module) or _drops(module):
+            if keeps_statistics(module) or _drops(module):
                 change(module, "training", False)
             elif isinstance(module, nn.RNNBase):  # cuDNN has no backward pass in evaluation
                 change(module, "training", True)
@@ -95,7 +94,7 @@ def repeatable(model: nn.Module) -> Iterator[None]:
 def training_repeatably(model: nn.Module) -> Iterator[None]:
     """Training mode for a model in evaluation mode, except in its BatchNorm and dropout."""
     for module in model.modules():
-        module.training = not (_keeps_statistics(module) or _drops(module))
+        module.training = not (keeps_statistics(module) or _drops(module))
     try:
         yield
     finally:
@@ -107,33 +106,3 @@ def _restore(module: nn.Module, name: str, saved: torch.Tensor) -> None:
     buffer = getattr(module, name)
     if buffer.shape == saved.shape and not torch.equal(buffer.to_dense(), saved.to_dense()):
         buffer.copy_(saved)
-
-
-# The hooks are plain functions that consult these, so a copy of a model takes inert hooks along.
-_holds: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
-_paused: WeakSet[nn.Module] = WeakSet()
-
-
-def _pause(module: nn.Module, _: object) -> None:
-    if module.training and _holds.get(module):
-        module.training = False
-        _paused.add(module)
-
-
-def _resume(module: nn.Module, *_: object) -> None:
-    if module in _paused:
-        module.training = True
-        _paused.remove(module)
-
-
-def _release(module: nn.Module) -> None:
-    _holds[module] -= 1
-
-
-def hold_statistics(model: nn.Module, until: ExitStack) -> None:
-    """Make BatchNorm use its stored statistics, even after `model.train()`."""
-    for module in filter(_keeps_statistics, model.modules()):
-        _holds[module] = _holds.get(module, 0) + 1
-        until.callback(_release, module)
-        until.enter_context(module.register_forward_pre_hook(_pause))
-        until.enter_context(module.register_forward_hook(_resume, always_call=True))

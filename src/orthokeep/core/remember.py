@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from orthokeep.core import distributed
 from orthokeep.core.gathering import Gathering
 from orthokeep.core.memory.budget import beside
-from orthokeep.core.memory.memory import Memory, fitted, header_of, states_of
+from orthokeep.core.memory.fitting import fitted
+from orthokeep.core.memory.memory import Memory, empty_layers, header_of, states_of
 from orthokeep.core.memory.settings import Settings, resolve
 from orthokeep.core.memory.statistics import Statistics
 from orthokeep.core.memory.summing import added, completed
 from orthokeep.core.modes import repeatable, unwrapped
+from orthokeep.core.signed import SignedOutputs
 from orthokeep.errors import InputError, listing, warn
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -23,7 +25,7 @@ Model = TypeVar("Model", bound=nn.Module)
 def remember(
     model: Model,
     batches: Iterable[Any],
-    loss: Callable[[Model, Any], Tensor],
+    loss: Callable[[Model, Any], Tensor] | None = None,
     *,
     method: str = "auto",
     budget: int | str | None = None,
@@ -42,7 +44,9 @@ def remember(
     Args:
         model: Its trainable parameters are the ones remembered.
         batches: The old data, read once.
-        loss: `loss(model, batch)` gives one differentiable value for each sample.
+        loss: `loss(model, batch)` gives one differentiable value for each sample. By default it is
+            the `signed_sum` of the model's outputs, which needs no labels. The model is then called
+            on a tensor, on the first item of a tuple or list, or with a dict's items by name.
         method: `auto`, `input`, `kronecker`, `full`, `fisher`, `lowrank` or `neig`.
         budget: The most that the memory may take: bytes, or a string like "8MB".
         samples: Stop after this many.
@@ -62,26 +66,36 @@ def remember(
         rank=rank,
         omega=omega,
     )
-    return remember_with(settings, model, batches, loss, previous)
+    loss = SignedOutputs(distributed.place()[0]) if loss is None else loss
+    return _remember(settings, model, batches, loss, previous, bounded=False)
 
 
-def remember_with(
+def _remember(
     settings: Settings,
     model: Model,
     batches: Iterable[Any],
     loss: Callable[[Any, Any], Tensor],
-    previous: Memory | None = None,
+    previous: Memory | None,
+    *,
+    bounded: bool,
 ) -> Memory:
     inner = unwrapped(model)
     old = fitted(previous, inner) if previous else None
-    gathering = Gathering(inner, loss, settings, header_of(old).layers if old else {})
+    earlier = header_of(old).layers if old else {}
+    gathering = Gathering(inner, loss, settings, earlier, bounded=bounded)
     with torch.inference_mode(False), torch.enable_grad(), repeatable(inner):
         gathering.read(batches)
     with gathering.algebra():
         memory = _as_one_task(reduce(added, distributed.exchanged(gathering.finish())))
         if not states_of(memory):
             raise InputError("the loss does not depend on any trainable parameter of the model")
+        empty = empty_layers(memory)
         memory = completed(added(memory, old) if old else memory)
+    if empty:
+        warn(
+            f"every gradient of {listing(empty.values(), 30)} is zero, so this task's memory of "
+            "them is empty and protects nothing; if the loss is zero, call `remember` without it"
+        )
     if free := [name for name in header_of(memory).free if name in gathering.grouping.parameters]:
         warn(f"the loss does not use these parameters, so they stay free: {listing(free, 30)}")
     return memory
@@ -96,12 +110,12 @@ def remember_beside(
     previous: Memory | None = None,
     classes: Sequence[str] = (),
 ) -> Memory:
-    """With the classes' names, and under `input` their statistics."""
+    """For images: with the classes' names, and under `input` their statistics."""
     return beside(
         statistics,
         classes,
         settings,
-        lambda reduced: remember_with(reduced, model, batches, loss, previous),
+        lambda reduced: _remember(reduced, model, batches, loss, previous, bounded=True),
     )
 
 

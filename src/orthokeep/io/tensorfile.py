@@ -41,6 +41,9 @@ def write(path: Path, sections: Mapping[str, Section]) -> None:
         for name, section in sections.items()
         for key, tensor in section.tensors.items()
     }
+    for key, tensor in tensors.items():  # which reading would refuse
+        if not tensor.isfinite().all():
+            raise InputError(f"{path}: not written, since {key} is not finite")
     write_plain(path, tensors, metadata)
 
 

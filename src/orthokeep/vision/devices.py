@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
 
-from orthokeep.core.modes import has_bfloat16
+from orthokeep.core.modes import full_precision, has_bfloat16
 from orthokeep.errors import InputError, warn
 
 
@@ -24,6 +27,19 @@ def choose_device(name: str | None) -> torch.device:
 
 def fast_arithmetic(device: torch.device) -> torch.autocast:
     return torch.autocast("cpu", torch.bfloat16, enabled=has_bfloat16(device))
+
+
+class DepthwiseInFloat32(TorchFunctionMode):
+    """Within `fast_arithmetic`. In bfloat16, their backward pass is up to thirty times slower."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        depthwise = func is F.conv2d and len(args) == 7 and args[6] > 1
+        if not (depthwise and args[0].dtype == torch.bfloat16 and args[1].requires_grad):
+            return func(*args, **kwargs or {})
+        with full_precision(args[0].device):
+            return func(args[0].float(), *args[1:]).bfloat16()
 
 
 @contextmanager

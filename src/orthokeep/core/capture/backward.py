@@ -59,27 +59,28 @@ class Backward:
         outputs = sum(call.end.numel() for call in self.calls[name])
         return math.ceil(outputs / (len(self.losses) * math.prod(layer.shape[:2])))
 
-    def factors(self, thin: Thin | None = None) -> Iterator[tuple[str, Factors]]:
+    def factors(self, thin: Thin | None = None) -> Iterator[tuple[str, Factors, int]]:
+        """With the number of samples that each holds."""
         one_by_one = []
         for name, calls in self.calls.items():
             if name in self.ruled and (len(self.losses) == 1 or not self.by_sample):
-                yield name, self._from_rules(name, self.deltas, thin, pool=True)
+                yield name, self._from_rules(name, self.deltas, thin, pool=True), self.count
             elif len(self.losses) == 1 or not self._sample_rows.issuperset(calls):
                 one_by_one.append(name)
             elif name in self.ruled:
-                yield name, self._from_rules(name, self.deltas, pool=False)
+                yield name, self._from_rules(name, self.deltas, pool=False), self.count
             else:
                 for sample in range(self.count):
-                    yield name, self._from_leaves(name, self._through_calls(name, sample), thin)
+                    yield name, self._from_leaves(name, self._through_calls(name, sample), thin), 1
 
         ends = [end for name in one_by_one for end in self._ends(name)]
         for loss in self.taken if ends else ():
             found = _gradients(loss, ends)
             for name in one_by_one:
                 if name in self.ruled:
-                    yield name, self._from_rules(name, found, pool=True)
+                    yield name, self._from_rules(name, found, pool=True), 1
                 else:
-                    yield name, self._from_leaves(name, found, thin)
+                    yield name, self._from_leaves(name, found, thin), 1
 
     def _covered(self, layer: Layer, call: Call) -> bool:
         enough = call.use and (call.use.by_sample or not self.by_sample)
@@ -137,6 +138,7 @@ class Backward:
     def _from_rules(
         self, name: str, found: _Found, thin: Thin | None = None, *, pool: bool
     ) -> Factors:
+        """Pooling keeps each sample's positions together, also where the batch came second."""
         parts = []
         for call in self.calls[name]:
             assert call.use
@@ -144,14 +146,20 @@ class Backward:
             patches = call.use.patches(deltas)
             if self.count < len(self.losses) and call in self._sample_rows:
                 patches = Patches(*(p if p is None else p[: self.count] for p in patches))  # type: ignore[arg-type]
+            if pool and patches.places[0] != len(self.losses) in patches.places[1:2]:
+                patches = Patches(*(p if p is None else p.transpose(0, 1) for p in patches))  # type: ignore[arg-type]
             patches = thin(name, patches, self.count) if thin else patches
-            factors = _copied(patches, self.layers[name], call)
-            parts.append(factors.pooled() if pool else factors)
-        if len(parts) == 1:
-            return parts[0]
+            parts.append(_copied(patches, self.layers[name], call))
+        if len({len(part.inputs) for part in parts}) > 1:
+            parts = [part.pooled() for part in parts]
         sides = [part.deltas for part in parts if part.deltas is not None]
-        inputs = torch.cat([part.inputs for part in parts], 2)
-        return Factors(inputs, torch.cat(sides, 2) if sides else None)
+        inputs = [part.inputs for part in parts]
+        whole = (
+            Factors(torch.cat(inputs, 2), torch.cat(sides, 2) if sides else None)
+            if parts[1:]
+            else parts[0]
+        )
+        return whole.pooled() if pool else whole
 
 
 def _precise(tensor: Tensor) -> Tensor:

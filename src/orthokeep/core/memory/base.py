@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import ClassVar, NamedTuple, Protocol
 
 import torch
@@ -76,9 +77,14 @@ class LayerMemory(ABC):
     def project(self, gradient: Tensor, settings: Settings) -> Tensor:
         """P times a (groups, rows, columns) matrix, as a new tensor, which may have fewer bits."""
 
-    def unpacked(self, shape: Shape, settings: Settings) -> Projector | None:
-        """A faster form of `project` that takes more RAM, if there is one."""
-        return None
+    def projector(self, shape: Shape, settings: Settings) -> Projector:
+        """`project`, made ready for many calls. Without a budget, it may take more RAM."""
+        return partial(self.project, settings=settings)
+
+    @property
+    @abstractmethod
+    def empty(self) -> bool:
+        """Whether every gradient was zero, so that it protects nothing."""
 
     @abstractmethod
     def grown(self, old: Shape, new: Shape) -> Self:

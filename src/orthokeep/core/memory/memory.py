@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from pydantic import BaseModel, PositiveInt, TypeAdapter
-from torch import Tensor, nn
+from torch import Tensor
 
 from orthokeep.core.layer import Layer, Shapes
 from orthokeep.core.memory import statistics as class_statistics
@@ -14,7 +14,7 @@ from orthokeep.core.memory.base import LayerMemory
 from orthokeep.core.memory.methods import method_named
 from orthokeep.core.memory.settings import Settings
 from orthokeep.core.memory.statistics import Statistics
-from orthokeep.core.modes import algebra_device, full_precision
+from orthokeep.core.modes import full_precision
 from orthokeep.errors import InputError, listing, validating
 from orthokeep.io import tensorfile
 from orthokeep.io.files import StrPath
@@ -126,30 +126,17 @@ def statistics_in(memory: Memory) -> Statistics | None:
     return memory._statistics
 
 
+def empty_layers(memory: Memory) -> dict[str, str]:
+    """For each, the names of its parameters, since a model that is one layer gives it no name."""
+    layers = memory._header.layers
+    return {n: " and ".join(layers[n].parameters) for n, s in memory._states.items() if s.empty}
+
+
 def grown(memory: Memory, shapes: Shapes) -> Memory:
     layers, states = {}, {}
     for name in memory._states:
         layers[name], states[name] = memory._grown_layer(name, shapes)
     return Memory(memory._header.model_copy(update={"layers": layers}), states)
-
-
-def fitted(memory: Memory, model: nn.Module) -> Memory:
-    """The memory on the model's devices and grown to its shapes. Another model's is refused."""
-    parameters = dict(model.named_parameters())
-    if missing := memory._names - parameters.keys() - set(memory._header.free):
-        extra = listing(name for name in parameters if name not in memory._names)
-        raise InputError(
-            f"the memory is of another model: this one lacks {listing(sorted(missing))}"
-            + (f", and has {extra}" if extra else "")
-        )
-    memory = grown(memory, {name: parameter.shape for name, parameter in parameters.items()})
-    states = {
-        name: memory._states[name].to(
-            algebra_device(parameters[next(iter(layer.parameters))].device)
-        )
-        for name, layer in memory._header.layers.items()
-    }
-    return Memory(memory._header, states)
 
 
 def with_free(memory: Memory, names: Iterable[str]) -> Memory:

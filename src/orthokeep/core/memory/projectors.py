@@ -1,11 +1,17 @@
 """Projections worked out in advance, for a loop that applies them many times."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-Projector = Callable[[Tensor], Tensor]  # of a (groups, rows, columns) matrix
+from orthokeep.core.memory.rounding import Pass
+from orthokeep.core.modes import has_bfloat16
+
+Projector = Callable[[Tensor], Tensor]  # of a (groups, rows, columns) matrix, giving a new one
+
+_BFLOAT16_COST = 0.35  # of a product, against float32
 
 
 @dataclass(frozen=True)
@@ -20,5 +26,34 @@ class Elementwise:
 class FromTheRight:
     matrix: Tensor  # (groups, columns, columns), symmetric
 
+    @property
+    def cost(self) -> float:
+        return self.matrix.numel()
+
     def __call__(self, gradient: Tensor) -> Tensor:
-        return gradient @ self.matrix
+        return gradient * self.matrix if self.matrix.shape[2] == 1 else gradient @ self.matrix
+
+
+class AlongBasis:
+    """Its result is in bfloat16 if the basis is, and the CPU has instructions for that."""
+
+    def __init__(self, passes: Sequence[Pass]) -> None:
+        self.passes, basis = passes, passes[0].basis
+        self.coarse = basis.dtype == torch.bfloat16 and has_bfloat16(basis.device)
+        products = 2 * sum(one.basis.numel() for one in passes)
+        self.cost = products * (_BFLOAT16_COST if self.coarse else 1)
+
+    def __call__(self, gradient: Tensor) -> Tensor:
+        if self.coarse:
+            (coarse,) = gradient.to(torch.bfloat16, copy=True)
+            for (basis,), (along,), (elsewhere,) in self.passes:
+                components = (coarse @ basis.T).mul_(along - elsewhere)
+                coarse.addmm_(components, basis, beta=float(elsewhere))
+            return coarse[None]
+        for shrink in self.passes:
+            gradient = shrink(gradient)
+        return gradient
+
+
+# These act on each row alike, whatever the number of rows, at a `cost` in multiplications a row.
+RowWise = FromTheRight | AlongBasis

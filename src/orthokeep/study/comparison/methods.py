@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-from orthokeep.core.memory.memory import Memory, fitted, retuned, states_of
+from orthokeep.core.memory.fitting import fitted
+from orthokeep.core.memory.memory import Memory, retuned, states_of
 from orthokeep.core.memory.settings import Settings, resolve
 from orthokeep.study.comparison import catalogue
 from orthokeep.study.comparison.replay_buffer import replay_buffer

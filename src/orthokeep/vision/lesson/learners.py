@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple
 
-from orthokeep.core.memory.memory import fitted
+from orthokeep.core.memory.fitting import fitted
 from orthokeep.core.memory.statistics import Statistics, Tally
 from orthokeep.vision.data import Sample
 from orthokeep.vision.families.adapter import Adapter, Solvable, WithFinder

@@ -10,7 +10,7 @@ from torch.optim import AdamW, Optimizer
 
 from orthokeep.vision.data import Sample
 from orthokeep.vision.data.scaling import Size
-from orthokeep.vision.devices import fast_arithmetic
+from orthokeep.vision.devices import DepthwiseInFloat32, fast_arithmetic
 from orthokeep.vision.families.cells import Grid
 from orthokeep.vision.families.detector.tuned.detector import TunedDetector
 from orthokeep.vision.families.detector.tuned.losses import training_loss
@@ -50,7 +50,7 @@ def tune(
 
     def next_loss() -> Tensor:
         images, truth = collages.batch(BATCH_SIZE, mosaics=next(done) < _WITH_MOSAICS * total)
-        with fast_arithmetic(detector.device):
+        with fast_arithmetic(detector.device), DepthwiseInFloat32():
             mixed, for_boxes, for_scores = pyramid(backbone(images))
             scores = at_cells(pyramid.objectness, for_scores), at_cells(by_class, for_scores)
             sides = pyramid.side_logits(for_boxes)

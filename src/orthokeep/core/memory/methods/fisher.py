@@ -14,7 +14,7 @@ from orthokeep.core.factors import Factors
 from orthokeep.core.layer import Shape
 from orthokeep.core.memory.base import LayerMemory, Load, Ram, half, share, unit_scale
 from orthokeep.core.memory.columns import with_free_parameters
-from orthokeep.core.memory.projectors import Elementwise
+from orthokeep.core.memory.projectors import Elementwise, Projector
 from orthokeep.core.memory.settings import Settings
 
 
@@ -42,6 +42,10 @@ class Fisher(LayerMemory):
             return values
         return self.rest.repeat(math.prod(shape)).index_put_((self.places,), values)
 
+    @property
+    def empty(self) -> bool:
+        return not (self.values.any() or self.rest.any())
+
     def normalised(self, shape: Shape) -> "Fisher":
         diagonal = self.diagonal(shape)
         return Fisher.whole(diagonal * unit_scale(diagonal.sum(), len(diagonal)))
@@ -50,9 +54,12 @@ class Fisher(LayerMemory):
         return Fisher.whole(self.diagonal(shape) + other.diagonal(shape))
 
     def project(self, gradient: Tensor, settings: Settings) -> Tensor:
-        return self.unpacked(Shape(*gradient.shape), settings)(gradient)
+        return self._shrinking(Shape(*gradient.shape), settings)(gradient)
 
-    def unpacked(self, shape: Shape, settings: Settings) -> Elementwise:
+    def projector(self, shape: Shape, settings: Settings) -> Projector:
+        return (super().projector if settings.budget else self._shrinking)(shape, settings)
+
+    def _shrinking(self, shape: Shape, settings: Settings) -> Elementwise:
         shifted = self.diagonal(shape).view(shape) + settings.shift
         return Elementwise(shifted.reciprocal_().mul_(settings.shift))
 

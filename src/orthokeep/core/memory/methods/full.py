@@ -51,6 +51,10 @@ class Full(LayerMemory):
     def factors(self) -> Factors:
         return Factors(self.inputs, self.deltas if self.deltas.ndim > 1 else None)
 
+    @property
+    def empty(self) -> bool:
+        return not all(part.any() for part in self.factors if part is not None)
+
     def normalised(self, shape: Shape) -> "Full":
         x, delta = self.factors
         # ‖Σδxᵀ‖² is the sum of (δᵢ·δⱼ)(xᵢ·xⱼ) over all pairs of a sample's positions.

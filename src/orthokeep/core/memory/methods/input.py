@@ -14,13 +14,13 @@ from orthokeep.core.factors import Factors
 from orthokeep.core.layer import Shape
 from orthokeep.core.memory.base import LayerMemory, Load, Ram
 from orthokeep.core.memory.covariance import Covariance
-from orthokeep.core.memory.projectors import FromTheRight
+from orthokeep.core.memory.projectors import AlongBasis, FromTheRight, RowWise
 from orthokeep.core.memory.rounding import Pass
 from orthokeep.core.memory.settings import Settings
 from orthokeep.core.memory.spectrum import Spectrum
-from orthokeep.core.modes import has_bfloat16
 
 _NEARLY_ALL = 0.9999  # of the trace
+_FEW_COLUMNS = 2  # as in a normalisation layer, whose P takes no more room than its memory
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,10 @@ class Input(LayerMemory):
     def spectrum(self) -> Spectrum:
         return Spectrum(self.values, self.basis, self.rest)
 
+    @property
+    def empty(self) -> bool:
+        return not self.spectrum.trace
+
     def normalised(self, shape: Shape) -> "Input":
         return Input(*self.spectrum.normalised())
 
@@ -56,25 +60,29 @@ class Input(LayerMemory):
         return Input(*self.spectrum.plus(other.spectrum))
 
     def project(self, gradient: Tensor, settings: Settings) -> Tensor:
+        return self._along_basis(settings)(gradient)
+
+    def projector(self, shape: Shape, settings: Settings) -> RowWise:
+        """With most directions kept, one product with α(C + αI)⁻¹ beats two with the basis."""
+        packed = self._along_basis(settings)
+        small = shape.columns <= _FEW_COLUMNS
+        if not small and (settings.budget or 2 * self.values.shape[1] <= shape.columns):
+            return packed
+        identity = torch.eye(shape.columns).to(self.like).expand(shape.groups, -1, -1)
+        return FromTheRight(packed(identity).to(identity))
+
+    def _along_basis(self, settings: Settings) -> AlongBasis:
         alpha = settings.shift
         along, elsewhere = (alpha / (part[:, None] + alpha) for part in (self.values, self.rest))
-        passes = Pass(self.basis, along, elsewhere).split()
-        if self.basis.dtype == torch.bfloat16 and has_bfloat16(gradient.device):
-            (coarse,) = gradient.to(torch.bfloat16, copy=True)
-            for (basis,), (along,), (elsewhere,) in passes:
-                components = (coarse @ basis.T).mul_(along - elsewhere)
-                coarse.addmm_(components, basis, beta=float(elsewhere))
-            return coarse[None]
-        for shrink in passes:
-            gradient = shrink(gradient)
-        return gradient
+        return AlongBasis(Pass(self.basis, along, elsewhere).split())
 
-    def unpacked(self, shape: Shape, settings: Settings) -> FromTheRight | None:
-        """With most directions kept, one product with α(C + αI)⁻¹ beats two with the basis."""
-        if 2 * self.values.shape[1] <= shape.columns:
-            return None
-        identity = torch.eye(shape.columns).to(self.like).expand(shape.groups, -1, -1)
-        return FromTheRight(self.project(identity, settings).to(identity))
+    def of_first(self, columns: int) -> "Input":
+        """For a layer that has only so many of these inputs, as one without the bias has."""
+        if columns == self.basis.shape[2]:
+            return self
+        cut = Spectrum(self.values, self.basis[..., :columns], self.rest)
+        whole = Input(*cut.plus(Spectrum.uniform(torch.zeros_like(self.rest), columns)))
+        return whole.halved() if self.basis.element_size() == 2 else whole
 
     def grown(self, old: Shape, new: Shape) -> "Input":
         return Input(*self.spectrum.padded(new.groups, new.columns))

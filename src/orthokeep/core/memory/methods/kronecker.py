@@ -50,6 +50,10 @@ class Kronecker(LayerMemory):
     def outputs(self) -> Spectrum:
         return Spectrum(self.output_values, self.output_basis, self.output_rest)
 
+    @property
+    def empty(self) -> bool:
+        return not (self.inputs.trace and self.outputs.trace)
+
     def normalised(self, shape: Shape) -> "Kronecker":
         one = torch.ones_like(self.count)
         return Kronecker(*self.inputs.normalised(), *self.outputs.normalised(), one)

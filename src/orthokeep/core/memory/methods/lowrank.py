@@ -41,6 +41,10 @@ class LowRank(LayerMemory):
         numbers = min(load.samples, _room(load.shape, settings)) * math.prod(load.shape)
         return Ram(numbers, 2 * numbers)
 
+    @property
+    def empty(self) -> bool:
+        return not self.values.any()
+
     def normalised(self, shape: Shape) -> "LowRank":
         scale = unit_scale(self.trace, math.prod(shape))
         return LowRank(self.values * scale, self.basis, self.trace * scale)

@@ -33,6 +33,10 @@ class NEig(LayerMemory):
         size = math.prod(load.shape)
         return Ram(load.samples * size, 2 * load.samples * size + 8 * min(load.samples, size) ** 2)
 
+    @property
+    def empty(self) -> bool:
+        return not self.values.any()
+
     def normalised(self, shape: Shape) -> "NEig":
         return replace(self, values=self.values * unit_scale(self.values.sum(), math.prod(shape)))
 

@@ -1,0 +1,1 @@
+"""What stands between an optimizer and the weights under `protect`."""
