@@ -29,8 +29,7 @@ class OrthokeepPlugin(SupervisedPlugin):
     def after_training_exp(self, strategy, **kwargs):
         def signed_outputs(model, batch):
             x, *_, tasks = (part.to(strategy.device) for part in batch)
-            outputs = avalanche_forward(model, x, tasks)
-            return (outputs * torch.randn_like(outputs).sign()).sum(1)
+            return orthokeep.signed_sum(avalanche_forward(model, x, tasks))
 
         batches = DataLoader(strategy.experience.dataset.eval(), strategy.train_mb_size)
         self.memory = orthokeep.remember(
