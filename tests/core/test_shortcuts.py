@@ -42,13 +42,13 @@ def discarded_once(model, task):
 def shortcuts(monkeypatch):
     """For each step of a layer that is recorded, whether its factors were used."""
     monkeypatch.setattr("orthokeep.core.guard.matching.most_positions", lambda *_: 8)
-    taken, projected = [], Recorder.projected
+    taken, project = [], Recorder.project
 
     def noting(*arguments):
-        taken.append((result := projected(*arguments)) is not None)
-        return result
+        taken.append(project(*arguments))
+        return taken[-1]
 
-    monkeypatch.setattr(Recorder, "projected", noting)
+    monkeypatch.setattr(Recorder, "project", noting)
     return taken
 
 

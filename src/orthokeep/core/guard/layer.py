@@ -32,6 +32,11 @@ class GuardedLayer:
     def start(self) -> dict[str, Tensor]:
         return {name: torch.empty_like(p) for name, p in self.parameters.items()}
 
+    @cached_property
+    def gradients(self) -> dict[str, Tensor]:
+        """Kept from step to step, since getting fresh pages takes as long as the products."""
+        return {name: torch.empty_like(p) for name, p in self.parameters.items()}
+
     def note_start(self) -> None:
         for name, parameter in self.parameters.items():
             self.start[name].copy_(parameter)
@@ -44,15 +49,21 @@ class GuardedLayer:
         """Returns each parameter's gradient as it was. A sparse one has to stay so, and is left."""
         if not (raw := self.dense_gradients()):
             return {}
-        projected = None
-        if self.recorder and len(raw) == len(self.parameters):
-            projected = self.recorder.projected([*raw.values()], self.project)
-        by_name = dict(zip(raw, projected, strict=True)) if projected else self._projected(raw)
+        projected, recorder = (
+            self.gradients,
+            self.recorder if len(raw) == len(self.parameters) else None,
+        )
+        if not (
+            recorder and recorder.project([*raw.values()], self.project, [*projected.values()])
+        ):
+            if self.shrinkage:
+                for name, gradient in raw.items():
+                    torch.mul(gradient, self.shrinkage[name], out=projected[name])
+            else:
+                for name, gradient in self._projected(raw).items():
+                    projected[name].copy_(gradient)
         for name in raw:
-            parameter, gradient = self.parameters[name], by_name[name]
-            if gradient.stride() != parameter.stride() or gradient.dtype != parameter.dtype:
-                gradient = torch.empty_like(parameter).copy_(gradient)
-            parameter.grad = gradient
+            self.parameters[name].grad = projected[name]
         return {self.parameters[name]: gradient for name, gradient in raw.items()}
 
     def project_step(self) -> None:

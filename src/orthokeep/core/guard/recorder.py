@@ -59,23 +59,28 @@ class Recorder:
     def clear(self) -> None:
         self.calls, self.positions = [], 0
 
-    def projected(self, gradients: Sequence[Tensor], project: Projector) -> list[Tensor] | None:
-        """None unless the gradients are a multiple of δᵀx, as they still are after clipping."""
+    def project(self, gradients: Sequence[Tensor], by: Projector, out: Sequence[Tensor]) -> bool:
+        """Fails unless the gradients are a multiple of δᵀx, as they still are after clipping."""
         factors = [self._factors(*call) for call in self.calls]
         if not factors or not all(factors):
-            return None
-        inputs, deltas = (_joined(side, 0) for side in zip(*factors, strict=True))
+            return False
+        inputs, deltas = (_joined(side) for side in zip(*factors, strict=True))
         expected = deltas @ self.probe @ inputs
-        found = _joined([self.probe @ one.reshape(len(one), -1) for one in gradients], 0)
+        found = _joined([self.probe @ one.reshape(len(one), -1) for one in gradients])
         scale = float(found @ expected / (expected @ expected))
         if not 0 < scale < math.inf:
-            return None
+            return False
         tolerance = _ROUNDING * torch.finfo(found.dtype).eps * float(found.norm())
         if not float(found.sub_(expected, alpha=scale).norm()) <= tolerance:
-            return None
-        parts = project(inputs[None])[0].to(inputs).split_with_sizes(self.layer.widths, 1)
-        rows = deltas.T * scale
-        return [(rows @ part).view(one.shape) for part, one in zip(parts, gradients, strict=True)]
+            return False
+        parts = by(inputs[None])[0].split_with_sizes(self.layer.widths, 1)
+        rows = (deltas.T * scale).to(parts[0])
+        for part, whole in zip(parts, out, strict=True):
+            if part.dtype == whole.dtype and whole.is_contiguous():
+                torch.mm(rows, part, out=whole.view(len(rows), -1))
+            else:
+                whole.copy_((rows @ part).view(whole.shape))
+        return True
 
     def _factors(self, inputs: Tensor, deltas: Tensor) -> tuple[Tensor, ...]:
         """With one row for each position. Empty for a call that is not of the usual form."""
@@ -95,8 +100,8 @@ class Recorder:
         return whole, patches.deltas.reshape(-1, rows)
 
 
-def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:
-    return torch.cat([*parts], dim) if len(parts) > 1 else parts[0]
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat([*parts]) if len(parts) > 1 else parts[0]
 
 
 def _after_forward(module: nn.Module, inputs: tuple[Tensor], outputs: Tensor) -> None:

@@ -24,14 +24,14 @@ class Elementwise:
 
 @dataclass(frozen=True)
 class FromTheRight:
-    matrix: Tensor  # (groups, columns, columns), symmetric
+    matrix: Tensor  # (groups, columns, columns): P, transposed
 
     @property
     def cost(self) -> float:
         return self.matrix.numel()
 
     def __call__(self, gradient: Tensor) -> Tensor:
-        return gradient * self.matrix if self.matrix.shape[2] == 1 else gradient @ self.matrix
+        return gradient @ self.matrix.mT  # which reads it row by row, and is faster
 
 
 class AlongBasis:
@@ -39,17 +39,19 @@ class AlongBasis:
 
     def __init__(self, passes: Sequence[Pass]) -> None:
         self.passes, basis = passes, passes[0].basis
-        self.coarse = basis.dtype == torch.bfloat16 and has_bfloat16(basis.device)
-        products = 2 * sum(one.basis.numel() for one in passes)
-        self.cost = products * (_BFLOAT16_COST if self.coarse else 1)
+        coarse = basis.dtype == torch.bfloat16 and has_bfloat16(basis.device)
+        self.cost = 2 * sum(one.basis.numel() for one in passes) * (_BFLOAT16_COST if coarse else 1)
+        self.coarse = [
+            (one.basis[0], (one.along - one.elsewhere)[0], float(one.elsewhere))
+            for one in (passes if coarse else ())
+        ]
 
     def __call__(self, gradient: Tensor) -> Tensor:
         if self.coarse:
-            (coarse,) = gradient.to(torch.bfloat16, copy=True)
-            for (basis,), (along,), (elsewhere,) in self.passes:
-                components = (coarse @ basis.T).mul_(along - elsewhere)
-                coarse.addmm_(components, basis, beta=float(elsewhere))
-            return coarse[None]
+            rows = gradient[0].to(torch.bfloat16, copy=True)
+            for basis, extra, elsewhere in self.coarse:
+                rows.addmm_((rows @ basis.T).mul_(extra), basis, beta=elsewhere)
+            return rows[None]
         for shrink in self.passes:
             gradient = shrink(gradient)
         return gradient

@@ -69,7 +69,7 @@ class Input(LayerMemory):
         if not small and (settings.budget or 2 * self.values.shape[1] <= shape.columns):
             return packed
         identity = torch.eye(shape.columns).to(self.like).expand(shape.groups, -1, -1)
-        return FromTheRight(packed(identity).to(identity))
+        return FromTheRight(packed(identity).to(identity).mT.contiguous())
 
     def _along_basis(self, settings: Settings) -> AlongBasis:
         alpha = settings.shift
