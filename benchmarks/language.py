@@ -26,6 +26,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import orthokeep
+from orthokeep.core.memory.memory import retuned
 from orthokeep.core.modes import has_bfloat16
 from orthokeep.study.comparison.journal import Journal
 
@@ -40,8 +41,8 @@ BUDGET = 8 * 10**6
 RATE = 3e-3  # of the methods whose knob is another
 KNOBS = {
     "unprotected": (1e-4, 3e-4, 1e-3, 3e-3),  # the learning rate
-    "`protect`": (1e-3, 3e-3, 1e-2),  # the same
-    "EWC": (1e1, 1e2, 1e3),  # the strength
+    "`protect`": (0.05, 0.3, 2),  # the damping
+    "EWC": (3e2, 3e3, 3e4),  # the strength
     "replay": (3e-4, 1e-3, 3e-3),  # the learning rate
 }
 
@@ -123,10 +124,10 @@ def ewc_penalty(model: nn.Module, out: Path, seed: int) -> Callable[[], Tensor]:
 def run(method: str, knob: float, seed: int, out: Path, split: str) -> dict[str, float]:
     model = adapted(seed)
     trained = [p for p in model.parameters() if p.requires_grad]
-    optimizer = torch.optim.AdamW(trained, RATE if method == "EWC" else knob)
+    optimizer = torch.optim.AdamW(trained, RATE if method in ("EWC", "`protect`") else knob)
     decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, STEPS)
     if method == "`protect`":
-        orthokeep.protect(optimizer, model, memory_in(out))
+        orthokeep.protect(optimizer, model, retuned(memory_in(out), damping=knob))
     penalty = ewc_penalty(model, out, seed) if method == "EWC" else None
     draws, new = torch.Generator().manual_seed(seed), texts()["new"]["training"]
     stored = texts()["old"]["training"][: BUDGET // (2 * LENGTH)]  # two bytes hold a token
