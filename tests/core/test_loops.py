@@ -19,6 +19,13 @@ class Cautious(Adam):
         return super().step(closure)
 
 
+class Shrinking(Adam):
+    def step(self):
+        super().step()
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data *= 0.999
+
+
 OPTIMIZERS = {
     "nesterov": lambda p: SGD(p, 0.02, momentum=0.9, nesterov=True, weight_decay=0.01),
     "adam": lambda p: Adam(p, 0.01, amsgrad=True),
@@ -27,6 +34,7 @@ OPTIMIZERS = {
     "rmsprop": lambda p: optim.RMSprop(p, 0.003, momentum=0.5),
     "adagrad": lambda p: optim.Adagrad(p, 0.05),
     "subclass": lambda p: Cautious(p, 0.01),
+    "shrinking": lambda p: Shrinking(p, 0.01),
 }
 
 

@@ -98,7 +98,7 @@ def test_lightning(lesson, make, wrapped):
 @pytest.mark.parametrize("compiled_first", [False, True])
 def test_a_compiled_model(lesson, compiled_first):
     net = lesson.model
-    lesson.model = torch.compile(net, backend="eager")
+    lesson.model = torch.compile(net, backend="eager", fullgraph=True)
     if compiled_first:
         state = copy.deepcopy(net.state_dict())
         lesson.loss().backward()
@@ -112,6 +112,16 @@ def test_a_compiled_model(lesson, compiled_first):
     assert net[1].num_batches_tracked == 1
     net.load_state_dict(state)
     lesson.model = net
+    lesson.assert_learned_and_kept()
+
+
+def test_a_compiled_step(lesson):
+    optimizer = lesson.protected(Adam(lesson.model.parameters(), 0.01))
+    step = torch.compile(lambda: optimizer.step(), backend="eager")
+    for _ in range(40):
+        optimizer.zero_grad()
+        lesson.loss().backward()
+        step()
     lesson.assert_learned_and_kept()
 
 
@@ -147,6 +157,10 @@ class SharpnessAware(Optimizer):
 @pytest.mark.filterwarnings("error")
 def test_a_wrapper_that_steps_another_optimizer(lesson, make):
     optimizer = lesson.protected(SharpnessAware(lesson.model.parameters(), make))
+    with pytest.raises(
+        TypeError
+    ):  # A step that fails must not leave the guard waiting for its end.
+        optimizer.step(unknown=1)
     for _ in range(20):
         optimizer.two_steps(lesson.loss)
     lesson.train(optimizer, 20)

@@ -33,7 +33,7 @@ def protect(optimizer: AnyOptimizer, model: nn.Module, memory: Memory) -> AnyOpt
         raise InputError(f"{type(optimizer).__name__} is no torch optimizer, and holds none")
     if any(isinstance(one, LBFGS) for one in stepping):
         raise InputError("LBFGS moves the weights within its step, and cannot be protected")
-    guard, hooks = Guard(optimizer, model, memory), ExitStack()
+    guard, hooks = Guard(stepping[0], model, memory), ExitStack()
     unprotect(optimizer)
     hooks.callback(guard.close)
     hold_statistics(model, until=hooks)

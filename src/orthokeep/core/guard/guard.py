@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from inspect import currentframe
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -33,6 +35,7 @@ class Guard:
         self.started: set[str] = set()  # the LoRA adapters whose start has been projected
         self.recording = ExitStack()
         self.stepping: int | None = None  # the id of the outermost optimizer that is in a step
+        self.nested = 0  # the steps that it has begun inside its own
         self.to_project: list[GuardedLayer] = []  # after this step
         self.raw_gradients: dict[Tensor, Tensor] = {}
         self.follow(optimizer)
@@ -52,18 +55,17 @@ class Guard:
                 self.model, self.memory, trained, self.started, self.recording
             )
             # Holding the parameters keeps their ids from being used again.
-            self.trained, self.signature, self.stepping = trained, signature, None
+            self.trained, self.signature = trained, signature
 
     def before_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> _Arguments | None:
-        if self.stepping not in (None, id(optimizer)):  # called by a wrapper's step
+        if self.stepping and _within_step_of(self.stepping):  # a wrapper's, or a subclass's
+            self.nested += 1
             return None
         self.follow(optimizer)
-        if self.stepping and _overrides_a_step(type(optimizer)):  # and has called its parent's
-            return None
         self.bypass.close()
-        self.stepping, self.raw_gradients = id(optimizer), {}
+        self.stepping, self.nested, self.raw_gradients = id(optimizer), 0, {}
         plain = type(optimizer) is SGD
         self.to_project = [] if plain else self.layers
         with torch.no_grad():
@@ -102,8 +104,9 @@ class Guard:
                 if not (undoes_scaling and layer.shrinkage):
                     self.raw_gradients |= layer.project_gradients()
 
-    def after_step(self, optimizer: Optimizer, *_: object) -> None:
-        if self.stepping != id(optimizer):
+    def after_step(self, *_: object) -> None:
+        if self.nested:
+            self.nested -= 1
             return
         if self.to_project:
             with self._algebra():
@@ -115,7 +118,7 @@ class Guard:
         for layer in self.layers:
             if layer.recorder:
                 layer.recorder.clear()
-        self.raw_gradients, self.stepping = {}, None
+        self.raw_gradients, self.to_project, self.stepping = {}, [], None
 
     @contextmanager
     def _algebra(self) -> Iterator[None]:
@@ -134,5 +137,7 @@ def _linear_group(
     return group if whole and alike and not group["weight_decay"] and layer.steady else None
 
 
-def _overrides_a_step(kind: type) -> bool:
-    return sum("step" in vars(base) for base in kind.__mro__ if base is not Optimizer) > 1
+def _within_step_of(optimizer_id: int) -> bool:
+    """Only the stack can tell, since a step that raises an error never reaches `after_step`."""
+    frames = (frame for frame, _ in walk_stack(currentframe()) if frame.f_code.co_name == "step")
+    return any(id(frame.f_locals.get("self")) == optimizer_id for frame in frames)

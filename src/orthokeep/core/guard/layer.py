@@ -49,22 +49,17 @@ class GuardedLayer:
         """Returns each parameter's gradient as it was. A sparse one has to stay so, and is left."""
         if not (raw := self.dense_gradients()):
             return {}
-        projected, recorder = (
-            self.gradients,
-            self.recorder if len(raw) == len(self.parameters) else None,
-        )
-        if not (
-            recorder and recorder.project([*raw.values()], self.project, [*projected.values()])
-        ):
-            if self.shrinkage:
-                for name, gradient in raw.items():
-                    torch.mul(gradient, self.shrinkage[name], out=projected[name])
-            else:
-                for name, gradient in self._projected(raw).items():
-                    projected[name].copy_(gradient)
+        if not self._from_factors(raw):
+            for name, gradient in self._projected(raw).items():
+                self.gradients[name].copy_(gradient)
         for name in raw:
-            self.parameters[name].grad = projected[name]
+            self.parameters[name].grad = self.gradients[name]
         return {self.parameters[name]: gradient for name, gradient in raw.items()}
+
+    def _from_factors(self, raw: Mapping[str, Tensor]) -> bool:
+        if not self.recorder or len(raw) < len(self.parameters):
+            return False
+        return self.recorder.project([*raw.values()], self.project, [*self.gradients.values()])
 
     def project_step(self) -> None:
         if self.shrinkage:  # in one pass over the weights
@@ -93,6 +88,8 @@ class GuardedLayer:
         return float(self.project(self.like.new_ones(self.layer.shape)).to(self.like).sum())
 
     def _projected(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if self.shrinkage:
+            return {name: tensor * self.shrinkage[name] for name, tensor in tensors.items()}
         return self.layer.split(self.project(self.layer.join(tensors).to(self.like)))
 
 

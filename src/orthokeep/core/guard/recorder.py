@@ -38,7 +38,7 @@ class Recorder:
     """Keeps the inputs and output gradients of one step's calls of a module."""
 
     def __init__(self, module: Recordable, layer: Layer, most: int, until: ExitStack) -> None:
-        self.module, self.layer, self.most = module, layer, most
+        self.module, self.weight, self.layer, self.most = module, module.weight, layer, most
         self.calls: list[tuple[Tensor, Tensor]] = []
         self.positions = 0
         generator = torch.Generator().manual_seed(0)
@@ -48,7 +48,9 @@ class Recorder:
         attach(module, _after_forward, until)
 
     def expect(self, inputs: Tensor, outputs: Tensor) -> None:
-        if outputs.numel() <= self.most * len(self.probe) and outputs.dtype == self.probe.dtype:
+        own = self.module.weight is self.weight  # and not a stand-in, as under `torch.func`
+        few = outputs.numel() <= self.most * len(self.probe)
+        if own and few and outputs.dtype == self.probe.dtype:
             outputs.register_hook(partial(self._note, inputs.detach()))
 
     def _note(self, inputs: Tensor, deltas: Tensor | None) -> None:
@@ -93,7 +95,8 @@ class Recorder:
         if use is None:
             return ()
         patches, width = use.patches(deltas), self.layer.widths[0]
-        assert patches.deltas is not None
+        if patches.deltas is None or patches.inputs.numel() * rows != deltas.numel() * width:
+            return ()
         whole = deltas.new_empty(deltas.numel() // rows, columns)
         whole[:, :width].view(patches.inputs.shape).copy_(patches.inputs)
         whole[:, width:] = 1
