@@ -12,17 +12,19 @@ import resource
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
+from unittest.mock import patch
 
 import language
 import timm
 import torch
 import torch.nn.functional as F
 from common import print_table
-from mnist import TWO_TASKS
+from mnist import PROTOCOLS, TWO_TASKS
 from PIL import Image
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW
@@ -30,6 +32,7 @@ from torch.utils.data import DataLoader
 from torchvision.transforms.functional import pil_to_tensor
 
 import orthokeep
+from orthokeep.core.memory import projectors
 from orthokeep.study.comparison.journal import Journal
 
 IMAGES, BATCH, ROUNDS, BUDGET = 1000, 25, 60, "16MB"
@@ -118,25 +121,31 @@ def epoch(folder: Path) -> float:
 def ratios(
     original: nn.Module, kind: Callable, step: Callable, *memories: orthokeep.Memory
 ) -> list[str]:
-    """The plain step's time, and the protected ones' as multiples of it."""
+    """The plain step's time, and the protected ones' as multiples of it.
+
+    The third memory projects as it would on a CPU without bfloat16.
+    """
     works = []
-    for memory in (None, *memories):
+    for number, memory in enumerate((None, *memories)):
         model = copy.deepcopy(original)
         optimizer = kind([p for p in model.parameters() if p.requires_grad], 1e-6)
+        without = patch.object(projectors, "has_bfloat16", return_value=False)
         if memory:
-            orthokeep.protect(optimizer, model, memory)
+            with without if number == 3 else nullcontext():
+                orthokeep.protect(optimizer, model, memory)
         works.append(partial(step, model, optimizer))
     plain, *protected = in_turn(*works)
-    return [f"{1000 * plain:.3g} ms", *(f"{own / plain:.2f}×" for own in protected)]
+    cells = [f"{1000 * plain:.3g} ms", *(f"{own / plain:.2f}×" for own in protected)]
+    return cells + [""] * (3 - len(memories))
 
 
 def resnet_steps(folder: Path, out: Path) -> list[list[str]]:
     """The plain step holds BatchNorm's statistics too, so that only the projection differs."""
     model, (batch,) = resnet().eval(), batches(photos(folder, 1))
     fisher = orthokeep.remember(model, [batch], loss, method="fisher")  # its cost is fixed
-    memories = orthokeep.load(out / "memory1.safetensors"), fisher
+    usual, work = orthokeep.load(out / "memory1.safetensors"), partial(step, batch=batch)
     return [
-        [f"ResNet-18, {name}", *ratios(model, kind, partial(step, batch=batch), *memories)]
+        [f"ResNet-18, {name}", *ratios(model, kind, work, usual, fisher, usual)]
         for name, kind in OPTIMIZERS.items()
     ]
 
@@ -151,11 +160,8 @@ def mnist_steps(data: Path) -> list[list[str]]:
             step(model, optimizer, batch)
 
     return [
-        [
-            "the MNIST network, 20 steps",
-            *ratios(model, SGD, steps, TWO_TASKS.remember(model, old)),
-            "",
-        ]
+        [f"MNIST, {name}", *ratios(model, SGD, steps, PROTOCOLS[name].remember(model, old))]
+        for name in ("two tasks", "two tasks, small")
     ]
 
 
@@ -168,7 +174,7 @@ def lora_steps(out: Path) -> list[list[str]]:
         optimizer.step()
 
     times = ratios(language.adapted(0), AdamW, step, language.memory_in(out))
-    return [["distilgpt2 with LoRA, AdamW", *times, ""]]
+    return [["distilgpt2 with LoRA, AdamW", *times]]
 
 
 def main(folder: Path, data: Path, out: Path, steps: bool) -> None:
@@ -181,7 +187,8 @@ def main(folder: Path, data: Path, out: Path, steps: bool) -> None:
 
     few = measured("few", remembering, folder, out, 1)
     rows = measured("resnet", resnet_steps, folder, out) + measured("mnist", mnist_steps, data)
-    print_table(["step", "plain", "`input`", "`fisher`"], rows + measured("lora", lora_steps, out))
+    header = ["step", "plain", "`input`", "`fisher`", "`input` without bfloat16"]
+    print_table(header, rows + measured("lora", lora_steps, out))
     if steps:
         return
     print_table(["difference", "size", "projection"], [measured("full", factors_against_dense)])

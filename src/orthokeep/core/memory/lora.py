@@ -7,7 +7,6 @@ adapter then sees Px in place of x, and B is nearly free to learn.
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from orthokeep.core.layer import Layer
 from orthokeep.core.memory.memory import Memory, header_of, states_of
 from orthokeep.core.memory.methods.input import Input
 from orthokeep.core.memory.settings import Settings
-from orthokeep.core.modes import full_precision
+from orthokeep.core.modes import full_precision, has_bfloat16
 from orthokeep.errors import InputError
 
 _FIRST = re.compile(r"(?P<host>.*)\.lora_A\.(?P<adapter>[^.]+)")
@@ -61,18 +60,23 @@ def project_start(first: Tensor, state: Input, settings: Settings) -> None:
         first.copy_(state.project(first.flatten(1)[None].to(state.like), settings).view_as(first))
 
 
-@dataclass(frozen=True)
 class SecondFactor:
     """B's projection. Its old inputs are Ax, whose covariance ACAᵀ follows A as it learns."""
 
-    first: Tensor
-    state: Input
-    settings: Settings
+    def __init__(self, first: Tensor, state: Input, settings: Settings) -> None:
+        self.first, self.state, self.alpha = first, state, settings.shift * _FRESH_ROW
+        self.seen, self.matrix = torch.empty(0), torch.empty(0)  # an A, and the P for it
 
     def __call__(self, gradient: Tensor) -> Tensor:
+        first = self.first.detach().flatten(1).to(self.state.like)
+        if not (len(self.seen) and torch.equal(first, self.seen)):
+            self.seen, self.matrix = first.clone(), self._matrix(first)
+        return gradient @ self.matrix
+
+    def _matrix(self, first: Tensor) -> Tensor:
         (values,), (basis,), (rest,) = self.state.spectrum
-        first, alpha = self.first.flatten(1).to(values), self.settings.shift * _FRESH_ROW
-        along = first @ basis.to(values).T
+        fast = basis.dtype == torch.bfloat16 and has_bfloat16(basis.device)
+        along = (first.to(basis) @ basis.T).to(first) if fast else first @ basis.to(first).T
         shifted = (along * (values - rest)) @ along.T + rest * first @ first.T
-        shifted.diagonal().add_(alpha)
-        return gradient @ (alpha * shifted.double().inverse()).to(gradient)
+        shifted.diagonal().add_(self.alpha)
+        return (self.alpha * shifted.double().inverse()).to(first)
