@@ -50,6 +50,17 @@ def test_a_faulty_sequence_among_layers_that_are_called_twice(batch_first):
         assert let_through(remember(model, [(x, y)], loss), x[0]) < 0.3
 
 
+@pytest.mark.filterwarnings("ignore:.*truncated")
+def test_a_faulty_sample_among_positions_that_are_thinned(monkeypatch):
+    monkeypatch.setattr("orthokeep.core.capture.thinning._EXACT_NUMBERS", 0)
+    model, x = nn.Linear(80, 2), torch.randn(20, 500, 4) @ torch.randn(4, 80)
+    y = model(x).detach() + 0.1
+    x[7, :, 0] = -9999
+    with pytest.warns(UserWarning, match="scaled down"):
+        memory = remember(model, [(x, y)], squared_error, budget=5000)
+    assert let_through(memory, x[0]) < 0.3
+
+
 def test_an_input_whose_square_overflows(tmp_path):
     model, x, _ = readings()
     x[0, 0] = 1e20

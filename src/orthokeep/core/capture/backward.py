@@ -146,20 +146,21 @@ class Backward:
             patches = call.use.patches(deltas)
             if self.count < len(self.losses) and call in self._sample_rows:
                 patches = Patches(*(p if p is None else p[: self.count] for p in patches))  # type: ignore[arg-type]
-            if pool and patches.places[0] != len(self.losses) in patches.places[1:2]:
+            first, *others = (size == len(self.losses) for size in patches.places)
+            if pool and not first and any(others[:1]):
                 patches = Patches(*(p if p is None else p.transpose(0, 1) for p in patches))  # type: ignore[arg-type]
             patches = thin(name, patches, self.count) if thin else patches
             parts.append(_copied(patches, self.layers[name], call))
         if len({len(part.inputs) for part in parts}) > 1:
             parts = [part.pooled() for part in parts]
-        sides = [part.deltas for part in parts if part.deltas is not None]
-        inputs = [part.inputs for part in parts]
-        whole = (
-            Factors(torch.cat(inputs, 2), torch.cat(sides, 2) if sides else None)
-            if parts[1:]
-            else parts[0]
-        )
+        whole = parts[0] if len(parts) == 1 else _side_by_side(parts)
         return whole.pooled() if pool else whole
+
+
+def _side_by_side(parts: Sequence[Factors]) -> Factors:
+    sides = [part.deltas for part in parts if part.deltas is not None]
+    inputs = torch.cat([part.inputs for part in parts], 2)
+    return Factors(inputs, torch.cat(sides, 2) if sides else None)
 
 
 def _precise(tensor: Tensor) -> Tensor:

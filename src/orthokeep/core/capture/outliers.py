@@ -15,7 +15,7 @@ from torch import Tensor
 from orthokeep.core.factors import Factors
 
 _FEW, _FEWEST = 0.05, 3  # of the samples may be outliers. The next largest is the usual limit.
-_TIMES = 10  # that limit, in length, makes a gradient an outlier
+OUTLIER = 100  # times that limit, in squared length
 _LEAST_SAMPLES = 8  # to judge by
 _WAITING_SAMPLES, _WAITING_NUMBERS = 256, 2**18  # at most, once there are those
 _HISTORY = 2048
@@ -42,12 +42,11 @@ class OutlierLimiter:
         self.batches: set[int] = set()  # in which there were outliers
 
     def __call__(self, factors: Factors, samples: int, batch: int) -> Iterator[Factors]:
-        """Pooled samples must lie one after another."""
         squares = _squares(factors.inputs)
         self.input_squares.append(float(squares.median()))
         squares = squares if factors.deltas is None else squares * _squares(factors.deltas)
         squares = squares.sum(1).cpu()
-        owners = torch.arange(squares.numel()) * samples // max(squares.numel(), 1)
+        owners = owners_of(squares.numel(), samples)
         sizes = squares.new_zeros(samples).index_add_(0, owners, squares.flatten())
         self.sizes = torch.cat([self.sizes[-_HISTORY:], sizes[sizes > 0]])
         self.waiting.append(_Measured(factors, owners.view(squares.shape), sizes, batch))
@@ -62,7 +61,7 @@ class OutlierLimiter:
         if (count := len(self.sizes)) >= _LEAST_SAMPLES:
             limit = float(self.sizes.kthvalue(count - max(int(_FEW * count), _FEWEST)).values)
         for factors, owners, sizes, batch in waiting:
-            if (outliers := sizes > _TIMES**2 * limit).any():
+            if (outliers := sizes > OUTLIER * limit).any():
                 self.batches.add(batch)
                 shares = (limit / sizes).sqrt().where(outliers, 1)[owners][:, None, :, None]
                 factors = self._scaled(factors, shares.to(factors.inputs.device))
@@ -76,6 +75,11 @@ class OutlierLimiter:
         own = (median(self.input_squares) / _squares(inputs)[..., None]).sqrt()
         own = own.nan_to_num(1).clamp(max=1).maximum(shares)
         return Factors((inputs * own).to(inputs), (deltas * (shares / own)).to(deltas))
+
+
+def owners_of(positions: int, samples: int) -> Tensor:
+    """Each position's sample, if the samples lie one after another and are equally long."""
+    return torch.arange(positions) * samples // max(positions, 1)
 
 
 def _squares(part: Tensor) -> Tensor:

@@ -4,7 +4,9 @@ import math
 from collections import Counter
 
 import torch
+from torch import Tensor
 
+from orthokeep.core.capture.outliers import OUTLIER, owners_of
 from orthokeep.core.capture.rules import Patches
 
 _EXACT_NUMBERS = 2**24  # of a layer's inputs are all taken, before thinning begins
@@ -29,6 +31,7 @@ class Thinner:
         carrier = inputs if deltas is None else deltas
         carrier = carrier.to(torch.promote_types(carrier.dtype, torch.float32))
         importance = carrier.square().sum((-2, -1)).flatten().cpu().double()
+        importance = _levelled(importance, samples)
         running = importance.cumsum(0)
         if not 0 < (total := float(running[-1])) < math.inf:
             return patches
@@ -39,3 +42,12 @@ class Thinner:
         index = torch.unravel_index(chosen.to(inputs.device), patches.places)
         scaled = (carrier[index] * scale)[None]
         return Patches(scaled, None) if deltas is None else Patches(inputs[index][None], scaled)
+
+
+def _levelled(importance: Tensor, samples: int) -> Tensor:
+    """So that a faulty sample does not take all the draws, and can be told from the others."""
+    owners = owners_of(len(importance), samples)
+    totals = importance.new_zeros(samples).index_add_(0, owners, importance)
+    if not (usual := totals.median()):
+        return importance
+    return importance * (usual / totals).where(totals > OUTLIER * usual, 1)[owners]
