@@ -81,7 +81,8 @@ def test_the_recommended_command_repeats_the_comparison(run, compared, tmp_path,
     arguments = [data if word == "NEW_DATA" else word for word in shlex.split(command)[1:]]
     assert run(*arguments, "--limit", 20)[0] == 0
     reported = json.loads((out / "results.json").read_text())["methods"][name]["f1"]
-    assert vision.evaluate("learned.safetensors", data)["f1"] == pytest.approx(reported, abs=0.05)
+    repeated = vision.evaluate("learned.safetensors", data)["f1"]
+    assert repeated == pytest.approx(reported, abs=0.12)  # Among ten images, one object is 0.06.
 
 
 @pytest.mark.parametrize(

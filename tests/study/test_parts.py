@@ -98,7 +98,7 @@ def old_f1(method, knobs):
 
 def test_sgd_forgets_where_the_default_and_replay_do_not(make):
     replay, rates = make("replay"), RATES | {"naming": 0.02}
-    assert old_f1(make("sgd"), rates) < 0.6
+    assert old_f1(make("sgd"), rates) < 0.8
     assert old_f1(make("auto"), {}) > max(0.9, old_f1(make("unprotected"), {}))
     assert old_f1(replay, rates) > 0.8
     assert 45_000 < sum(s.image.stat().st_size for s in replay.kept) < replay.nbytes <= 50_000

@@ -32,9 +32,12 @@ class Gathering:
         settings: Settings,
         earlier: Mapping[str, Layer],
         *,
-        bounded: bool,
+        for_vision: bool,
     ) -> None:
-        """`bounded` inputs, such as pixels, have no outliers, so no sample need wait in RAM."""
+        """`for_vision` takes the gradients as they come.
+
+        Pixels have no outliers, and a family's own loss already reaches behind its gates.
+        """
         self.model, self.loss, self.settings = model, loss, settings
         self.method = method_named(settings.method)
         self.grouping = Grouping(model, earlier)
@@ -46,7 +49,7 @@ class Gathering:
         self.builders: dict[str, Builder] = {}
         self.positions: dict[str, int] = {}
         self.thinner = Thinner()
-        self.bounded = bounded
+        self.for_vision = for_vision
         self.limiters: dict[str, OutlierLimiter] = {}
         self.seen = 0  # samples, by all processes
         self.scalars = False
@@ -97,7 +100,7 @@ class Gathering:
     def _round(self, batch: Any, number: int, rounds: int | None, zero_start: ZeroStart) -> bool:
         """One batch in each process. False once there is nothing more to take."""
         calls, losses = ([], torch.empty(0)) if batch is _END else self._traced(batch, number)
-        while zero_start.opened(calls, losses):
+        while not self.for_vision and zero_start.opened(calls, losses):
             calls, losses = self._traced(batch, number)
 
         sizes = distributed.counts(-1 if batch is _END else len(losses))
@@ -138,7 +141,7 @@ class Gathering:
                 self.builders[name] = self.method.builder(self.layers[name].shape, self.settings)
                 self.limiters[name] = OutlierLimiter()
             factors, limit = factors.to(algebra_device(factors.inputs.device)), self.limiters[name]
-            self._build(name, [factors] if self.bounded else limit(factors, samples, number))
+            self._build(name, [factors] if self.for_vision else limit(factors, samples, number))
 
     def _build(self, name: str, parts: Iterable[Factors]) -> None:
         for factors in parts:

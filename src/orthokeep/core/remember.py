@@ -67,7 +67,7 @@ def remember(
         omega=omega,
     )
     loss = SignedOutputs(distributed.place()[0]) if loss is None else loss
-    return _remember(settings, model, batches, loss, previous, bounded=False)
+    return _remember(settings, model, batches, loss, previous, for_vision=False)
 
 
 def _remember(
@@ -77,12 +77,12 @@ def _remember(
     loss: Callable[[Any, Any], Tensor],
     previous: Memory | None,
     *,
-    bounded: bool,
+    for_vision: bool,
 ) -> Memory:
     inner = unwrapped(model)
     old = fitted(previous, inner) if previous else None
     earlier = header_of(old).layers if old else {}
-    gathering = Gathering(inner, loss, settings, earlier, bounded=bounded)
+    gathering = Gathering(inner, loss, settings, earlier, for_vision=for_vision)
     with torch.inference_mode(False), torch.enable_grad(), repeatable(inner):
         gathering.read(batches)
     with gathering.algebra():
@@ -91,7 +91,7 @@ def _remember(
             raise InputError("the loss does not depend on any trainable parameter of the model")
         empty = empty_layers(memory)
         memory = completed(added(memory, old) if old else memory)
-    if empty:
+    if empty and not for_vision:  # There, a layer is empty while it has no object or no class.
         warn(
             f"every gradient of {listing(empty.values(), 30)} is zero, so this task's memory of "
             "them is empty and protects nothing; if the loss is zero, call `remember` without it"
@@ -115,7 +115,7 @@ def remember_beside(
         statistics,
         classes,
         settings,
-        lambda reduced: _remember(reduced, model, batches, loss, previous, bounded=True),
+        lambda reduced: _remember(reduced, model, batches, loss, previous, for_vision=True),
     )
 
 

@@ -5,6 +5,7 @@ Adam's steps under `protect`, on a loss that the family gives.
 """
 
 import math
+import warnings
 from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -76,7 +77,10 @@ class EpochLearner(Learner):
         # What a family adds along with its new classes has no old behaviour to keep.
         added = parameters.keys() - dict(self.old.adapter.model.named_parameters()).keys()
         memory = with_free(self.old.required_memory, added)
-        optimizer = protect(Adam(_groups(adapter, schedule), fused=True), adapter.model, memory)
+        optimizer = Adam(_groups(adapter, schedule), fused=True)
+        with warnings.catch_warnings():  # Nor has a layer that serves only added classes, at first.
+            warnings.filterwarnings("ignore", ".*memory is empty")
+            protect(optimizer, adapter.model, memory)
         try:
             for _ in descend(next_loss, [optimizer], schedule.rate, steps, title):
                 pass
