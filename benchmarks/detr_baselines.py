@@ -19,7 +19,7 @@ from torchvision.ops import box_convert
 
 from orthokeep import vision
 from orthokeep.vision.data import Sample, class_names
-from orthokeep.vision.devices import seeded
+from orthokeep.vision.seeding import seeded
 from orthokeep.vision.training.loop import descend
 
 BASELINES = {

@@ -22,7 +22,6 @@ from lesson_tables import print_tables
 from orthokeep.study.comparison.journal import Journal
 from orthokeep.vision.commands.learn import reviewed_lesson
 from orthokeep.vision.data import Sample, class_names
-from orthokeep.vision.devices import seeded
 from orthokeep.vision.editing import classes, merging
 from orthokeep.vision.inference.detection import scorer_for
 from orthokeep.vision.lesson.lesson import Lesson
@@ -32,6 +31,7 @@ from orthokeep.vision.models.model import Model
 from orthokeep.vision.models.records import Review
 from orthokeep.vision.review.guard import Guard, Limits
 from orthokeep.vision.review.review import change_of
+from orthokeep.vision.seeding import seeded
 
 _MERGED_IMAGES = 40  # over all the devices
 _SPLITTING_IMAGES = 120

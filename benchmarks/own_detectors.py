@@ -33,9 +33,10 @@ from torchvision.transforms.functional import resize
 from orthokeep import vision
 from orthokeep.io.files import replacing
 from orthokeep.study.comparison.journal import Journal
-from orthokeep.vision.devices import choose_device, seeded
+from orthokeep.vision.devices import choose_device
 from orthokeep.vision.families.registry import adapted
 from orthokeep.vision.inference.detection import scorer_for
+from orthokeep.vision.seeding import seeded
 
 OLD = ["background", "bottle", "cup", "paper_ball", "paper_roll"]
 FAMILIES = {"fcos": "FCOS", "faster": "Faster R-CNN"}

@@ -31,12 +31,12 @@ from orthokeep.study.comparison.task import Task
 from orthokeep.study.comparison.tuning import tuned
 from orthokeep.study.demonstration.weighing import weigh_minutes
 from orthokeep.vision.data import DataSet
-from orthokeep.vision.devices import seeded
 from orthokeep.vision.inference.detection import score
 from orthokeep.vision.inference.features import FeatureCache
 from orthokeep.vision.models.memory import loss_column, make_memory, memory_settings
 from orthokeep.vision.models.memory import spread as evenly
 from orthokeep.vision.models.model import Model
+from orthokeep.vision.seeding import seeded
 from orthokeep.vision.training.basic import steps_for
 from orthokeep.vision.training.pipeline import Recipe
 

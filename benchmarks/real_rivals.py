@@ -18,7 +18,7 @@ from yolo_training import YOLO, trained
 
 from orthokeep.vision.data import Sample
 from orthokeep.vision.defaults import CLASSIFIER_BACKBONE
-from orthokeep.vision.families.types import Detections
+from orthokeep.vision.runtime.detections import Detections
 
 RIVALS = ("yolo11n", "resnet18")
 BATCH = {"batch": 16, "nbs": 16}  # its default size, with a step for each batch

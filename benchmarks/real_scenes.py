@@ -31,8 +31,7 @@ from orthokeep import vision
 from orthokeep.study.comparison.journal import Journal
 from orthokeep.vision.data import DataSet, Sample, class_names, hold_out
 from orthokeep.vision.data.totals import Group, Total
-from orthokeep.vision.devices import choose_device, seeded
-from orthokeep.vision.families.types import Detections
+from orthokeep.vision.devices import choose_device
 from orthokeep.vision.head.solving import MOST_VIEWS
 from orthokeep.vision.inference.detection import detect_sample
 from orthokeep.vision.inference.features import FeatureCache
@@ -41,7 +40,9 @@ from orthokeep.vision.lesson.lesson import teach
 from orthokeep.vision.lesson.new_images import choose_stream
 from orthokeep.vision.lesson.totals import assigned
 from orthokeep.vision.models.model import Model
+from orthokeep.vision.runtime.detections import Detections
 from orthokeep.vision.runtime.scoring import Scorer
+from orthokeep.vision.seeding import seeded
 from orthokeep.vision.training import tuning
 from orthokeep.vision.training.collages import Collages
 from orthokeep.vision.training.pipeline import Recipe, fitting_image_size

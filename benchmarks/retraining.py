@@ -23,7 +23,7 @@ from trained import trained
 
 from orthokeep.study.comparison.journal import Journal
 from orthokeep.vision.data import class_names
-from orthokeep.vision.devices import choose_device, seeded
+from orthokeep.vision.devices import choose_device
 from orthokeep.vision.families.adapter import Adapter
 from orthokeep.vision.inference.detection import detect_sample, score
 from orthokeep.vision.inference.features import FeatureCache
@@ -32,6 +32,7 @@ from orthokeep.vision.lesson.pseudo_labels import unlabelled_classes
 from orthokeep.vision.models.model import Model
 from orthokeep.vision.review.harm import harm_of
 from orthokeep.vision.runtime.scoring import Scorer
+from orthokeep.vision.seeding import seeded
 
 CURVE = (5, 15, 30, 150)
 LONG_CURVE = (150, 300, 600, 1000, 1500, 2000, 2500)

@@ -6,9 +6,10 @@ from pathlib import Path
 from filelock import FileLock
 
 from orthokeep.vision.data import Sample
-from orthokeep.vision.devices import choose_device, seeded
+from orthokeep.vision.devices import choose_device
 from orthokeep.vision.models.memory import make_memory, memory_settings
 from orthokeep.vision.models.model import Model
+from orthokeep.vision.seeding import seeded
 from orthokeep.vision.training.pipeline import Recipe
 
 

@@ -33,13 +33,13 @@ from orthokeep.study.twin_run.run import operate
 from orthokeep.study.twin_run.sources import Simulated
 from orthokeep.twin import Twin
 from orthokeep.twin.camera import detector as belt_detector
-from orthokeep.vision.devices import seeded
 from orthokeep.vision.inference.detection import score
 from orthokeep.vision.lesson.lesson import teach
 from orthokeep.vision.lesson.new_classes import with_classes_of
 from orthokeep.vision.lesson.steps import FixedRateStepper
 from orthokeep.vision.models.memory import image_loss
 from orthokeep.vision.models.model import Model, Rates
+from orthokeep.vision.seeding import seeded
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "twin"
 CPU = torch.device("cpu")

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 from pydantic import ValidationError
 
@@ -68,6 +69,13 @@ def extra(name: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
+        package = "." if has_torch() else "./edge"
         raise InputError(
-            f"{error.name} is not installed; in orthokeep's folder, run: pip install '.[{name}]'"
+            f"{error.name} is not installed; in orthokeep's folder, run: "
+            f"pip install '{package}[{name}]'"
         ) from error
+
+
+def has_torch() -> bool:
+    """The package orthokeep-edge comes without it."""
+    return find_spec("torch") is not None

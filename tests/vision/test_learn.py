@@ -17,12 +17,13 @@ from orthokeep.study.comparison.methods import make_method
 from orthokeep.study.comparison.runs import learn_all
 from orthokeep.study.comparison.task import Task
 from orthokeep.vision.data import DataSet, Sample
-from orthokeep.vision.families.types import Detections, Objects
+from orthokeep.vision.families.types import Objects
 from orthokeep.vision.inference.features import FeatureCache, view_features
 from orthokeep.vision.inference.views import view_of
 from orthokeep.vision.lesson.new_images import choose_stream
 from orthokeep.vision.lesson.pseudo_labels import unlabelled_classes, with_detections
 from orthokeep.vision.models.model import Model
+from orthokeep.vision.runtime.detections import Detections
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*truncated", "ignore:.*skipped images")
 CPU = torch.device("cpu")

@@ -16,10 +16,11 @@ from scenes import write_class_folders, write_scenes
 from orthokeep import InputError, vision
 from orthokeep.cli import main
 from orthokeep.io import files, tensorfile
-from orthokeep.vision.devices import choose_device, seeded
+from orthokeep.vision.devices import choose_device
 from orthokeep.vision.families.classifier.preprocessing import preprocessing_of
 from orthokeep.vision.families.detector.backbones import make_backbone
 from orthokeep.vision.families.detector.tuned.detector import TunedDetector
+from orthokeep.vision.seeding import seeded
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(truncated|too few images)")
 

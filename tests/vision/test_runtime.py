@@ -13,7 +13,7 @@ from scenes import write_class_folders
 from orthokeep import InputError, vision
 from orthokeep.vision import load_model
 from orthokeep.vision.data import video
-from orthokeep.vision.families.types import Detections
+from orthokeep.vision.runtime.detections import Detections
 
 
 @pytest.mark.parametrize("name", ["first_release", "taught"])

@@ -10,7 +10,7 @@ from pycocotools.cocoeval import COCOeval
 
 from orthokeep.cli.evaluate import _print_scores
 from orthokeep.vision.data import Sample
-from orthokeep.vision.families.types import Detections
+from orthokeep.vision.runtime.detections import Detections
 from orthokeep.vision.runtime.scoring import Scorer
 
 

@@ -12,7 +12,7 @@ from torch import nn
 import orthokeep
 from orthokeep import InputError, vision
 from orthokeep.io.files import locked
-from orthokeep.vision.families.types import FOLDER, Traits
+from orthokeep.vision.families.traits import FOLDER, Traits
 from orthokeep.vision.models import storage
 from orthokeep.vision.models.model import Model
 from orthokeep.vision.models.watch_record import WatchRecord

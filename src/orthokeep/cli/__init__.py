@@ -8,8 +8,10 @@ import typer
 
 from orthokeep.cli import studies, twins, vision
 from orthokeep.cli.threads import share_the_processor
-from orthokeep.errors import ForgettingError, InputError, printable
+from orthokeep.errors import ForgettingError, InputError, has_torch, printable
 from orthokeep.progress import console
+
+_NEEDS_ALL = "this command needs the full orthokeep, with PyTorch; orthokeep-edge does not have it"
 
 app = typer.Typer(
     help="Teach a trained model something new, on the device, without it forgetting.",
@@ -33,6 +35,11 @@ def main() -> None:
             app(prog_name="orthokeep")
         except (InputError, OSError) as error:
             _say("error", error)
+            sys.exit(2)
+        except ModuleNotFoundError:
+            if has_torch():
+                raise
+            _say("error", _NEEDS_ALL)
             sys.exit(2)
         except ForgettingError as error:
             _say("refused", error)

@@ -10,7 +10,10 @@ from orthokeep.errors import InputError
 
 METHODS = ", ".join(["auto", *method_names.NAMES])
 
-MODELS = "Our own file, an Ultralytics .pt, a timm or transformers folder, or a name on the hub."
+MODELS = (
+    "Our own file or its ONNX export, an Ultralytics .pt, a timm or transformers folder, or a name "
+    "on the hub."
+)
 
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help=MODELS)]
 Data = Annotated[

@@ -47,7 +47,7 @@ def predict(
     device: options.Device = None,
 ) -> None:
     """Detect objects in images, a video, a camera or a stream, or classify them."""
-    from orthokeep.vision.data.live import is_live
+    from orthokeep.vision.data.live_names import is_live
     from orthokeep.vision.models.loading import open_model
 
     masses = options.numbers_by_class(

@@ -100,13 +100,24 @@ def export(
         str | None,
         Option(metavar="WxH", help="Fixed shapes for frames of this size, and no decoding."),
     ] = None,
+    learnable: Annotated[
+        bool, Option("--learnable", help="Let it go on learning, on a device without PyTorch.")
+    ] = False,
+    int8: Annotated[
+        Path | None,
+        Option(
+            metavar="IMAGES", help="Put the frozen network into 8 bits, fitted to these images."
+        ),
+    ] = None,
 ) -> None:
     """Write a model as ONNX."""
-    result = vision.export(model, out, fixed=fixed)
+    result = vision.export(model, out, fixed=fixed, learnable=learnable, int8=int8)
     for kind, ports in (("Input", result["inputs"]), ("Output", result["outputs"])):
         for name, shape in ports.items():
             say(f"{kind:6}  {name} [{', '.join(map(str, shape))}]")
     say(f"Wrote {out}, with the classes {', '.join(result['classes'])}.")
+    if learnable:
+        say(f"Its memory is {out.with_suffix('.orthokeep.safetensors')}. Keep the two together.")
 
 
 @app.command()

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from safetensors.torch import load, save
 from torch.utils.data import DataLoader, DistributedSampler
 
+from orthokeep.arrays import all_to_numpy, all_to_torch
 from orthokeep.core.memory.memory import Memory, from_section, to_section
 from orthokeep.io.tensorfile import Section
 
@@ -57,10 +58,10 @@ def exchanged(own: Memory) -> Iterator[Memory]:
         yield own
         return
     section = to_section(own)
-    tensors = save({key: tensor.cpu().contiguous() for key, tensor in section.tensors.items()})
+    tensors = save({key: one.contiguous() for key, one in all_to_torch(section.tensors).items()})
     for source in range(size):
         header = json.loads(_broadcast(json.dumps(section.header).encode(), source))
-        received = Section(section.version, header, load(_broadcast(tensors, source)))
+        received = Section(section.version, header, all_to_numpy(load(_broadcast(tensors, source))))
         yield from_section(received, f"process {source}")
 
 

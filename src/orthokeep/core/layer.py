@@ -3,12 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Literal, NamedTuple
 
-import torch
 from pydantic import BaseModel, PositiveInt
-from torch import Tensor
 
+from orthokeep.arrays import Array, library_of, zeros
 from orthokeep.errors import InputError
 
 # How the parameters make up the matrix, whose rows are the outputs and whose columns the inputs.
@@ -77,20 +77,20 @@ class Layer(BaseModel, frozen=True):
                 )
         return Layer(parameters=grown, form=self.form)
 
-    def join(self, tensors: Mapping[str, Tensor]) -> Tensor:
+    def join(self, tensors: Mapping[str, Array]) -> Array:
         """Their (groups, rows, columns) matrix, with zeros for a missing one. It may be a view."""
         like = next(tensors[name] for name in self.parameters if name in tensors)
         parts = [
-            tensors[name] if name in tensors else like.new_zeros(shape)
+            tensors[name] if name in tensors else zeros(like, *shape)
             for name, shape in self.parameters.items()
         ]
         if self.form == "columns":
             parts[0] = parts[0].unflatten(0, (self.groups, -1)).transpose(1, 2)
         parts = [part.reshape(*self.shape[:2], -1) for part in parts]
-        return torch.cat(parts, 2) if len(parts) > 1 else parts[0]
+        return library_of(like).concat(parts, axis=2) if len(parts) > 1 else parts[0]
 
-    def split(self, matrix: Tensor) -> dict[str, Tensor]:
-        parts = list(matrix.split_with_sizes(self.widths, 2))
+    def split(self, matrix: Array) -> dict[str, Array]:
+        parts = [matrix[..., start:end] for start, end in pairwise([0, *accumulate(self.widths)])]
         if self.form == "columns":
             inputs = next(iter(self.parameters.values()))[0] // self.groups
             parts[0] = parts[0].unflatten(2, (inputs, -1)).transpose(1, 2)

@@ -14,7 +14,7 @@ from orthokeep.core.memory.fitting import fitted
 from orthokeep.core.memory.memory import Memory, empty_layers, header_of, states_of
 from orthokeep.core.memory.settings import Settings, resolve
 from orthokeep.core.memory.statistics import Statistics
-from orthokeep.core.memory.summing import added, completed
+from orthokeep.core.memory.summing import added, as_one_task, completed
 from orthokeep.core.modes import repeatable, unwrapped
 from orthokeep.core.signed import SignedOutputs
 from orthokeep.errors import InputError, listing, warn
@@ -86,7 +86,7 @@ def _remember(
     with torch.inference_mode(False), torch.enable_grad(), repeatable(inner):
         gathering.read(batches)
     with gathering.algebra():
-        memory = _as_one_task(reduce(added, distributed.exchanged(gathering.finish())))
+        memory = as_one_task(reduce(added, distributed.exchanged(gathering.finish())))
         if not states_of(memory):
             raise InputError("the loss does not depend on any trainable parameter of the model")
         empty = empty_layers(memory)
@@ -117,10 +117,3 @@ def remember_beside(
         settings,
         lambda reduced: _remember(reduced, model, batches, loss, previous, for_vision=True),
     )
-
-
-def _as_one_task(raw: Memory) -> Memory:
-    header, states = header_of(raw).model_copy(update={"tasks": 1}), states_of(raw)
-    for name, layer in () if header.settings.alpha else header.layers.items():
-        states[name] = states[name].normalised(layer.shape)  # in place: two copies may not fit
-    return Memory(header, states)

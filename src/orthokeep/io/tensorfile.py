@@ -2,18 +2,17 @@
 
 import json
 import zlib
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor
+from safetensors.numpy import save_file
 
+from orthokeep.arrays import Array, Named, all_to_numpy
 from orthokeep.errors import InputError
 from orthokeep.io.files import replacing
 
@@ -26,7 +25,7 @@ class Section:
 
     version: int
     header: dict[str, Any]
-    tensors: dict[str, Tensor] = field(repr=False)
+    tensors: Named = field(repr=False)
 
 
 def write(path: Path, sections: Mapping[str, Section]) -> None:
@@ -42,23 +41,20 @@ def write(path: Path, sections: Mapping[str, Section]) -> None:
         for key, tensor in section.tensors.items()
     }
     for key, tensor in tensors.items():  # which reading would refuse
-        if not tensor.isfinite().all():
+        if not np.isfinite(tensor).all():
             raise InputError(f"{path}: not written, since {key} is not finite")
     write_plain(path, tensors, metadata)
 
 
 def write_plain(
-    path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None
+    path: Path, tensors: Mapping[str, Array], metadata: dict[str, str] | None = None
 ) -> None:
-    tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
-    uses = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
-    for key, tensor in tensors.items():  # safetensors refuses a weight that has two names
-        tensors[key] = tensor.clone() if uses[tensor.untyped_storage().data_ptr()] > 1 else tensor
+    arrays = {key: np.asarray(one, order="C") for key, one in all_to_numpy(tensors).items()}
     with replacing(path) as temporary:
         temporary.touch()
         mode = temporary.stat().st_mode  # safetensors would leave the file to its owner alone
         try:
-            save_file(tensors, temporary, metadata)
+            save_file(arrays, temporary, metadata)
         except SafetensorError as error:
             raise OSError(error) from error
         temporary.chmod(mode)
@@ -92,14 +88,16 @@ def section_names(path: Path) -> set[str]:
         return named | {key.partition("/")[0] for key in file.keys() if "/" in key}  # noqa: SIM118
 
 
-def read_plain(path: Path) -> dict[str, Tensor]:
+def read_plain(path: Path) -> Named:
     """All the tensors of a file that another program wrote."""
     with _opened(path) as file:
-        return {key: file.get_tensor(key).clone() for key in list(file.keys())}
+        return {key: file.get_tensor(key) for key in list(file.keys())}
 
 
 def require_safe_unpickling(path: Path) -> None:
     """Before `torch.load`, whose `weights_only` could be got round until torch 2.6."""
+    import torch
+
     if not hasattr(torch.serialization, "get_unsafe_globals_in_checkpoint"):
         raise InputError(
             f"{path}: a {path.suffix} file can be read safely only with torch 2.6 or later"
@@ -111,7 +109,7 @@ def _opened(path: Path) -> Iterator[Any]:
     if not path.is_file():
         raise InputError(f"{path}: {'is a folder' if path.is_dir() else 'no such file'}")
     try:
-        with safe_open(path, "pt") as file:
+        with safe_open(path, "np") as file:
             yield file
     except (SafetensorError, json.JSONDecodeError) as error:
         raise InputError(f"{path}: cut off, damaged or not safetensors ({error})") from error
@@ -122,8 +120,7 @@ def read_if_present(path: Path, name: str, newest_version: int) -> Section | Non
         header = json.loads((file.metadata() or {}).get(_PREFIX + name, "null"))
         keys = file.keys()
         tensors = {
-            # A copy, so that the tensor outlives any change to the mapped file.
-            key.removeprefix(f"{name}/"): file.get_tensor(key).clone()
+            key.removeprefix(f"{name}/"): file.get_tensor(key)
             for key in keys
             if key.startswith(f"{name}/")
         }
@@ -138,7 +135,7 @@ def read_if_present(path: Path, name: str, newest_version: int) -> Section | Non
             f"version {newest_version}; upgrade orthokeep"
         )
     for key, tensor in tensors.items():
-        if not tensor.isfinite().all():
+        if not np.isfinite(tensor).all():
             raise InputError(f"{path}: damaged: {key} is not finite")
     section = Section(version, header, tensors)
     if checksum not in (None, _checksum(section)):  # it is optional
@@ -147,10 +144,12 @@ def read_if_present(path: Path, name: str, newest_version: int) -> Section | Non
 
 
 def _checksum(section: Section) -> int:
+    """It covers the header, each tensor's type by torch's name for it, and the bytes."""
     names = sorted(section.tensors)
-    forms = [(name, str((one := section.tensors[name]).dtype), [*one.shape]) for name in names]
+    forms = [
+        (name, f"torch.{(one := section.tensors[name]).dtype}", [*one.shape]) for name in names
+    ]
     checksum = zlib.crc32(json.dumps([section.header, forms], sort_keys=True).encode())
     for name in names:
-        flat = section.tensors[name].detach().cpu().contiguous().view(-1)
-        checksum = zlib.crc32(flat.view(torch.uint8).numpy().data if len(flat) else b"", checksum)
+        checksum = zlib.crc32(section.tensors[name].tobytes(), checksum)
     return checksum

@@ -16,6 +16,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from orthokeep.arrays import all_to_torch
 from orthokeep.errors import InputError
 from orthokeep.io import tensorfile
 from orthokeep.plant import description
@@ -114,7 +115,7 @@ def machine_of(plant: Description, name: str, materials: Sequence[Properties]) -
 def load_weights(machine: Machine, path: Path) -> None:
     if not isinstance(machine, nn.Module):
         raise InputError("only an nn.Module has weights")
-    machine.load_state_dict(tensorfile.read_plain(path))
+    machine.load_state_dict(all_to_torch(tensorfile.read_plain(path)))
 
 
 def _made(node: Separator, plant: Description) -> Machine:

@@ -1,7 +1,5 @@
 """Where and how the work runs."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -40,15 +38,3 @@ class DepthwiseInFloat32(TorchFunctionMode):
             return func(*args, **kwargs or {})
         with full_precision(args[0].device):
             return func(args[0].float(), *args[1:]).bfloat16()
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Fix torch's random numbers for a block, and give the caller's back afterwards.
-
-    Asking for a card's numbers would start CUDA, which may be there and not work.
-    """
-    cards = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
-    with torch.random.fork_rng(devices=range(cards)):
-        torch.manual_seed(seed)
-        yield

@@ -9,8 +9,9 @@ from torchvision.ops import box_iou
 from orthokeep import InputError, vision
 from orthokeep.io import tensorfile
 from orthokeep.vision.data import DataSet, Sample
-from orthokeep.vision.families.cells import STRIDES, Grid, overlap
+from orthokeep.vision.families.cells import STRIDES, Grid
 from orthokeep.vision.families.detector.backbones import make_backbone
+from orthokeep.vision.families.detector.geometry import overlap
 from orthokeep.vision.families.detector.tuned.describer import Describer
 from orthokeep.vision.families.detector.tuned.detector import TunedDetector
 from orthokeep.vision.families.detector.tuned.losses import assigned

@@ -20,7 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from orthokeep import InputError, vision
 from orthokeep.vision.data import DataSet
-from orthokeep.vision.families.joining import Pupil
+from orthokeep.vision.families.pupils import Pupil
 from orthokeep.vision.families.yolo.adapter import Yolo
 from orthokeep.vision.families.yolo.checkpoint import heads
 from orthokeep.vision.families.yolo.library import networks

@@ -1,18 +1,22 @@
 """The interface that every method implements, for one layer."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
-import torch
-from torch import Tensor
+from array_api_compat import to_device
 from typing_extensions import Self
 
-from orthokeep.core.factors import Factors
+from orthokeep.arrays import Array, cast, copied, double, library_of
 from orthokeep.core.layer import Shape
-from orthokeep.core.memory.projectors import Projector
 from orthokeep.core.memory.settings import Settings
+
+if TYPE_CHECKING:
+    from orthokeep.core.factors import Factors
+    from orthokeep.core.memory.projectors import Projector
 
 
 class Builder(Protocol):
@@ -20,7 +24,7 @@ class Builder(Protocol):
 
     def add(self, factors: Factors) -> None: ...
 
-    def finish(self) -> "LayerMemory":
+    def finish(self) -> LayerMemory:
         """The raw sum over the samples."""
 
 
@@ -49,12 +53,14 @@ class LayerMemory(ABC):
     keeps_samples: ClassVar[bool] = False
 
     @classmethod
-    @abstractmethod
-    def builder(cls, shape: Shape, settings: Settings) -> Builder: ...
+    def builder(cls, shape: Shape, settings: Settings) -> Builder:
+        """Each method has one, for torch's gradients."""
+        raise NotImplementedError
 
     @classmethod
-    @abstractmethod
-    def ram(cls, load: Load, settings: Settings) -> Ram: ...
+    def ram(cls, load: Load, settings: Settings) -> Ram:
+        """What its builder takes."""
+        raise NotImplementedError
 
     @classmethod
     def may_thin(cls, shapes: list[Shape], settings: Settings) -> bool:
@@ -74,7 +80,7 @@ class LayerMemory(ABC):
         return self
 
     @abstractmethod
-    def project(self, gradient: Tensor, settings: Settings) -> Tensor:
+    def project(self, gradient: Array, settings: Settings) -> Array:
         """P times a (groups, rows, columns) matrix, as a new tensor, which may have fewer bits."""
 
     def projector(self, shape: Shape, settings: Settings) -> Projector:
@@ -105,7 +111,7 @@ class LayerMemory(ABC):
     def stored(cls) -> list[str]:
         return [field.name for field in fields(cls)]
 
-    def tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, Array]:
         return {name: getattr(self, name) for name in self.stored()}
 
     @property
@@ -113,29 +119,32 @@ class LayerMemory(ABC):
         return sum(tensor.nbytes for tensor in self.tensors().values())
 
     @property
-    def like(self) -> Tensor:
+    def like(self) -> Array:
         """A tensor with the device and precision that `project` works in."""
         return getattr(self, self.stored()[0])
 
-    def to(self, device: torch.device, *, copy: bool = False) -> Self:
-        moved = {name: tensor.to(device, copy=copy) for name, tensor in self.tensors().items()}
-        return replace(self, **moved)
+    def to(self, device: Any) -> Self:
+        tensors = self.tensors().items()
+        return replace(self, **{name: to_device(tensor, device) for name, tensor in tensors})
+
+    def copied(self) -> Self:
+        return replace(self, **{name: copied(tensor) for name, tensor in self.tensors().items()})
 
 
-def unit_scale(trace: Tensor, size: int) -> float:
+def unit_scale(trace: Array, size: int) -> float:
     """What brings the mean of `size` eigenvalues to 1."""
     return size / float(trace) if trace else 1.0
 
 
-def half(tensor: Tensor, dtype: torch.dtype = torch.float16) -> Tensor:
+def half(tensor: Array, dtype: str = "float16") -> Array:
     """A model in float64 wants its digits, and keeps them."""
-    return tensor.to(dtype) if tensor.dtype == torch.float32 else tensor
+    return cast(tensor, dtype) if tensor.dtype == library_of(tensor).float32 else tensor
 
 
-def worth_keeping(values: Tensor, trace: Tensor, bytes_each: int, floor: float) -> int:
+def worth_keeping(values: Array, trace: Array, bytes_each: int, floor: float) -> int:
     """How many of the descending `values` hold more than `floor` of the trace for each byte."""
-    return int((values.double() > floor * bytes_each * float(trace)).sum()) if trace else 0
+    return int((double(values) > floor * bytes_each * float(trace)).sum()) if trace else 0
 
 
-def share(part: Tensor, whole: Tensor) -> float:
+def share(part: Array, whole: Array) -> float:
     return float(part / whole) if whole else 1.0

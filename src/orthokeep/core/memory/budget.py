@@ -89,4 +89,4 @@ def fit_budget(memory: Memory) -> Memory:
             "least"
         )
     # Copies, since a slice would keep the whole tensor alive.
-    return Memory(header, {name: s.to(s.like.device, copy=True) for name, (s, _) in result.items()})
+    return Memory(header, {name: s.copied() for name, (s, _) in result.items()})

@@ -8,11 +8,11 @@ import math
 import torch
 from torch import Tensor
 
+from orthokeep.arrays import with_zeros
 from orthokeep.core.layer import Shape
-from orthokeep.core.memory.eigen import eigh
+from orthokeep.core.memory.eigen import ZERO, eigh
 
 CHUNK = 2**13  # parameters converted to float64 at a time
-ZERO = 1e-13  # of the largest eigenvalue; below it lies rounding noise
 
 
 def gram_of(columns: Tensor) -> Tensor:
@@ -51,11 +51,3 @@ def as_columns(values: Tensor, basis: Tensor) -> Tensor:
 def with_free_parameters(columns: Tensor, old: Shape, new: Shape) -> Tensor:
     """However a layer grows, its new parameters come last."""
     return with_zeros(columns, math.prod(new) - math.prod(old))
-
-
-def with_zeros(values: Tensor, *added: int) -> Tensor:
-    """Longer by so many in each of its last dimensions. torch 2.4's `pad` refuses an empty one."""
-    more = [0] * (values.ndim - len(added)) + [*added]
-    longer = values.new_zeros([a + b for a, b in zip(values.shape, more, strict=True)])
-    longer[tuple(map(slice, values.shape))] = values
-    return longer

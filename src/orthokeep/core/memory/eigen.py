@@ -2,34 +2,38 @@
 
 from contextlib import suppress
 
-import torch
-from torch import Tensor
+from orthokeep.arrays import Array, library_of, zeros
+
+ZERO = 1e-13  # of the largest eigenvalue; below it lies rounding noise
 
 
-def eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """As `torch.linalg.eigh`, for matrices with no eigenvalue much below zero.
+def eigh(matrix: Array) -> tuple[Array, Array]:
+    """As its library's `linalg.eigh`, for matrices with no eigenvalue much below zero.
 
     Dead features, such as channels that a ReLU never lets through, give rows of zeros. Some LAPACK
     builds do not converge on the many tiny eigenvalues that they give, so we leave them out.
     """
-    alive = matrix.ne(0).any(-1).flatten(0, -2).any(0) if matrix.ndim > 2 else matrix.ne(0).any(1)
+    xp = library_of(matrix)
+    alive = xp.any(matrix != 0, axis=(*range(matrix.ndim - 1),))
     if alive.all():
         return _converged(matrix)
-    live, dead = alive.nonzero()[:, 0], (~alive).nonzero()[:, 0]
-    values, vectors = matrix.new_zeros(matrix.shape[:-1]), torch.zeros_like(matrix)
-    vectors[..., dead, torch.arange(len(dead))] = 1
+    (live,), (dead,) = xp.nonzero(alive), xp.nonzero(~alive)
+    values, vectors = zeros(matrix, *matrix.shape[:-1]), xp.zeros_like(matrix)
+    vectors[..., dead, [*range(len(dead))]] = 1
     found = _converged(matrix[..., live[:, None], live])
     values[..., len(dead) :], vectors[..., live, len(dead) :] = found
-    return values.clamp_(min=0), vectors
+    return values.clip(min=0), vectors
 
 
-def _converged(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    with suppress(torch.linalg.LinAlgError):  # type: ignore[attr-defined]
-        values, vectors = torch.linalg.eigh(matrix)
-        if values.isfinite().all() and vectors.isfinite().all():
+def _converged(matrix: Array) -> tuple[Array, Array]:
+    xp = library_of(matrix)
+    with suppress(xp.linalg.LinAlgError):
+        values, vectors = xp.linalg.eigh(matrix)
+        if xp.isfinite(values).all() and xp.isfinite(vectors).all():
             return values, vectors
     # Adding the identity keeps the eigenvectors, and leaves no eigenvalue near zero.
-    scale = matrix.abs().amax((-2, -1), keepdim=True).clamp(min=torch.finfo(matrix.dtype).tiny)
-    identity = torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
-    values, vectors = torch.linalg.eigh(matrix / scale + identity)
+    scale = xp.max(abs(matrix), axis=(-2, -1), keepdims=True).clip(min=xp.finfo(matrix.dtype).tiny)
+    shifted, diagonal = matrix / scale, [*range(matrix.shape[-1])]
+    shifted[..., diagonal, diagonal] += 1
+    values, vectors = xp.linalg.eigh(shifted)
     return (values - 1) * scale[..., 0], vectors

@@ -1,23 +1,26 @@
 """The memory of a whole model, and its file."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
 from pydantic import BaseModel, PositiveInt, TypeAdapter
-from torch import Tensor
 
+from orthokeep.arrays import Array, all_to_numpy, all_to_torch, to_numpy, zeros
 from orthokeep.core.layer import Layer, Shapes
 from orthokeep.core.memory import statistics as class_statistics
 from orthokeep.core.memory.base import LayerMemory
+from orthokeep.core.memory.inputs import InputCovariance
 from orthokeep.core.memory.methods import method_named
 from orthokeep.core.memory.settings import Settings
 from orthokeep.core.memory.statistics import Statistics
-from orthokeep.core.modes import full_precision
 from orthokeep.errors import InputError, listing, validating
 from orthokeep.io import tensorfile
 from orthokeep.io.files import StrPath
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 SECTION, _CLASSES = "memory", "classes"
 _VERSION = 1
@@ -74,27 +77,37 @@ class Memory:
         parts = (*self._states.values(), self._statistics)
         return sum(part.nbytes for part in parts if part)
 
-    @torch.no_grad()
-    def project(self, gradients: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def project(self, gradients: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
         """Shrink the directions that would change the old behaviour, layer by layer.
 
         `gradients` maps parameter names to tensors and is not changed. A layer's weight and bias
         are projected as one vector, in which a missing one counts as zero.
         """
+        import torch  # which the rest of this module does without
+
+        from orthokeep.core.modes import full_precision
+
+        def in_its_precision(state: LayerMemory, matrix: "Tensor") -> "Tensor":
+            with full_precision(state.like.device):
+                return state.project(matrix.to(state.like), self._header.settings).to(matrix)
+
         if unknown := gradients.keys() - self._names:
             raise InputError(f"the memory has no parameter {listing(sorted(unknown))}")
-        result = {name: gradients[name].clone() for name in self._header.free if name in gradients}
+        free = self._header.free
+        with torch.no_grad():
+            own = {k: one.clone() if k in free else one.to_dense() for k, one in gradients.items()}
+            return own | self._by_layer(own, in_its_precision)
+
+    def _by_layer(
+        self, gradients: Mapping[str, Array], project: Callable[[LayerMemory, Array], Array]
+    ) -> dict[str, Array]:
+        result = dict[str, Array]()
         for name, layer in self._header.layers.items():
-            if not gradients.keys().isdisjoint(layer.parameters):
-                own = {
-                    key: gradients[key].to_dense() for key in layer.parameters if key in gradients
-                }
+            if own := {key: gradients[key] for key in layer.parameters if key in gradients}:
                 layer, state = self._grown_layer(name, {key: g.shape for key, g in own.items()})
-                matrix = layer.join(own)
-                with full_precision(state.like.device):
-                    projected = state.project(matrix.to(state.like), self._header.settings)
-                result |= layer.split(projected.to(matrix))
-        return {name: result[name] for name in gradients}
+                projected = layer.split(project(state, layer.join(own)))
+                result |= {key: projected[key] for key in own}
+        return result
 
     def save(self, path: StrPath) -> None:
         """Write a safetensors file. If that fails, a file already at `path` stays as it was."""
@@ -126,6 +139,12 @@ def statistics_in(memory: Memory) -> Statistics | None:
     return memory._statistics
 
 
+def projected(memory: Memory, gradients: Mapping[str, Array]) -> dict[str, Array]:
+    """`Memory.project` for a memory in numpy, and gradients of its layers."""
+    settings = memory._header.settings
+    return memory._by_layer(gradients, lambda state, matrix: state.project(matrix, settings))
+
+
 def empty_layers(memory: Memory) -> dict[str, str]:
     """For each, the names of its parameters, since a model that is one layer gives it no name."""
     layers = memory._header.layers
@@ -145,6 +164,16 @@ def with_free(memory: Memory, names: Iterable[str]) -> Memory:
     return Memory(memory._header.model_copy(update={"free": free}), memory._states)
 
 
+def for_numpy(memory: Memory, parameters: Collection[str]) -> Memory:
+    """An `input` memory, with only the layers of these parameters."""
+    layers = {
+        n: one for n, one in memory._header.layers.items() if one.parameters.keys() <= {*parameters}
+    }
+    states = {n: InputCovariance(**all_to_numpy(memory._states[n].tensors())) for n in layers}
+    header = memory._header.model_copy(update={"layers": layers, "free": []})
+    return Memory(header, states, memory._statistics, memory.classes)
+
+
 def with_classes(memory: Memory, classes: Sequence[str], statistics: Statistics | None) -> Memory:
     return Memory(memory._header, memory._states, statistics, classes)
 
@@ -157,12 +186,16 @@ def retuned(memory: Memory, **settings: float) -> Memory:
 
 
 def to_section(memory: Memory) -> tensorfile.Section:
-    tensors = {
+    tensors = {name: to_numpy(tensor) for name, tensor in _tensors(memory).items()}
+    return tensorfile.Section(_VERSION, memory._header.model_dump(mode="json"), tensors)
+
+
+def _tensors(memory: Memory) -> dict[str, Array]:
+    return {
         f"{layer}/{key}": tensor
         for layer, state in memory._states.items()
         for key, tensor in state.tensors().items()
     }
-    return tensorfile.Section(_VERSION, memory._header.model_dump(mode="json"), tensors)
 
 
 def sections_of(memory: Memory) -> dict[str, tensorfile.Section]:
@@ -176,9 +209,9 @@ def sections_of(memory: Memory) -> dict[str, tensorfile.Section]:
 
 def header_bytes(memory: Memory) -> int:
     """The most that its file takes beside the tensors, whatever their sizes and the settings."""
-    section = to_section(memory)
-    text = json.dumps([json.dumps(section.header | {"settings": {}}), *section.tensors])
-    return len(text) + _SETTINGS_BYTES + _ENTRY_BYTES * len(section.tensors)
+    header, names = memory._header.model_dump(mode="json"), _tensors(memory)
+    text = json.dumps([json.dumps(header | {"settings": {}}), *names])
+    return len(text) + _SETTINGS_BYTES + _ENTRY_BYTES * len(names)
 
 
 def load(path: StrPath) -> Memory:
@@ -189,8 +222,10 @@ def load(path: StrPath) -> Memory:
     return from_sections(sections, path)
 
 
-def from_sections(sections: Mapping[str, tensorfile.Section], path: object) -> Memory:
-    memory, named = from_section(sections[SECTION], path), sections.get(_CLASSES)
+def from_sections(
+    sections: Mapping[str, tensorfile.Section], path: object, *, in_numpy: bool = False
+) -> Memory:
+    memory, named = from_section(sections[SECTION], path, in_numpy=in_numpy), sections.get(_CLASSES)
     extra = sections.get(class_statistics.SECTION)
     statistics = Statistics.from_section(extra, path) if extra else None
     with validating(path):
@@ -198,15 +233,17 @@ def from_sections(sections: Mapping[str, tensorfile.Section], path: object) -> M
     return Memory(memory._header, memory._states, statistics, classes)
 
 
-def from_section(section: tensorfile.Section, source: object) -> Memory:
+def from_section(section: tensorfile.Section, source: object, *, in_numpy: bool = False) -> Memory:
+    """Only the method `input` runs `in_numpy`."""
     with validating(source):
         header = Header.model_validate(section.header)
-    method = method_named(header.settings.method)
+    method = InputCovariance if in_numpy else method_named(header.settings.method)
+    tensors = section.tensors if in_numpy else all_to_torch(section.tensors)
     states = {}
     for name, layer in header.layers.items():
         try:
-            state = method(**{key: section.tensors[f"{name}/{key}"] for key in method.stored()})
-            state.project(state.like.new_zeros(layer.shape), header.settings)
+            state = method(**{key: tensors[f"{name}/{key}"] for key in method.stored()})
+            state.project(zeros(state.like, *layer.shape), header.settings)
         except (LookupError, RuntimeError, ArithmeticError, ValueError) as error:
             raise InputError(f"{source}: damaged: the memory of {name} does not fit it") from error
         states[name] = state

@@ -4,12 +4,11 @@ import math
 from collections.abc import Callable, Mapping
 from statistics import fmean
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
+import numpy as np
 
+from orthokeep.arrays import Floats, double, library_of
 from orthokeep.core.memory.memory import Memory, header_of, states_of
-from orthokeep.core.memory.statistics import Statistics
+from orthokeep.core.memory.statistics import Head, Statistics
 
 _LARGE = 1e7  # times α. Then I − P is AAᵀ/α, whatever the method.
 _IMAGINED = 1000  # objects of each class
@@ -18,8 +17,7 @@ _SPREADS = (2.0, 1.8, 1.6, 1.4, 1.2, 1.1, 1.0)
 _USUAL_ACCURACY = 0.95
 
 
-@torch.no_grad()
-def movement(memory: Memory, before: Mapping[str, Tensor], after: Mapping[str, Tensor]) -> float:
+def movement(memory: Memory, before: Mapping[str, Floats], after: Mapping[str, Floats]) -> float:
     """The change in a layer's outputs on the old data, as a share of those outputs.
 
     It is the root mean square over the layers whose parameters are in `before`. New rows are left
@@ -32,10 +30,11 @@ def movement(memory: Memory, before: Mapping[str, Tensor], after: Mapping[str, T
         layer = header.layers[name]
         if not before.keys() >= layer.parameters.keys():
             continue
-        state = type(stored)(**{key: t.cpu().double() for key, t in stored.tensors().items()})
+        state = type(stored)(**{key: double(t) for key, t in stored.to("cpu").tensors().items()})
+        like_state = library_of(state.like).asarray
         old, new = (
             layer.join(
-                {k: own[k][: shape[0]].cpu().double() for k, shape in layer.parameters.items()}
+                {k: like_state(double(own[k][: shape[0]])) for k, shape in layer.parameters.items()}
             )
             for own in (before, after)
         )
@@ -47,10 +46,7 @@ def movement(memory: Memory, before: Mapping[str, Tensor], after: Mapping[str, T
     return math.sqrt(fmean(shares)) if shares else 0.0
 
 
-@torch.no_grad()
-def likely_confusions(
-    statistics: Statistics, before: torch.nn.Linear, after: torch.nn.Linear
-) -> tuple[Tensor, Tensor]:
+def likely_confusions(statistics: Statistics, before: Head, after: Head) -> tuple[Floats, Floats]:
     """For each layer, (old classes, its outputs): how it shares out each old class's objects.
 
     The objects are drawn from the classes' Gaussians. Real ones stray further than that, so the
@@ -58,20 +54,23 @@ def likely_confusions(
     """
     offsets, seen = statistics.imagine(_IMAGINED), statistics.counts > 0
 
-    def confusion_under(layer: torch.nn.Linear) -> Callable[[float], Tensor]:
-        weight = layer.weight[:, : statistics.size].cpu().float()
-        centres = F.linear(statistics.means.float(), weight, layer.bias.cpu().float())
-        near, rivals = centres.topk(min(_RIVALS, len(weight)))
-        scatter = (weight @ offsets.T)[rivals].mT.contiguous()  # (classes, objects, rivals)
+    def confusion_under(head: Head) -> Callable[[float], Floats]:
+        centres = head(statistics.means.astype(np.float32))
+        rivals = np.argsort(-centres)[:, :_RIVALS]
+        near = np.take_along_axis(centres, rivals, 1)
+        scatter = head.weight[:, : statistics.size] @ offsets.T  # (outputs, objects)
 
-        def confusion(spread: float) -> Tensor:
-            said = rivals.gather(1, near[:, None].add(scatter, alpha=spread).argmax(2))
-            counts = torch.zeros_like(centres).scatter_add_(1, said, torch.ones(said.shape))
+        def confusion(spread: float) -> Floats:
+            said = (
+                own[(logits[:, None] + spread * scatter[own]).argmax(0)]
+                for own, logits in zip(rivals, near, strict=True)
+            )
+            counts = np.array([np.bincount(own, minlength=len(head.bias)) for own in said])
             return counts * seen[:, None] / _IMAGINED
 
         return confusion
 
     old = confusion_under(before)
-    usual = (one for one in _SPREADS if old(one).diag()[seen].mean() >= _USUAL_ACCURACY)
+    usual = (one for one in _SPREADS if old(one).diagonal()[seen].mean() >= _USUAL_ACCURACY)
     spread = next(usual, _SPREADS[-1])
     return old(spread), confusion_under(after)(spread)

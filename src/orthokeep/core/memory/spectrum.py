@@ -1,14 +1,10 @@
 """A covariance matrix for each group, held as its leading eigenpairs."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-
+from orthokeep.arrays import Array, cast, copied, double, library_of, with_zeros, zeros
 from orthokeep.core.memory.base import half, share, unit_scale, worth_keeping
-from orthokeep.core.memory.columns import ZERO, with_zeros
-from orthokeep.core.memory.eigen import eigh
+from orthokeep.core.memory.eigen import ZERO, eigh
 
 
 class Spectrum(NamedTuple):
@@ -17,32 +13,33 @@ class Spectrum(NamedTuple):
     So truncation preserves the trace, and what is dropped still has some protection.
     """
 
-    values: Tensor  # (groups, kept), descending
-    basis: Tensor  # (groups, kept, size)
-    rest: Tensor  # (groups, 1)
+    values: Array  # (groups, kept), descending
+    basis: Array  # (groups, kept, size)
+    rest: Array  # (groups, 1)
 
     @classmethod
-    def of(cls, covariance: Tensor, dtype: torch.dtype) -> "Spectrum":
-        values, vectors = _eigenpairs(covariance.double(), dtype)
-        parts = values, vectors, values.new_zeros(len(values), 1)
-        return cls(*(part.to(dtype) for part in parts))
+    def of(cls, covariance: Array, dtype: Any) -> "Spectrum":
+        values, vectors = _eigenpairs(double(covariance), dtype)
+        parts = values, vectors, zeros(values, len(values), 1)
+        return cls(*(cast(part, dtype) for part in parts))
 
     @classmethod
-    def spanned(cls, rows: Tensor, dtype: torch.dtype) -> "Spectrum":
+    def spanned(cls, rows: Array, dtype: Any) -> "Spectrum":
         """Of rowsᵀ·rows, found through the smaller of that and rows·rowsᵀ."""
-        rows = rows.double()
+        rows = double(rows)
         if rows.shape[1] >= rows.shape[2]:
-            return cls.of(rows.mT @ rows, dtype)
-        values, mixes = _eigenpairs(rows @ rows.mT, dtype)
-        parts = values, F.normalize(mixes @ rows, dim=2, eps=1e-300), rows.new_zeros(len(rows), 1)
-        return cls(*(part.to(dtype) for part in parts))
+            return cls.of(rows.swapaxes(1, 2) @ rows, dtype)
+        values, mixes = _eigenpairs(rows @ rows.swapaxes(1, 2), dtype)
+        basis = mixes @ rows
+        basis /= library_of(basis).linalg.vector_norm(basis, axis=2)[..., None].clip(min=1e-300)
+        return cls(*(cast(part, dtype) for part in (values, basis, zeros(rows, len(rows), 1))))
 
     @classmethod
-    def uniform(cls, rest: Tensor, size: int) -> "Spectrum":
-        return cls(rest.new_empty(len(rest), 0), rest.new_empty(len(rest), 0, size), rest)
+    def uniform(cls, rest: Array, size: int) -> "Spectrum":
+        return cls(zeros(rest, len(rest), 0), zeros(rest, len(rest), 0, size), rest)
 
     @property
-    def trace(self) -> Tensor:
+    def trace(self) -> Array:
         _, kept, size = self.basis.shape
         return self.values.sum() + (size - kept) * self.rest.sum()
 
@@ -51,10 +48,12 @@ class Spectrum(NamedTuple):
         return Spectrum(self.values * scale, self.basis, self.rest * scale)
 
     def plus(self, other: "Spectrum") -> "Spectrum":
+        xp, dtype = library_of(self.values), self.values.dtype
         above = [
-            (s.values - s.rest).clamp(min=0).sqrt()[..., None] * s.basis for s in (self, other)
+            xp.sqrt((one.values - one.rest).clip(min=0))[..., None] * cast(one.basis, dtype)
+            for one in (self, other)
         ]
-        values, basis, _ = Spectrum.spanned(torch.cat(above, 1), self.values.dtype)
+        values, basis, _ = Spectrum.spanned(xp.concat(above, axis=1), dtype)
         rest = self.rest + other.rest
         return Spectrum(values + rest, basis, rest)
 
@@ -63,12 +62,14 @@ class Spectrum(NamedTuple):
 
         Truncation leaves errors, so no direction is allowed to fall below the rest.
         """
-        own, rest = self.basis.double(), (self.rest - times * part.rest).clamp(min=0)
-        theirs = part.basis.double() @ own.mT
-        taken = theirs.mT @ ((part.values - part.rest).double()[..., None] * theirs)
-        left = (self.values - self.rest).double().diag_embed() - times * taken
-        values, mixes = _eigenpairs(left, self.values.dtype)
-        return Spectrum(values.to(rest) + rest, (mixes @ own).to(rest), rest)
+        own, rest = double(self.basis), (self.rest - times * part.rest).clip(min=0)
+        theirs, diagonal = double(part.basis) @ own.swapaxes(1, 2), [*range(own.shape[1])]
+        left = (
+            -times * theirs.swapaxes(1, 2) @ (double(part.values - part.rest)[..., None] * theirs)
+        )
+        left[:, diagonal, diagonal] += double(self.values - self.rest)
+        values, mixes = _eigenpairs(left, rest.dtype)
+        return Spectrum(cast(values, rest.dtype) + rest, cast(mixes @ own, rest.dtype), rest)
 
     def padded(self, groups: int, size: int) -> "Spectrum":
         """New groups are zero, and new elements count among the rest."""
@@ -82,22 +83,21 @@ class Spectrum(NamedTuple):
 
     def truncated(self, floor: float) -> tuple["Spectrum", float]:
         groups, kept, size = self.basis.shape
-        bytes_each = groups * (size * self.basis.element_size() + self.values.element_size())
+        bytes_each = groups * (size * self.basis.itemsize + self.values.itemsize)
         rank = worth_keeping(self.values.sum(0), self.trace, bytes_each, floor)
         if rank == kept:
             return self, 1.0
-        dropped = self.values[:, rank:].sum(1, keepdim=True) + (size - kept) * self.rest
+        dropped = self.values[:, rank:].sum(1)[:, None] + (size - kept) * self.rest
         result = Spectrum(self.values[:, :rank], self.basis[:, :rank], dropped / (size - rank))
         # One direction left over is described by `rest` exactly.
         return result, share(result.values.sum(), self.trace) if size - rank > 1 else 1.0
 
 
-def _eigenpairs(matrix: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _eigenpairs(matrix: Array, dtype: Any) -> tuple[Array, Array]:
     """Descending, with the vectors as rows, and without those that are noise in `dtype`."""
-    values, vectors = eigh(matrix)
-    values = values.flip(1)
-    real = values > max(torch.finfo(dtype).eps, ZERO) * values[:, :1]
+    xp, (values, vectors) = library_of(matrix), eigh(matrix)
+    values = xp.flip(values, axis=1)
+    real = values > max(float(xp.finfo(dtype).eps), ZERO) * values[:, :1]
     rank = int(real.any(0).sum())
-    return (values * real)[:, :rank].contiguous(), vectors.mT.flip(1)[:, :rank].clone(
-        memory_format=torch.contiguous_format
-    )
+    rows = xp.flip(vectors.swapaxes(1, 2), axis=1)
+    return copied((values * real)[:, :rank]), copied(rows[:, :rank])

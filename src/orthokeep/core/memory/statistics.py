@@ -12,13 +12,12 @@ objects vary anyway, and the step along what is left has an exact size.
 """
 
 from collections.abc import Sequence
-from copy import copy
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+import numpy as np
 
+from orthokeep.arrays import Floats, Indices, Named, with_zeros
 from orthokeep.core.memory.eigen import eigh
 from orthokeep.errors import InputError
 from orthokeep.io import tensorfile
@@ -29,19 +28,41 @@ VERSION = 1
 TEMPERATURE = 4.0  # features are not Gaussian, so the exact posterior is too sure
 _LIKENESS = 0.2  # the correlation between two views of one object
 _LEAST_RANK = 128
+_BLOCK = 128  # rows of a sum that are worked out at a time, so that no copy of it is needed
 _NEVER = 1000.0  # how far below the others a class with no object scores
+
+
+class Head(NamedTuple):
+    """A linear classifier."""
+
+    weight: Floats  # (classes, features)
+    bias: Floats
+
+    def __call__(self, features: Floats) -> Floats:
+        """Logits. Features that are missing at the end count as zero."""
+        return features @ self.weight[:, : features.shape[1]].T + self.bias
+
+    def grown(self, more: int, handicap: float = 0) -> "Head":
+        """With classes like the average one, whose logits are so much lower."""
+        new = self.weight.mean(0, keepdims=True), self.bias.mean(keepdims=True) - handicap
+        pairs = zip(self, new, strict=True)
+        return Head(*(np.concatenate([old, row.repeat(more, 0)]) for old, row in pairs))
+
+    def widened(self, features: int) -> "Head":
+        """With no use for the added inputs."""
+        return Head(with_zeros(self.weight, features - self.weight.shape[1]), self.bias)
 
 
 @dataclass(frozen=True)
 class Statistics:
     """C is held as its leading eigenpairs, and the mean of its other eigenvalues."""
 
-    counts: Tensor  # (classes,): objects
-    noise: Tensor  # (classes,): the covariance of a class's sum is this times C
-    means: Tensor  # (classes, features), in 32 bits or 16
-    values: Tensor  # (rank,), descending
-    basis: Tensor  # (rank, features), in 16 bits
-    rest: Tensor  # ()
+    counts: Floats  # (classes,): objects
+    noise: Floats  # (classes,): the covariance of a class's sum is this times C
+    means: Floats  # (classes, features), in 32 bits or 16
+    values: Floats  # (rank,), descending
+    basis: Floats  # (rank, features), in 16 bits
+    rest: Floats  # ()
     keeps_rows: bool = False  # the classifier's rows were not solved from these, and should stay
 
     @property
@@ -53,9 +74,11 @@ class Statistics:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self._tensors().values())
 
-    def covariance(self) -> Tensor:
-        basis, above = self.basis.double(), (self.values - self.rest).double()
-        return (basis.T * above) @ basis + self.rest * torch.eye(self.size, dtype=basis.dtype)
+    def covariance(self) -> Floats:
+        basis = self.basis.astype(np.float64)
+        covariance = (basis.T * (self.values - self.rest)) @ basis
+        covariance[np.diag_indices(self.size)] += self.rest
+        return covariance
 
     @property
     def least_bytes(self) -> int:
@@ -73,46 +96,46 @@ class Statistics:
             return None
         roomy = self._cut(min(_LEAST_RANK, len(self.values))).nbytes <= budget
         whole = self if roomy and 2 * self.means.nbytes < budget else self._halved()
-        bytes_each = self.size * self.basis.element_size() + self.values.element_size()
+        bytes_each = self.size * self.basis.itemsize + self.values.itemsize
         return whole._cut(len(self.values) + min(int((budget - whole.nbytes) // bytes_each), 0))
 
     def _halved(self) -> "Statistics":
-        means = self.means.half()
-        return replace(self, means=means) if means.isfinite().all() else self
+        means = _in_16_bits(self.means)
+        return replace(self, means=means) if np.isfinite(means).all() else self
 
     def _cut(self, rank: int) -> "Statistics":
         if rank == (kept := len(self.values)):
             return self
         rest = (self.values[rank:].sum() + (self.size - kept) * self.rest) / (self.size - rank)
-        values, basis = self.values[:rank].clone(), self.basis[:rank].clone()
-        return replace(self, values=values, basis=basis, rest=rest)
+        values, basis = self.values[:rank].copy(), self.basis[:rank].copy()
+        return replace(self, values=values, basis=basis, rest=np.array(rest, np.float32))
 
     def without_class(self, index: int) -> "Statistics":
         """As if it had no object. What they have shown of the shared covariance stays."""
-        parts = {name: getattr(self, name).clone() for name in ("counts", "noise", "means")}
+        parts = {name: getattr(self, name).copy() for name in ("counts", "noise", "means")}
         for part in parts.values():
             part[index] = 0
         return replace(self, **parts)
 
-    def whitened(self, offsets: Tensor, damping: float) -> Tensor:
+    def whitened(self, offsets: Floats, damping: float) -> Floats:
         """Scaled so that C + αI becomes the identity. `damping` is α over the mean eigenvalue."""
         trace = self.values.sum() + (self.size - len(self.values)) * self.rest
-        alpha, basis = damping * trace / self.size + 1e-12, self.basis.float()
-        along, elsewhere = (self.values + alpha).rsqrt(), (self.rest + alpha).rsqrt()
+        alpha, basis = damping * trace / self.size + 1e-12, self.basis.astype(np.float32)
+        along, elsewhere = (self.values + alpha) ** -0.5, (self.rest + alpha) ** -0.5
         return (offsets @ basis.T * (along - elsewhere)) @ basis + offsets * elsewhere
 
-    def imagine(self, count: int) -> Tensor:
+    def imagine(self, count: int) -> Floats:
         """(count, features): made-up offsets of objects from their class's mean."""
-        noise = torch.randn(count, self.size, generator=torch.Generator().manual_seed(0))
-        basis = self.basis.float()
-        along = (noise @ basis.T) * (self.values.sqrt() - self.rest.sqrt())
-        return along @ basis + noise * self.rest.sqrt()
+        noise = np.random.default_rng(0).standard_normal((count, self.size), np.float32)
+        basis = self.basis.astype(np.float32)
+        along = (noise @ basis.T) * (np.sqrt(self.values) - np.sqrt(self.rest))
+        return along @ basis + noise * np.sqrt(self.rest)
 
     def to_section(self) -> tensorfile.Section:
         return tensorfile.Section(VERSION, {"keeps_rows": self.keeps_rows}, self._tensors())
 
-    def _tensors(self) -> dict[str, Tensor]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+    def _tensors(self) -> Named:
+        return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
 
     @classmethod
     def from_section(cls, section: tensorfile.Section, source: object) -> "Statistics":
@@ -128,12 +151,11 @@ class Statistics:
 
 
 class Tally:
-    """Running sums over objects, in float64 on the CPU."""
+    """Running sums over objects, in float64."""
 
     def __init__(self, classes: int, size: int) -> None:
-        self.counts, self.noise = torch.zeros(2, classes, dtype=torch.float64)
-        self.sums = torch.zeros(classes, size, dtype=torch.float64)
-        self.squares = torch.zeros(size, size, dtype=torch.float64)
+        self.counts, self.noise = np.zeros(classes), np.zeros(classes)
+        self.sums, self.squares = np.zeros((classes, size)), np.zeros((size, size))
 
     @classmethod
     def resumed(
@@ -141,69 +163,77 @@ class Tally:
     ) -> "Tally":
         """The earlier classes are the first ones, or those at `places`. Any others start empty."""
         tally, known = cls(classes, earlier.size), [*(places or range(len(earlier.counts)))]
-        counts, means = earlier.counts.double(), earlier.means.double()
-        tally.counts[known], tally.noise[known] = counts, earlier.noise.double()
+        counts, means = earlier.counts.astype(np.float64), earlier.means.astype(np.float64)
+        tally.counts[known], tally.noise[known] = counts, earlier.noise
         tally.sums[known] = counts[:, None] * means
-        tally.squares += counts.sum() * earlier.covariance() + (means.T * counts) @ means
+        np.multiply(earlier.covariance(), counts.sum(), tally.squares)
+        tally.squares += (means.T * counts) @ means
         return tally
 
-    def add(self, features: Tensor, classes: Tensor, views: int = 1) -> None:
+    def add(self, features: Floats, classes: Indices, views: int = 1) -> None:
         """Each row is one of `views` views of an object."""
-        features, classes = features.detach()[:, : self.sums.shape[1]].cpu().double(), classes.cpu()
-        counts = classes.bincount(minlength=len(self.counts)).double() / views
-        self.counts += counts
-        self.noise += counts * (_LIKENESS + (1 - _LIKENESS) / views)
-        self.sums.index_add_(0, classes, features, alpha=1 / views)
-        self.squares.addmm_(features.T, features, alpha=1 / views)
+        features = features[:, : self.sums.shape[1]].astype(np.float64)
+        np.add.at(self.counts, classes, 1 / views)
+        np.add.at(self.noise, classes, (_LIKENESS + (1 - _LIKENESS) / views) / views)
+        np.add.at(self.sums, classes, features / views)
+        for start in range(0, features.shape[1], _BLOCK):
+            block = slice(start, start + _BLOCK)
+            self.squares[block] += features[:, block].T / views @ features
 
-    def plus(self, other: "Tally", times: int = 1) -> "Tally":
-        """With the other's objects too. If `times` is −1, as if they had never come."""
-        both = copy(self)
-        for name, sums in vars(other).items():
-            setattr(both, name, getattr(self, name).add(sums, alpha=times))
-        return both
+    def take(self, *others: "Tally", times: int = 1) -> "Tally":
+        """Add the others' objects, and return itself. With `times` at −1, they are taken out."""
+        for other in others:
+            for name, sums in vars(other).items():
+                getattr(self, name)[...] += sums if times == 1 else times * sums
+        return self
 
     def statistics(self, *, keeps_rows: bool = False) -> Statistics:
         means, covariance = self._moments()
         values, vectors = eigh(covariance)
         return Statistics(
-            counts=self.counts.float(),
-            noise=self.noise.float(),
-            means=means.float(),
-            values=values.flip(0).clamp(min=0).float(),
-            basis=vectors.T.flip(0).half().contiguous(),
-            rest=torch.tensor(0.0),
+            counts=self.counts.astype(np.float32),
+            noise=self.noise.astype(np.float32),
+            means=means.astype(np.float32),
+            values=values[::-1].clip(min=0).astype(np.float32),
+            basis=vectors.T[::-1].astype(np.float16, order="C"),
+            rest=np.zeros((), np.float32),
             keeps_rows=keeps_rows,
         )
 
-    @torch.no_grad()
-    def solve_into(self, layer: nn.Linear, damping: float = 0.1) -> None:
-        """Set the layer's rows. Every class counts alike, however many objects it has.
+    def solved(self, damping: float = 0.1) -> Head:
+        """Every class counts alike, however many objects it has.
 
         `damping` is α, as a fraction of the mean eigenvalue.
         """
-        means, covariance = self._moments()
-        seen = self.counts > 0
+        (means, damped), seen = self._moments(), self.counts > 0
         centre = means[seen].mean(0)
         offsets = (means - centre) * seen[:, None]
         # The means' own spread keeps α above zero where each class has one object.
-        alpha = damping * covariance.diag().mean() + 1e-4 * offsets.square().mean() + 1e-12
-        inverse = torch.linalg.inv(covariance + alpha * torch.eye(len(covariance)))
+        alpha = damping * damped.diagonal().mean() + 1e-4 * np.square(offsets).mean() + 1e-12
+        damped[np.diag_indices_from(damped)] += alpha
+        inverse = np.linalg.inv(damped)
         rows = offsets @ inverse
         biases = -(rows * (centre + offsets / 2)).sum(1)
-        biases += self._small_sample_bias(inverse, covariance)
+        biases += self._small_sample_bias(len(inverse) - alpha * inverse.trace())
         biases[~seen] = biases[seen].min() - _NEVER
-        layer.weight.copy_(F.pad(rows, (0, layer.in_features - len(centre))) / TEMPERATURE)
-        layer.bias.copy_(biases / TEMPERATURE)
+        return Head(*((part / TEMPERATURE).astype(np.float32) for part in (rows, biases)))
 
-    def _small_sample_bias(self, inverse: Tensor, covariance: Tensor) -> Tensor:
+    def _small_sample_bias(self, directions: float) -> Floats:
         """Half the squared distance by which each mean is expected to be off.
 
         That noise puts a mean of few objects further from every object, so that a class with a few
-        dozen would rarely win.
+        dozen would rarely win. `directions` is the trace of C(C + αI)⁻¹.
         """
-        return (inverse * covariance).sum() / 2 * self.noise / self.counts.square()
+        return directions / 2 * self.noise / np.square(self.counts).clip(min=1e-18)
 
-    def _moments(self) -> tuple[Tensor, Tensor]:
-        means = self.sums / self.counts.clamp(min=1e-9)[:, None]
-        return means, (self.squares - self.sums.T @ means) / self.counts.sum()
+    def _moments(self) -> tuple[Floats, Floats]:
+        means = self.sums / self.counts.clip(min=1e-9)[:, None]
+        covariance = self.sums.T @ -means
+        covariance += self.squares
+        covariance /= self.counts.sum()
+        return means, covariance
+
+
+def _in_16_bits(values: Floats) -> Floats:
+    with np.errstate(over="ignore"):
+        return values.astype(np.float16)

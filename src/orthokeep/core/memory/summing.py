@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
 
-import torch
-from torch import Tensor
+import numpy as np
+from array_api_compat import device
 
+from orthokeep.arrays import Array, to_numpy, zeros
 from orthokeep.core.layer import Layer, Shapes
 from orthokeep.core.memory.budget import beside, fit_budget
+from orthokeep.core.memory.inputs import InputCovariance
 from orthokeep.core.memory.memory import Header, Memory, grown, header_of, states_of, statistics_in
-from orthokeep.core.memory.methods.input import Input
 from orthokeep.core.memory.settings import Settings
 from orthokeep.core.memory.statistics import Statistics, Tally
 from orthokeep.errors import InputError, listing, warn
@@ -56,7 +58,7 @@ def _check_classes(first: Memory, other: Memory) -> None:
 
 def _summed(statistics: Sequence[Statistics]) -> Statistics:
     tallies = (Tally.resumed(one, len(one.counts)) for one in statistics)
-    return reduce(Tally.plus, tallies).statistics(keeps_rows=statistics[0].keeps_rows)
+    return reduce(Tally.take, tallies).statistics(keeps_rows=statistics[0].keeps_rows)
 
 
 def check_kinds(first: Memory, *others: Memory) -> None:
@@ -92,7 +94,7 @@ def added(first: Memory, second: Memory) -> Memory:
         own = states.get(name)
         if own and own.like.dtype != state.like.dtype:
             raise InputError(f"cannot add {name} in {state.like.dtype} to it in {own.like.dtype}")
-        states[name] = own.plus(state.to(own.like.device), layer.shape) if own else state
+        states[name] = own.plus(state.to(device(own.like)), layer.shape) if own else state
     header = Header(
         settings=headers[0].settings,
         tasks=sum(header.tasks for header in headers),
@@ -107,26 +109,26 @@ def without(whole: Memory, part: Memory, times: int) -> Memory:
     states = dict(states_of(whole))
     for name, state in states_of(part).items():
         own = states[name]
-        assert isinstance(own, Input)
-        assert isinstance(state, Input)
-        states[name] = Input(*own.spectrum.minus(state.spectrum, times))
+        assert isinstance(own, InputCovariance)
+        assert isinstance(state, InputCovariance)
+        states[name] = own.minus(state, times)
     tasks = header_of(whole).tasks - times * header_of(part).tasks
     return Memory(header_of(whole).model_copy(update={"tasks": tasks}), states)
 
 
-def placed(memory: Memory, shapes: Shapes, channels: Mapping[str, Tensor]) -> Memory:
+def placed(memory: Memory, shapes: Shapes, channels: Mapping[str, Array]) -> Memory:
     """An `input` memory for wider layers, of whose inputs it has seen only these `channels`."""
     layers, states = {}, {}
     for name, layer in header_of(memory).layers.items():
         state, weight = states_of(memory)[name], next(iter(layer.parameters))
-        assert isinstance(state, Input)
+        assert isinstance(state, InputCovariance)
         layers[name] = Layer(parameters={key: tuple(shapes[key]) for key in layer.parameters})
         each, width = math.prod(shapes[weight][2:]), layers[name].shape.columns
-        columns = (channels[weight][:, None] * each + torch.arange(each)).flatten()
-        columns = torch.cat([columns, torch.arange(layers[name].widths[0], width)])  # the bias's
-        basis = state.basis.new_zeros(*state.basis.shape[:2], width)
+        columns = (to_numpy(channels[weight])[:, None] * each + np.arange(each)).flatten()
+        columns = np.append(columns, np.arange(layers[name].widths[0], width))  # the bias's
+        basis = zeros(state.basis, *state.basis.shape[:2], width)
         basis[..., columns] = state.basis
-        states[name] = Input(state.values, basis, state.rest)
+        states[name] = replace(state, basis=basis)
     return Memory(header_of(memory).model_copy(update={"layers": layers}), states)
 
 
@@ -135,3 +137,18 @@ def completed(memory: Memory) -> Memory:
     header = header_of(memory)
     states = {name: state.completed(header.settings) for name, state in states_of(memory).items()}
     return fit_budget(Memory(header, states))
+
+
+def as_one_task(raw: Memory) -> Memory:
+    """From raw sums, which it takes over."""
+    header, states = header_of(raw).model_copy(update={"tasks": 1}), states_of(raw)
+    for name, layer in () if header.settings.alpha else header.layers.items():
+        states[name] = states[name].normalised(layer.shape)  # in place: two copies may not fit
+    return Memory(header, states)
+
+
+def extended(previous: Memory | None, raw: Memory, settings: Settings) -> Memory:
+    """With one more task, of which `raw` has the sums."""
+    header = header_of(raw).model_copy(update={"settings": settings})
+    task = as_one_task(Memory(header, states_of(raw)))
+    return completed(added(task, previous) if previous else task)

@@ -14,12 +14,13 @@ from orthokeep.study.comparison.results import Results
 from orthokeep.study.comparison.task import Task, make_task
 from orthokeep.vision import defaults
 from orthokeep.vision.data import DataSet, class_names
-from orthokeep.vision.devices import choose_device, seeded
+from orthokeep.vision.devices import choose_device
 from orthokeep.vision.families.adapter import Adapter
 from orthokeep.vision.lesson.new_classes import new_classes
 from orthokeep.vision.models.loading import ModelSource, open_model
 from orthokeep.vision.models.memory import check_budget, memory_settings
 from orthokeep.vision.models.storage import fingerprint
+from orthokeep.vision.seeding import seeded
 from orthokeep.vision.training.pipeline import Recipe, fitting_image_size
 
 
@@ -57,7 +58,8 @@ def compare(
     named = backbone not in (None, defaults.CLASSIFIER_BACKBONE)  # that one was once the default
     if model is not None and (named or describer or image_size is not None or quick):
         raise InputError("a model that is given takes no backbone, describer, image size or quick")
-    given = None if model is None else open_model(model, device, with_memory=False).adapter
+    opened = None if model is None else open_model(model, device, with_memory=False)
+    given = opened.adapter.in_torch() if opened else None
     settings = memory_settings("auto", budget, given.traits.schedule if given else None)
     dataset = DataSet(data).requiring(boxes=given.traits.has_boxes) if given else DataSet(data)
     task = make_task(dataset, new, stream, limit, seed)

@@ -11,7 +11,6 @@ from orthokeep.study.comparison.report import write_report
 from orthokeep.study.comparison.results import VERSION, MethodResult, Results, write_tables
 from orthokeep.study.comparison.task import Task
 from orthokeep.study.comparison.tuning import tuned
-from orthokeep.vision.devices import seeded
 from orthokeep.vision.families.adapter import Adapter
 from orthokeep.vision.inference.features import FeatureCache
 from orthokeep.vision.lesson.new_classes import with_classes_of
@@ -19,6 +18,7 @@ from orthokeep.vision.lesson.old_images import remembering
 from orthokeep.vision.models.memory import make_memory
 from orthokeep.vision.models.model import Model
 from orthokeep.vision.models.storage import file_name, remove
+from orthokeep.vision.seeding import seeded
 from orthokeep.vision.training.pipeline import Recipe, fine_tune
 
 _TIMED_STEPS = 12

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from matplotlib import colormaps
 
-from orthokeep.io.html import Drawing
+from orthokeep.io.figures import Drawing
 from orthokeep.study.comparison import catalogue
 from orthokeep.study.comparison.results import MethodResult
 from orthokeep.study.comparison.runs import Point

@@ -15,20 +15,20 @@ from orthokeep.study.comparison import catalogue
 from orthokeep.study.comparison.replay_buffer import replay_buffer
 from orthokeep.study.comparison.task import Task
 from orthokeep.vision.data import Sample, class_names
-from orthokeep.vision.devices import seeded
 from orthokeep.vision.families.adapter import Adapter, learning_parameters
+from orthokeep.vision.families.base import BaseAdapter, Gradients, Projection
 from orthokeep.vision.lesson.lesson import Lesson
 from orthokeep.vision.lesson.new_classes import with_classes_of
 from orthokeep.vision.lesson.pseudo_labels import unlabelled_classes
-from orthokeep.vision.lesson.steps import FixedRateStepper, Gradients, Projection, Stepper
+from orthokeep.vision.lesson.steps import FixedRateStepper, Stepper
 from orthokeep.vision.models.memory import (
     SAMPLES_IF_KEPT,
     image_loss,
-    loss_column,
     make_memory,
     memory_settings,
 )
 from orthokeep.vision.models.model import Model, Rates
+from orthokeep.vision.seeding import seeded
 
 Knobs = dict[str, float]  # the settings that a method is tuned over
 Step = Callable[[Sample], bool]  # false if the loss was not finite
@@ -36,13 +36,13 @@ Step = Callable[[Sample], bool]  # false if the loss was not finite
 
 @dataclass(frozen=True)
 class Learner:
-    current: Callable[[], Adapter]
+    current: Callable[[], BaseAdapter]
     step: Step
     nbytes: int  # of what it keeps beside the weights
     lesson: Lesson | None = None  # if it learns as `learn` does
 
     @property
-    def adapter(self) -> Adapter:
+    def adapter(self) -> BaseAdapter:
         return self.current()
 
 
@@ -57,7 +57,7 @@ class Method:
         self.base, self.stream = base, stream
 
     def learner(self, knobs: Knobs) -> Learner:
-        adapter = with_classes_of(self.base.adapter, self.stream)
+        adapter = with_classes_of(self.base.adapter.in_torch(), self.stream)
         return Learner(lambda: adapter, self.stepping(adapter, knobs), self.nbytes)
 
     def projection(self, adapter: Adapter) -> Projection:
@@ -171,10 +171,10 @@ class Replay(Method):
         return lambda sample: descend(sample) and (not self.kept or descend(choice(self.kept)))
 
 
-def paper_memory(adapter: Adapter, old: Sequence[Sample], settings: Settings) -> Memory:
+def paper_memory(adapter: BaseAdapter, old: Sequence[Sample], settings: Settings) -> Memory:
     """A memory of the loss's own gradients."""
     with seeded(0):
-        return make_memory(adapter, old, settings, loss_column)
+        return make_memory(adapter, old, settings, of_loss=True)
 
 
 def make_method(name: str, base: Model, task: Task, budget: int, scratch: Path) -> Method:

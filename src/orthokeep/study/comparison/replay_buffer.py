@@ -5,21 +5,20 @@ from collections.abc import Sequence
 from io import BytesIO
 from pathlib import Path
 
-import torch
-
 from orthokeep.io.files import replacing
 from orthokeep.vision.data import Sample
 from orthokeep.vision.data.images import open_image
 from orthokeep.vision.data.scaling import scaled
-from orthokeep.vision.families.adapter import Adapter
+from orthokeep.vision.families.base import BaseAdapter
 from orthokeep.vision.inference.views import box_scale
+from orthokeep.vision.runtime.detections import as_boxes
 
 _JPEG_QUALITY = 85
 _BYTES_A_BOX = 10  # four 16-bit corners and a class
 
 
 def replay_buffer(
-    adapter: Adapter, old: Sequence[Sample], budget: int, folder: Path
+    adapter: BaseAdapter, old: Sequence[Sample], budget: int, folder: Path
 ) -> tuple[list[Sample], int]:
     """As many as fit in the budget as JPEG at the model's size, and the bytes that they take."""
     kept, used = list[Sample](), 0
@@ -33,7 +32,7 @@ def replay_buffer(
         used, path = nbytes, folder / f"{len(kept)}.jpg"
         with replacing(path) as temporary:
             temporary.write_bytes(jpeg)
-        boxes = torch.tensor(sample.boxes).view(-1, 4) * box_scale(sample.size, size)
+        boxes = as_boxes(sample.boxes) * box_scale(sample.size, size)
         small = scaled(sample.size, size)
         kept.append(Sample(path, small, sample.names, (*map(tuple, boxes.tolist()),)))
     return kept, used

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 
-import torch
+import numpy as np
 from rich.filesize import decimal
 
 from orthokeep.io import html
+from orthokeep.io.figures import style
 from orthokeep.io.files import write_text
 from orthokeep.study.comparison import catalogue, figures
 from orthokeep.study.comparison.results import Results
@@ -15,8 +16,8 @@ from orthokeep.study.comparison.runs import Run, shown_frames
 from orthokeep.study.comparison.task import Task
 from orthokeep.vision.data.images import open_image
 from orthokeep.vision.data.scaling import scaled
-from orthokeep.vision.families.types import Detections
 from orthokeep.vision.inference.views import box_scale
+from orthokeep.vision.runtime.detections import Detections, as_boxes
 from orthokeep.vision.runtime.drawing import annotated
 
 _FRAME_SIDE = 720
@@ -29,7 +30,7 @@ def write_report(results: Results, task: Task, before: Run, path: Path) -> None:
     featured = results["recommendation"]["method"] or next(iter(methods))
     templates = html.templates(__package__)
     templates.filters |= {"size": decimal, "describe": catalogue.describe}
-    with html.style():
+    with style():
         page = templates.get_template("report.html.jinja").render(
             results,
             figures=figures,
@@ -61,7 +62,9 @@ def _frames(task: Task, run: Run) -> Iterator[str]:
     classes = run["curve"][-1]["confusion"]["labels"]
     for index, found in zip(shown_frames(task), run["shown"], strict=True):
         sample = task.test[index]
-        boxes, indices, scores = (torch.tensor([one[part] for one in found]) for part in range(3))
-        boxes = boxes.view(-1, 4) * box_scale(sample.size, _FRAME_SIDE)
+        boxes, indices, scores = (np.array([one[part] for one in found]) for part in range(3))
+        boxes = as_boxes(boxes) * box_scale(sample.size, _FRAME_SIDE)
         image = open_image(sample.image).resize(scaled(sample.size, _FRAME_SIDE))
-        yield html.photo(annotated(image, Detections(boxes, indices.long(), scores).named(classes)))
+        yield html.photo(
+            annotated(image, Detections(boxes, indices.astype(np.int64), scores).named(classes))
+        )

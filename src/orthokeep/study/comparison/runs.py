@@ -11,13 +11,13 @@ from orthokeep.progress import track
 from orthokeep.study.comparison.methods import Learner
 from orthokeep.study.comparison.task import Task
 from orthokeep.vision.data import Sample, class_names
-from orthokeep.vision.devices import seeded
-from orthokeep.vision.families.adapter import Adapter
-from orthokeep.vision.families.types import Detections
+from orthokeep.vision.families.base import BaseAdapter
 from orthokeep.vision.inference.detection import detect_in
 from orthokeep.vision.inference.features import rough_features, view_features
 from orthokeep.vision.inference.views import view_of
+from orthokeep.vision.runtime.detections import Detections
 from orthokeep.vision.runtime.scoring import Scorer, Scores
+from orthokeep.vision.seeding import seeded
 
 EVERY = 15  # images between evaluations, as in the paper
 _SHOWN = 3
@@ -52,13 +52,13 @@ def shown_frames(task: Task) -> list[int]:
 
 
 @torch.no_grad()
-def detections(adapter: Adapter, samples: Sequence[Sample]) -> list[Detections]:
+def detections(adapter: BaseAdapter, samples: Sequence[Sample]) -> list[Detections]:
     # Running a learning backbone again at every evaluation is most of a comparison's time.
     features = view_features if adapter.frozen_key else rough_features
     return [detect_in(adapter, features(adapter, [view_of(adapter, s)]), s.size) for s in samples]
 
 
-def tested(adapter: Adapter, task: Task, images: int) -> Run:
+def tested(adapter: BaseAdapter, task: Task, images: int) -> Run:
     """A run of one point."""
     found = detections(adapter, task.test)
     scores = Scorer(adapter.classes, task.test, found).scores(adapter.thresholds())
@@ -91,7 +91,7 @@ def learn_all(learner: Learner, task: Task, label: str) -> bool:
         return all(map(learner.step, track(task.stream, label)))
 
 
-def validated(adapter: Adapter, task: Task) -> Scores:
+def validated(adapter: BaseAdapter, task: Task) -> Scores:
     found = detections(adapter, task.validation)
     return Scorer(adapter.classes, task.validation, found).scores(adapter.thresholds())
 

@@ -14,9 +14,10 @@ from orthokeep.study.comparison.results import Results
 from orthokeep.study.comparison.task import Task
 from orthokeep.study.demonstration.weighing import Weight, weigh_minutes
 from orthokeep.vision.data import DataSet
-from orthokeep.vision.devices import choose_device, seeded
+from orthokeep.vision.devices import choose_device
 from orthokeep.vision.models.memory import memory_settings
 from orthokeep.vision.models.model import Model
+from orthokeep.vision.seeding import seeded
 from orthokeep.vision.training.pipeline import Recipe
 
 BASE = Path(__file__).with_name("base.safetensors")  # `make demo-model` trains it again

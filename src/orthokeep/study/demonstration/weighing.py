@@ -8,7 +8,7 @@ from typing import TypedDict
 from orthokeep.study.comparison import runs
 from orthokeep.study.comparison.task import Task
 from orthokeep.vision.data import Sample
-from orthokeep.vision.families.adapter import Adapter
+from orthokeep.vision.families.base import BaseAdapter
 from orthokeep.vision.runtime.mass_flow import Flow, Material, mass_flow
 
 _SPREAD = 0.2  # of an object's mass, in the paper's plant
@@ -22,7 +22,7 @@ class Weight(TypedDict):
 
 
 def weigh_minutes(
-    adapter: Adapter, task: Task, recording: Path, frames: Sequence[Sample]
+    adapter: BaseAdapter, task: Task, recording: Path, frames: Sequence[Sample]
 ) -> list[dict[str, Weight]]:
     """Each material's kilograms in each minute of these consecutive frames.
 

@@ -7,7 +7,7 @@ from statistics import fmean
 import numpy as np
 from matplotlib.axes import Axes
 
-from orthokeep.io.html import Drawing
+from orthokeep.io.figures import Drawing
 from orthokeep.plant.layout import describe
 from orthokeep.study.twin_run.logbook import Logbook, Series
 from orthokeep.twin.messages import Status

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from orthokeep.io import html
+from orthokeep.io.figures import style
 from orthokeep.io.files import write_text
 from orthokeep.plant.layout import Feed, Layout, MagneticSorter
 from orthokeep.study.twin_run import figures
@@ -23,7 +24,7 @@ def write_report(book: Logbook, path: Path, *, advisory: bool) -> None:
         story += own[: 3 if kind == "sample" else _MOST_OF_A_KIND]
     cameras = [name for name, node in book.layout.nodes.items() if getattr(node, "camera", None)]
     by_material = cameras or [n for n, node in book.layout.nodes.items() if isinstance(node, Feed)]
-    with html.style():
+    with style():
         template = html.templates(__package__).get_template("twin.html.jinja")
         page = template.render(
             book=book,

@@ -12,12 +12,12 @@ from orthokeep.twin.messages import Band
 from orthokeep.vision.data import Sample
 from orthokeep.vision.data.images import image_size, open_image
 from orthokeep.vision.data.totals import Group, Total
-from orthokeep.vision.devices import choose_device, seeded
 from orthokeep.vision.lesson.lesson import teach
 from orthokeep.vision.lesson.new_classes import new_classes
 from orthokeep.vision.lesson.totals import assigned, required_statistics
 from orthokeep.vision.models.model import Model
 from orthokeep.vision.runtime.mass_flow import Detected, Material, mass_flow
+from orthokeep.vision.seeding import seeded
 
 _PICTURE = (720, 720)
 
@@ -45,7 +45,7 @@ class BeltDetector:
 
     @classmethod
     def load(cls, path: Path, *, learns: bool) -> "BeltDetector":
-        model = Model.load(path, choose_device(None))
+        model = Model.load(path)
         if learns:
             required_statistics(model)
         if not model.adapter.traits.has_boxes:

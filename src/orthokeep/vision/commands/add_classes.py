@@ -7,7 +7,6 @@ from orthokeep.core.memory.memory import Memory
 from orthokeep.errors import InputError, warn
 from orthokeep.io.files import StrPath
 from orthokeep.vision.commands.learn import reviewed_lesson
-from orthokeep.vision.devices import seeded
 from orthokeep.vision.families.adapter import Adapter
 from orthokeep.vision.families.types import Transform
 from orthokeep.vision.lesson.new_images import NewImages
@@ -15,6 +14,7 @@ from orthokeep.vision.models.loading import Held, open_model, path_of
 from orthokeep.vision.models.model import Model
 from orthokeep.vision.review.guard import Limits
 from orthokeep.vision.review.review import change_of, warn_of_doubts
+from orthokeep.vision.seeding import seeded
 
 Given = TypeVar("Given", bound=Held | Model)
 
@@ -67,7 +67,7 @@ def add_classes(
         if isinstance(model, Model):
             change = change_of(lesson.labelled, images.new, reviewed.review, data, images.root)
             return lesson.model().after(start, change)  # type: ignore[return-value]
-        new = lesson.adapter()
+        new = lesson.adapter().in_torch()
     if isinstance(model, Adapter):
         new.returned_as(model.model)
         return new  # type: ignore[return-value]

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from orthokeep.errors import InputError
+from orthokeep.errors import InputError, extra
 from orthokeep.io.files import StrPath
 from orthokeep.vision.commands.written import check_report
 from orthokeep.vision.data import DataSet, class_names
@@ -27,6 +27,8 @@ def evaluate(
     """
     if report is not None:
         check_report(Path(report), model)
+        with extra("pictures"):  # matplotlib is slow to import
+            from orthokeep.vision.report.evaluation import write_report
     adapter = open_model(model, device, with_memory=False).adapter
     dataset = DataSet(data).requiring(boxes=adapter.traits.has_boxes, classes=adapter.classes)
     samples = dataset.read(split) if split else dataset.testing()
@@ -36,7 +38,5 @@ def evaluate(
     scorer = scorer_for(adapter, samples)
     evaluation = scorer.evaluation(adapter.thresholds())
     if report is not None:
-        from orthokeep.vision.report.evaluation import write_report  # matplotlib is slow to import
-
         write_report(Path(report), adapter, scorer, evaluation, f"{name_of(model)} on {data}")
     return evaluation

@@ -2,15 +2,26 @@
 
 import re
 from pathlib import Path
-from typing import TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
+from orthokeep.core.memory.memory import for_numpy
 from orthokeep.errors import InputError, about, extra
-from orthokeep.io.files import StrPath, check_writable, replacing
-from orthokeep.vision.families.onnx_graphs import with_metadata
+from orthokeep.io.files import StrPath, check_writable, locked, replacing
+from orthokeep.vision.data import photos_in
+from orthokeep.vision.families.onnx_graphs import with_classes
+from orthokeep.vision.families.traits import ONNX
+from orthokeep.vision.inference.views import view_of
+from orthokeep.vision.models.history import History
 from orthokeep.vision.models.loading import ModelSource, name_of, open_model, path_of
+from orthokeep.vision.models.memory import spread
+from orthokeep.vision.models.model import Model
 from orthokeep.vision.runtime.outputs import reported
 
-_VERSION = 1  # of the metadata
+if TYPE_CHECKING:
+    from orthokeep.vision.families.adapter import Adapter
+    from orthokeep.vision.families.exported.adapters import Exported as ExportedAdapter
+
+_CALIBRATING = 32  # images, at most
 
 
 class Exported(TypedDict):
@@ -19,11 +30,20 @@ class Exported(TypedDict):
     outputs: dict[str, list[int | str]]
 
 
-def export(model: ModelSource, out: StrPath, *, fixed: str | None = None) -> Exported:
+def export(
+    model: ModelSource,
+    out: StrPath,
+    *,
+    fixed: str | None = None,
+    learnable: bool = False,
+    int8: StrPath | None = None,
+) -> Exported:
     """Write a graph that takes an image of any size, and gives what `predict` gives.
 
     Args:
         fixed: The frames' size, such as "1080x512", for a graph with fixed shapes and no decoding.
+        learnable: Whether it can go on learning, without PyTorch. Its memory is written beside it.
+        int8: Images of the scene, with which the frozen network is put into 8 bits.
     """
     with extra("onnx"):
         import onnx
@@ -33,15 +53,29 @@ def export(model: ModelSource, out: StrPath, *, fixed: str | None = None) -> Exp
         raise InputError(f"{out}: is the model itself; choose another file")
     if not (size := re.fullmatch(r"([1-9]\d{0,4})[xX×]([1-9]\d{0,4})", fixed or "1080x512")):
         raise InputError(f"the fixed size must be WIDTHxHEIGHT, such as 1080x512, not {fixed!r}")
-    adapter = open_model(model, "cpu", with_memory=False).adapter
+    if fixed and (learnable or int8 is not None):
+        raise InputError("--fixed takes neither --learnable nor --int8")
+    if (learnable or int8 is not None) and Path(out).suffix != ONNX:
+        raise InputError(f"{out}: give a name that ends in {ONNX}, by which it is recognised")
+    opened = open_model(model, "cpu", with_memory=learnable)
     with about(name_of(model)):
-        graph = adapter.onnx_graph((int(size[1]), int(size[2])), fixed=bool(fixed))
-    classes = reported(adapter.classes)
-    own = {"thresholds": dict(adapter.own_thresholds)} if adapter.own_thresholds else {}
-    with_metadata(graph, version=_VERSION, classes=classes, **own)
+        adapter = opened.adapter.in_torch()
+        if learnable:
+            _check_memory(opened)
+    if learnable or int8 is not None:
+        graph = (exported := _in_parts(adapter, int8, name_of(model))).graph()
+    else:
+        with about(name_of(model)):
+            graph = adapter.onnx_graph((int(size[1]), int(size[2])), fixed=bool(fixed))
+        with_classes(graph, adapter)
     onnx.checker.check_model(graph, full_check=True)
-    with replacing(Path(out)) as temporary:
-        temporary.write_bytes(graph.SerializeToString())
+    with locked(Path(out)):
+        if learnable:
+            memory = for_numpy(opened.required_memory, exported.learning_weights())
+            Model(exported, memory, history=History(opened.history.entries)).save(out)
+        else:
+            with replacing(Path(out)) as temporary:
+                temporary.write_bytes(graph.SerializeToString())
     inputs, outputs = (
         {
             one.name: [d.dim_value or d.dim_param for d in one.type.tensor_type.shape.dim]
@@ -49,4 +83,26 @@ def export(model: ModelSource, out: StrPath, *, fixed: str | None = None) -> Exp
         }
         for ports in (graph.graph.input, graph.graph.output)
     )
-    return {"classes": classes, "inputs": inputs, "outputs": outputs}
+    return {"classes": reported(adapter.classes), "inputs": inputs, "outputs": outputs}
+
+
+def _check_memory(model: Model) -> None:
+    if not model.statistics or model.rates:
+        raise InputError(
+            "only a classifier, or a detector as `train` makes it by default, can learn in ONNX, "
+            "and it needs a memory with class statistics; `remember --method auto` makes one"
+        )
+
+
+def _in_parts(adapter: "Adapter", int8: StrPath | None, name: str) -> "ExportedAdapter":
+    with extra("onnx"):
+        from orthokeep.vision.families.exported.adapters import adapter_of
+        from orthokeep.vision.families.exported.int8 import quantised
+
+    photos = [] if int8 is None else spread(photos_in(int8), _CALIBRATING)
+    with about(name):
+        exported = adapter_of(parts := adapter.learnable_graphs())
+    if photos:
+        pixels = [exported.pixels(view_of(exported, one).picture()) for one in photos]
+        parts = parts.with_frozen(quantised(parts.frozen, pixels))
+    return adapter_of(parts.narrowed())

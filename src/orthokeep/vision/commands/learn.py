@@ -6,7 +6,6 @@ from pathlib import Path
 from orthokeep.errors import InputError, about, warn
 from orthokeep.io.files import StrPath
 from orthokeep.vision.commands.written import Written, check_report, rewriting, written
-from orthokeep.vision.devices import seeded
 from orthokeep.vision.editing.classes import ready_to_replace
 from orthokeep.vision.lesson.lesson import Lesson, teach
 from orthokeep.vision.lesson.new_images import NewImages
@@ -16,6 +15,7 @@ from orthokeep.vision.models.model import Model
 from orthokeep.vision.models.records import Review
 from orthokeep.vision.review.guard import Guard, Limits
 from orthokeep.vision.review.review import Reviewed, change_of, review
+from orthokeep.vision.seeding import seeded
 
 
 class Learned(Written, Review):
@@ -82,7 +82,7 @@ def learn(
             _check_replacing(start, replace, images, data, old)
         lesson, reviewed = reviewed_lesson(start, images, old, limits, by_totals=bool(totals))
         if report is not None:
-            from orthokeep.vision.report.lesson import write_report  # matplotlib is slow to import
+            from orthokeep.vision.report.lesson import write_report  # jinja is slow to import
 
             write_report(Path(report), lesson, reviewed, data)
         reviewed.raise_if_refused()

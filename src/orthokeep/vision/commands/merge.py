@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from orthokeep.errors import InputError, listing
 from orthokeep.io.files import StrPath
 from orthokeep.vision.commands.written import Edited, edited, rewriting
-from orthokeep.vision.devices import seeded
 from orthokeep.vision.editing.merging import lessons_since, merged
 from orthokeep.vision.models.loading import ModelSource, open_model, path_of
 from orthokeep.vision.models.records import edit
+from orthokeep.vision.seeding import seeded
 
 
 def merge(base: ModelSource, models: Sequence[ModelSource], out: StrPath) -> Edited:
@@ -20,8 +20,9 @@ def merge(base: ModelSource, models: Sequence[ModelSource], out: StrPath) -> Edi
     if path_of(models) or len(models) < 2:
         raise InputError("merging needs the base, and two or more models that learned from it")
     with rewriting(base, out) as start, seeded(0):
+        device = start.adapter.device and str(start.adapter.device)
         pupils = [
-            (str(path_of(one) or f"model {number}"), open_model(one, str(start.adapter.device)))
+            (str(path_of(one) or f"model {number}"), open_model(one, device))
             for number, one in enumerate(models, 1)
         ]
         lessons = lessons_since(start, pupils)

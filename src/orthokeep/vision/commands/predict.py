@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 from PIL import Image
 from typing_extensions import NotRequired, TypedDict
 
-from orthokeep.errors import InputError, listing
+from orthokeep.errors import InputError, extra, listing
 from orthokeep.io.files import StrPath, beside, replacing
 from orthokeep.progress import track
-from orthokeep.vision.data import accounting, live, video
+from orthokeep.vision.data import accounting
 from orthokeep.vision.data.images import USUAL_SUFFIXES, RareImageError, images_in, open_image
+from orthokeep.vision.data.live_names import is_live, shown_name
 from orthokeep.vision.models.loading import ModelSource, name_of, open_model
 from orthokeep.vision.models.model import Model, Threshold
 from orthokeep.vision.runtime.found import Found
@@ -65,7 +66,7 @@ def predict(
         stop: Ends a camera or a stream when it is set.
     """
     loaded = open_model(model, device, with_memory=False)
-    if live.is_live(source) and not (limit or report or stop):
+    if is_live(source) and not (limit or report or stop):
         raise InputError("a camera or a stream has no end; give limit, report or stop")
     predictions: list[Prediction] = []
     for number, (frame, found) in enumerate(_detected(loaded, source, out, threshold, limit, stop)):
@@ -106,7 +107,7 @@ def weigh(
         raise InputError(f"{name}: has no class {unknown[0]!r}, only {listing(loaded.classes)}")
     if not all(0 < value < math.inf for value in (crossing, *masses.values())):
         raise InputError("the masses and the crossing time must be numbers above zero")
-    if live.is_live(source) and not (limit or stop):
+    if is_live(source) and not (limit or stop):
         raise InputError("a camera or a stream has no end; give limit or stop")
     counted: list[Detected] = []
     due = 0.0
@@ -131,11 +132,15 @@ def frames(source: Source, *, stop: Event | None = None) -> Iterator[Image.Image
 
 
 def _frames(source: Source, stop: Event | None) -> Iterator[_Frame]:
-    if isinstance(source, int) or live.is_live(source):
-        for time, image in live.live_frames(str(source), stop):
-            yield _Frame(live.shown_name(str(source)), time, image)
+    if isinstance(source, int) or is_live(source):
+        with extra("video"):
+            from orthokeep.vision.data.live import live_frames
+        for time, image in live_frames(str(source), stop):
+            yield _Frame(shown_name(str(source)), time, image)
     elif _is_video(path := Path(source)):
-        for time, image in track(video.frames_in(path), "Detecting"):
+        with extra("video"):
+            from orthokeep.vision.data.video import frames_in
+        for time, image in track(frames_in(path), "Detecting"):
             yield _Frame(path.name, time, image)
     elif path.is_dir():
         yield from _frames_in_folder(path)
@@ -173,12 +178,16 @@ def _detected(
     if limit is not None and limit < 1:
         raise InputError(f"the limit must be at least 1, not {limit}")
     film = None if out is None else _annotated_video(source, Path(out))
-    with video.writing(film) if film else nullcontext() as write:
+    if film:
+        with extra("video"):
+            from orthokeep.vision.data.video import writing
+    if out is not None:
+        with extra("pictures"):
+            from orthokeep.vision.runtime.drawing import annotated  # it is slow to import
+    with writing(film) if film else nullcontext() as write:
         for frame in islice(_frames(source, stop), limit):
             found = model(frame.image, threshold=threshold)
             if out is not None:
-                from orthokeep.vision.runtime.drawing import annotated  # it is slow to import
-
                 drawn = annotated(frame.image, found)
                 if write:
                     write(frame.time or 0, drawn)
@@ -189,7 +198,7 @@ def _detected(
 
 def _annotated_video(source: Source, out: Path) -> Path | None:
     """Where it goes, if the source is one. A recording never replaces an earlier one."""
-    if isinstance(source, int) or live.is_live(source):
+    if isinstance(source, int) or is_live(source):
         return beside(out / "live.mp4")
     path = Path(source)
     if out.resolve() == (path if path.is_dir() else path.parent).resolve():

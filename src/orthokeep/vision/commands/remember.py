@@ -1,9 +1,9 @@
 """`remember`: a memory for a model that is already trained."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
-from typing import overload
+from typing import TYPE_CHECKING, overload
 
 from orthokeep.core.memory.memory import Memory, header_of, statistics_in
 from orthokeep.core.memory.settings import Settings, resolve
@@ -11,9 +11,7 @@ from orthokeep.errors import InputError, listing, warn
 from orthokeep.io.files import StrPath, locked
 from orthokeep.vision.commands.written import Written, written
 from orthokeep.vision.data import DataSet, class_names
-from orthokeep.vision.devices import seeded
-from orthokeep.vision.families.adapter import Adapter, output_names
-from orthokeep.vision.families.types import Transform
+from orthokeep.vision.families.base import BaseAdapter, output_names
 from orthokeep.vision.head import solving
 from orthokeep.vision.lesson.new_images import NewImages
 from orthokeep.vision.lesson.old_images import read_old_images, remembering
@@ -22,6 +20,10 @@ from orthokeep.vision.models import storage
 from orthokeep.vision.models.loading import Held, ModelSource, open_model, path_of
 from orthokeep.vision.models.memory import make_memory, memory_settings, spread
 from orthokeep.vision.models.model import Model
+from orthokeep.vision.seeding import seeded
+
+if TYPE_CHECKING:
+    from orthokeep.vision.families.types import Transform
 
 
 class Remembered(Written):
@@ -35,7 +37,7 @@ def remember(
     out: StrPath,
     *,
     classes: Sequence[str] | None = None,
-    transform: Transform | None = None,
+    transform: "Transform | None" = None,
     method: str | None = None,
     budget: int | str | None = None,
     seed: int = 0,
@@ -49,7 +51,7 @@ def remember(
     data: StrPath,
     *,
     classes: Sequence[str] | None = None,
-    transform: Transform | None = None,
+    transform: "Transform | None" = None,
     previous: Memory | None = None,
     method: str | None = None,
     budget: int | str | None = None,
@@ -64,7 +66,7 @@ def remember(
     out: StrPath | None = None,
     *,
     classes: Sequence[str] | None = None,
-    transform: Transform | None = None,
+    transform: "Transform | None" = None,
     previous: Memory | None = None,
     method: str | None = None,
     budget: int | str | None = None,
@@ -87,11 +89,12 @@ def remember(
         raise InputError("a model file needs out, and takes no classes, transform or previous")
     if previous and out is not None:
         raise InputError("with previous, the memory is returned; call save on it")
-    with nullcontext() if out is None else locked(Path(out)), seeded(seed):
+    with nullcontext() if out is None else locked(Path(out)), ExitStack() as stack:
         old = open_model(model, device, classes=classes, transform=transform, with_memory=False)
         adapter = old.adapter
+        stack.enter_context(seeded(seed))
         if previous:
-            if not classes and not isinstance(model, Adapter | Model):
+            if not classes and not isinstance(model, BaseAdapter | Model):
                 adapter.classes = _names_after_a_lesson(previous.classes, adapter.classes, data)
             settings = resolve(method or "auto", header_of(previous).settings, budget=budget)
             return _updated(previous, adapter, data, settings)
@@ -120,7 +123,7 @@ def remember(
     return {**written(new, len(spread(samples, settings.samples))), "self_labelled": self_labelled}
 
 
-def _updated(previous: Memory, adapter: Adapter, data: StrPath, settings: Settings) -> Memory:
+def _updated(previous: Memory, adapter: BaseAdapter, data: StrPath, settings: Settings) -> Memory:
     """With the images that `add_classes` has learned, as one more task."""
     images = NewImages.read(adapter, data, labels="new")
     if images.new:

@@ -7,10 +7,11 @@ from orthokeep.io.files import StrPath, check_writable, locked
 from orthokeep.vision.commands.written import Written, written
 from orthokeep.vision.data import DataSet
 from orthokeep.vision.data.images import open_image
-from orthokeep.vision.devices import choose_device, seeded
+from orthokeep.vision.devices import choose_device
 from orthokeep.vision.models.memory import make_memory, memory_settings
 from orthokeep.vision.models.model import Model
 from orthokeep.vision.runtime.scoring import Scores
+from orthokeep.vision.seeding import seeded
 from orthokeep.vision.training.pipeline import Recipe
 
 

@@ -16,7 +16,6 @@ from orthokeep.vision.commands.written import rewriting
 from orthokeep.vision.data import Sample, class_names
 from orthokeep.vision.data.arrivals import Arrivals, digest
 from orthokeep.vision.data.formats import yolo
-from orthokeep.vision.devices import seeded
 from orthokeep.vision.lesson.old_images import read_old_photos
 from orthokeep.vision.lesson.ongoing import OngoingLesson
 from orthokeep.vision.lesson.pseudo_labels import unlabelled_classes
@@ -27,6 +26,7 @@ from orthokeep.vision.models.records import Review
 from orthokeep.vision.models.watch_record import WatchRecord
 from orthokeep.vision.review.guard import Guard, Limits
 from orthokeep.vision.review.review import change_of, review, warn_of_doubts
+from orthokeep.vision.seeding import seeded
 
 POLLING_SECONDS = 1.0
 BATCH = 25  # images, after which the model is saved at the latest

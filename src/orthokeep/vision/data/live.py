@@ -1,7 +1,5 @@
 """Frames from a camera or a network stream: always the newest, over any break."""
 
-import os
-import re
 import sys
 import time
 from collections.abc import Iterator
@@ -13,6 +11,7 @@ import av
 from PIL import Image
 
 from orthokeep.errors import InputError, warn
+from orthokeep.vision.data.live_names import shown_name
 from orthokeep.vision.data.video import upright
 
 TIMEOUT_SECONDS = 10.0  # without a frame, after which the connection counts as broken
@@ -22,20 +21,6 @@ _SCHEMES = ("http", "https", "rtmp", "rtmps", "rtp", "rtsp", "rtsps", "srt", "tc
 # A playlist from the network must not name local files.
 _PROTOCOLS = ",".join([*_SCHEMES, "tls", "crypto", "httpproxy"])
 _CAMERAS = {"darwin": ("avfoundation", "{}:none"), "win32": ("vfwcap", "{}")}
-
-
-def is_live(source: object) -> bool:
-    """Whether it is a camera's number or a URL. A file or a folder of that name comes first."""
-    if isinstance(source, str) and not os.path.exists(source):  # noqa: PTH110  (never raises)
-        return bool(re.match(r"\d+$|[a-zA-Z][\w+.-]+://", source))
-    return isinstance(source, int)
-
-
-def shown_name(source: str | int) -> str:
-    """Without the password or the query, which may hold a key."""
-    if str(source).isdigit():
-        return f"camera {source}"
-    return re.sub(r"(?<=://).*@|\?.*", "", str(source))
 
 
 def live_frames(

@@ -5,14 +5,14 @@ from dataclasses import replace
 from functools import reduce
 from statistics import fmean
 
-import torch
+import numpy as np
 
 from orthokeep.core.memory.memory import Memory, header_of
 from orthokeep.core.memory.statistics import Statistics, Tally
 from orthokeep.core.memory.summing import added, check_kinds, finished, placed, without
 from orthokeep.errors import InputError, listing, warn
-from orthokeep.vision.families.adapter import Adapter
-from orthokeep.vision.families.joining import Placement, Pupil, shares
+from orthokeep.vision.families.base import BaseAdapter
+from orthokeep.vision.families.pupils import Placement, Pupil, shares
 from orthokeep.vision.head import solving
 from orthokeep.vision.lesson.new_classes import new_classes
 from orthokeep.vision.models.model import Model
@@ -38,6 +38,8 @@ def lessons_since(base: Model, models: Sequence[tuple[str, Model]]) -> list[list
                 "first, and change the classes afterwards"
             )
         _check_memory(name, base, model)
+        if type(model.adapter) is not type(base.adapter):
+            raise InputError(f"{name}: it and the base must both be ONNX, or neither")
         lessons.append([*model.history.entries[parents.index(origin) :]])
         for one in {one for entry in lessons[-1] for one in (entry["id"], *entry["joined"])}:
             if one in owners:
@@ -93,7 +95,7 @@ def merged(
     return Model(adapter, memory)
 
 
-def _thresholds(base: Adapter, pupils: Sequence[Adapter]) -> Mapping[str, float]:
+def _thresholds(base: BaseAdapter, pupils: Sequence[BaseAdapter]) -> Mapping[str, float]:
     """The mean over those who have added a class, or changed its threshold."""
     start, each = base.thresholds(), [one.thresholds() for one in pupils]
     changed = {name for own in each for name in own if own[name] != start.get(name)}
@@ -107,7 +109,7 @@ def _thresholds(base: Adapter, pupils: Sequence[Adapter]) -> Mapping[str, float]
 
 
 def _solved(
-    adapter: Adapter, base: Model, models: Sequence[Model], pupils: Sequence[Pupil[Adapter]]
+    adapter: BaseAdapter, base: Model, models: Sequence[Model], pupils: Sequence[Pupil[BaseAdapter]]
 ) -> Statistics | None:
     """Solve the class head from everybody's objects, and return their statistics."""
     new, old, count = adapter.solvable(), base.adapter.solvable(), len(adapter.classes)
@@ -119,12 +121,12 @@ def _solved(
     tallies = (
         Tally.resumed(own, count, one.outputs) for own, one in zip(each, pupils, strict=True)
     )
-    tally = reduce(Tally.plus, tallies)
+    tally = reduce(Tally.take, tallies)
     if earlier := base.statistics:
-        tally = tally.plus(Tally.resumed(earlier, count), 1 - len(models))
+        tally.take(Tally.resumed(earlier, count), times=1 - len(models))
         # Rounding must not look like objects that a class of the base has gained.
-        close = torch.isclose(own := tally.counts[: len(earlier.counts)], earlier.counts.double())
-        own[close] = earlier.counts.double()[close]
+        close = np.isclose(counts := tally.counts[: len(earlier.counts)], earlier.counts)
+        counts[close] = earlier.counts[close]
     statistics = tally.statistics(keeps_rows=each[0].keeps_rows)
     earlier = earlier or replace(statistics, counts=statistics.counts[: len(old.classes)])
     solving.solve(new, Tally.resumed(statistics, count), old, earlier)
@@ -132,13 +134,13 @@ def _solved(
 
 
 def _summed_memory(
-    adapter: Adapter, base: Model, models: Sequence[Model], placements: Sequence[Placement]
+    adapter: BaseAdapter, base: Model, models: Sequence[Model], placements: Sequence[Placement]
 ) -> Memory:
     """Each pupil's memory holds the base's. Only where they lie side by side must that stay so."""
     memories = [model.required_memory for model in models]
     check_kinds(*memories)
     if placements:
-        shapes = {name: one.shape for name, one in adapter.model.named_parameters()}
+        shapes = {name: one.shape for name, one in adapter.weights().items()}
         pairs = zip(memories, placements, strict=True)
         return reduce(added, (placed(one, shapes, channels) for one, channels in pairs))
     summed = reduce(added, memories)

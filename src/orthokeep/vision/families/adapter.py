@@ -1,47 +1,50 @@
-"""The one seam between a family of models and the commands, which all families share."""
+"""The seam as a PyTorch model meets it."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from copy import deepcopy
-from hashlib import sha256
+from operator import attrgetter
 from pathlib import Path
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms.functional import pil_to_tensor
 from typing_extensions import Self
 
+from orthokeep.arrays import Floats, Named, all_to_numpy, all_to_torch, to_numpy, to_torch
+from orthokeep.core.memory.fitting import fitted
+from orthokeep.core.memory.memory import Memory
 from orthokeep.core.modes import training_repeatably, unwrapped
 from orthokeep.errors import InputError
 from orthokeep.io.tensorfile import Section
-from orthokeep.vision.families.cells import Located
-from orthokeep.vision.families.finder import Finder
-from orthokeep.vision.families.growing import HANDICAP, ClassLayer, grow
-from orthokeep.vision.families.joining import Placement, Pupil, add_changes
-from orthokeep.vision.families.types import (
-    ClassRows,
-    Detections,
-    Example,
-    Loss,
-    Objects,
-    Term,
-    Traits,
-    Transform,
+from orthokeep.vision.devices import choose_device, fast_arithmetic
+from orthokeep.vision.families.base import (
+    HANDICAP,
+    LONGEST_SIDE,
+    SILENT,
+    BaseAdapter,
+    Projection,
+    Slope,
+    Solvable,
 )
-from orthokeep.vision.runtime.outputs import reported
+from orthokeep.vision.families.growing import ClassLayer, assign, grow
+from orthokeep.vision.families.joining import add_changes
+from orthokeep.vision.families.pupils import Placement, Pupil
+from orthokeep.vision.families.slopes import fixed_slopes, sized_slopes
+from orthokeep.vision.families.types import ClassRows, Example, Loss, Objects, Term, Transform
+from orthokeep.vision.runtime.detections import Detections, Labels
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-_LONGEST_SIDE = 2048  # an image is scaled down to this before a model scales it its own way
-_SILENT = -1000.0  # the logit of an output that is never to be chosen
+    from orthokeep.vision.families.exported.learnable import Learnable
 
 
-class Adapter(ABC):
+class Adapter(BaseAdapter):
     """Lets every command work on a family of models.
 
     A subclass must say where the class outputs are, which parts learn, and how to get a loss and
@@ -57,9 +60,6 @@ class Adapter(ABC):
 
     model: nn.Module
     classes: list[str]
-    threshold: float = 0.5
-    own_thresholds: Mapping[str, float] = MappingProxyType({})  # of the classes that have one
-    traits: Traits = Traits()
     file_section: ClassVar[str | None] = None  # the name under which our own file holds the family
     file_version: ClassVar[int] = 1  # of that section
 
@@ -100,19 +100,19 @@ class Adapter(ABC):
     def device(self) -> torch.device:
         return self.class_layers()[0].weight.device
 
+    def move_to(self, device: str | None) -> None:
+        self.model.to(choose_device(device))
+
+    def differentiable(self) -> Self:
+        return self
+
     # What it reports.
 
-    def thresholds(self) -> dict[str, float]:
-        """For each class."""
-        return dict.fromkeys(reported(self.classes), self.threshold) | dict(self.own_thresholds)
-
-    def confident(self, found: Detections) -> Detections:
-        """Those that reach their class's threshold."""
-        least = [self.own_thresholds.get(name, self.threshold) for name in self.classes]
-        return found.above(torch.tensor(least)[found.classes])
+    @torch.no_grad()
+    def detections(self, inputs: Any) -> Detections:
+        return Detections(*map(to_numpy, self.detect(inputs)))
 
     def name_outputs(self, names: Sequence[str]) -> None:
-        """Its weights already have a row for each."""
         for module in self.model.modules():
             if getattr(module, "num_classes", None) == len(self.classes):
                 module.num_classes = len(names)  # type: ignore[assignment]
@@ -124,52 +124,70 @@ class Adapter(ABC):
 
     @torch.no_grad()
     def silence(self, output: int) -> None:
-        """Make the network never choose this output."""
         scoring = self.class_layers()
         for layer, rows in self.class_rows():
             if layer in scoring and layer.bias is not None:
-                layer.weight[rows[output]], layer.bias[rows[output]] = 0, _SILENT
+                layer.weight[rows[output]], layer.bias[rows[output]] = 0, SILENT
 
     def join(self, pupils: Sequence[Pupil[Self]]) -> list[Placement]:
-        """Take on what its pupils have learned. It already has outputs for their classes.
-
-        If its layers widen to hold theirs side by side, it returns where each pupil's inputs lie.
-        """
         add_changes(self, pupils)
         return []
 
     # What input it takes.
 
-    def input_side(self, size: tuple[int, int]) -> int:
-        """The longer side to which an image of this width and height is scaled."""
-        return min(max(size), _LONGEST_SIDE)
-
     def prepare_images(self, images: Sequence[Image.Image]) -> Any:
         """`prepare` for pictures of one size. A family that resizes pictures can start here."""
         return self.prepare(torch.stack([*map(pil_to_tensor, images)]).to(self.device) / 255)
 
-    @property
-    def frozen_key(self) -> str | None:
-        """Names what `prepare` computes, if that is a list of tensors which no lesson changes."""
-        return None
+    @contextmanager
+    def exactly(self) -> Iterator[None]:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            yield
+
+    def roughly(self) -> AbstractContextManager[object]:
+        return fast_arithmetic(self.device)
+
+    def packed(self, inputs: Sequence[Tensor], dtype: str) -> list[NDArray[Any]]:
+        def kept(one: Tensor) -> Tensor:
+            own = getattr(torch, dtype) if one.is_floating_point() else one.dtype
+            return one.to("cpu", own, copy=True)
+
+        return [to_numpy(kept(one)) for one in inputs]
+
+    def unpacked(self, kept: Sequence[NDArray[Any]]) -> list[Tensor]:
+        device = self.device
+        tensors = (to_torch(one).to(device) for one in kept)
+        return [one.float() if one.is_floating_point() else one for one in tensors]
+
+    def objects(self, labels: Labels) -> Objects:
+        return Objects(*(to_torch(part).to(self.device) for part in labels))
 
     def network_summary(self) -> tuple[str, int]:
-        """The network's name and the longer side of its input, for `inspect`."""
-        return type(self.model).__name__, self.input_side((_LONGEST_SIDE, _LONGEST_SIDE))
+        return type(self.model).__name__, self.input_side((LONGEST_SIDE, LONGEST_SIDE))
 
     # How it learns.
 
-    def real_classes(self) -> list[str]:
-        """Without the outputs that stand for no kind of object, which messages leave out."""
-        return reported(self.classes[self.traits.background :])
+    def weights(self, *names: str) -> Named:
+        state = {name: attrgetter(name)(self.model) for name in names} or self.model.state_dict()
+        return all_to_numpy(state)
 
-    def fixed_classes(self) -> list[str]:
-        """Those whose scores no lesson can change."""
-        return []
+    def assign(self, weights: Named) -> None:
+        assign(self.model, all_to_torch(weights))
 
-    def solvable(self) -> "Solvable | None":
-        """Itself, if its class head can be solved from class statistics."""
-        return None
+    def learning_weights(self) -> dict[str, Tensor]:
+        return {name: one.detach() for name, one in learning_parameters(self).items()}
+
+    def slopes(self, loss: Loss, rates: Sequence[float] = ()) -> list[Slope] | None:
+        """With `rates`, one for each term, they are for a plain step."""
+        if not any(loss):
+            return []
+        if not loss.mean().isfinite():
+            return None
+        parameters = learning_parameters(self)
+        return fixed_slopes(loss, parameters, rates) if rates else sized_slopes(loss, parameters)
+
+    def projection(self, memory: Memory) -> Projection:
+        return fitted(memory, self.model).project
 
     def loss_terms(self, inputs: Any, objects: Objects) -> Loss:
         """`loss` in training mode. A family that knows its outputs adds them to each term."""
@@ -191,7 +209,7 @@ class Adapter(ABC):
         weighted = [(x * d.abs().sqrt()).flatten() for x, d in zip(outputs, deltas, strict=True)]
         return signed_sum(torch.cat(weighted)) + (localisation.total if localisation else 0)
 
-    def start_lesson(self, old: Self) -> None:  # noqa: B027
+    def start_lesson(self, old: Self) -> None:
         """Before the first step of a `Schedule`, move the new weights to where they learn best."""
 
     def epoch_loss(self, batch: Sequence[Example], old: Self) -> Tensor:
@@ -229,111 +247,64 @@ class Adapter(ABC):
     def read_file(cls, path: Path) -> Self:
         raise NotImplementedError
 
-    def write_file(self, path: Path) -> None:
-        """In its library's own format, for a family whose traits name one."""
-        raise NotImplementedError
-
-    def check_destination(self, path: Path) -> None:  # noqa: B027
-        """Refuse a place that `write_file` must not fill."""
-
     def file_header(self) -> dict[str, Any] | None:
         """All that `from_section` needs to build the network again. None if only code can."""
         return None
-
-    def file_tensors(self) -> dict[str, Tensor]:
-        return self.model.state_dict()
 
     @classmethod
     def from_section(cls, section: Section) -> Self:
         """From that header and the model's weights."""
         raise NotImplementedError
 
+    def load_section(self, section: Section) -> None:
+        try:
+            self.model.load_state_dict(all_to_torch(section.tensors))
+        except RuntimeError as error:
+            raise InputError(
+                f"damaged: its weights do not fit {self.network_summary()[0]}"
+            ) from error
+
     def onnx_graph(self, frame_size: tuple[int, int], *, fixed: bool) -> "ModelProto":
         raise InputError(f"export {self.network_summary()[0]} with its own library")
 
+    def learnable_graphs(self) -> "Learnable":
+        raise InputError(
+            "only a classifier, or a detector as `train` makes it by default, can learn in ONNX"
+        )
 
-class Solvable(Adapter):
-    """A model that classifies with one linear layer, which class statistics can solve."""
 
-    head_damping: float = 0.1  # of the solution; see `Tally.solve_into`
-    trained_elsewhere: ClassVar[bool] = False  # so its rows may know more than a few labels do
-
-    def solvable(self) -> Self:
-        return self
-
+class SolvableAdapter(Adapter, Solvable):
     @property
     def class_head(self) -> nn.Linear:
         (layer,) = self.class_layers()
         assert isinstance(layer, nn.Linear)
         return layer
 
-    @abstractmethod
-    def box_features(
-        self, inputs: Any, boxes: Sequence[Tensor], *, exactly: bool = False
-    ) -> Tensor:
-        """The class head's input for the boxes of every image, by default shifted a little."""
+    def head_names(self) -> tuple[str, str]:
+        own = {*self.class_head.parameters()}
+        weight, bias = (name for name, one in self.model.named_parameters() if one in own)
+        return weight, bias
 
-    def useful_features(self, across: float) -> int:
-        """How many of those inputs tell of objects that are so many pixels across."""
-        return self.class_head.in_features
+    @abstractmethod
+    def box_features(self, inputs: Any, boxes: Sequence[Tensor]) -> Tensor: ...
+
+    @torch.no_grad()
+    def described(self, inputs: Any, boxes: Sequence[Floats]) -> Floats:
+        return to_numpy(self.box_features(inputs, [to_torch(b).to(self.device) for b in boxes]))
+
+    def correction_of(self, inputs: Any, old: Self, labels: Labels, complete: bool) -> Loss:
+        return self.correction_loss(inputs, old, self.objects(labels), complete)
 
     def correction_loss(self, inputs: Any, old: Self, objects: Objects, complete: bool) -> Loss:
-        """What is left for steps to learn once the class head is solved."""
         return Loss(None)
-
-    def with_finder(self) -> "WithFinder | None":
-        """Itself, if where its added classes are can be solved too."""
-        return None
-
-
-class WithFinder(Solvable):
-    """A detector in which a linear layer over each cell's features finds the added classes."""
-
-    finder: Finder
-
-    def with_finder(self) -> Self:
-        return self
-
-    @abstractmethod
-    def located(self, inputs: Any) -> Located:
-        """What the frozen layers make of one image, which is the finder's input."""
 
 
 def learning_parameters(adapter: Adapter) -> dict[str, Tensor]:
     return {name: p for name, p in adapter.model.named_parameters() if p.requires_grad}
 
 
-def digest_of(weights: Mapping[str, Tensor]) -> bytes:
-    """Their SHA-256."""
-    digest = sha256()
-    for tensor in weights.values():
-        digest.update(tensor.cpu().numpy().tobytes())
-    return digest.digest()
-
-
 def signed_sum(outputs: Tensor) -> Tensor:
     return (outputs * torch.randn_like(outputs).sign()).sum()[None]
-
-
-def output_names(count: int, given: Sequence[str] | None, own: Sequence[str] = ()) -> list[str]:
-    """For `count` class outputs: the names given, or else the model's own, or else numbers."""
-    if given is None:
-        return list(own) if len(own) == count else [str(index) for index in range(count)]
-    if isinstance(given, str) or len(given) != count:
-        raise InputError(
-            f"the model has {count} class outputs, but {len(given)} classes are named; give a "
-            "name for each output, also for a detector's background"
-        )
-    return list(given)
-
-
-def load_weights(adapter: Adapter, section: Section) -> None:
-    try:
-        adapter.model.load_state_dict(section.tensors)
-    except RuntimeError as error:
-        raise InputError(
-            f"damaged: its weights do not fit {adapter.network_summary()[0]}"
-        ) from error
 
 
 @contextmanager

@@ -8,10 +8,9 @@ cells to believe the box, and how to adjust it.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+import numpy as np
 
+from orthokeep.arrays import Array, Floats, Indices, library_of
 from orthokeep.vision.families.cells import STRIDES, Grid, Located
 
 EXTRA = 5  # inputs after a cell's features: the locator's box, encoded, and a constant 1
@@ -20,89 +19,79 @@ _USUAL_SIDE = 4  # cells
 _MOST_STRETCH = 4.0  # from that side, as a logarithm
 
 
-class Rows(NamedTuple):
-    """The finder's weights for some classes."""
-
-    scores: Tensor  # (classes, levels, inputs)
-    shifts: Tensor  # (classes, levels, inputs, 4)
-    trust: Tensor  # (classes,): the share of the locator's objectness in a class's confidence
-
-
-class Finder(nn.Module):
+class Finder(NamedTuple):
     """Its rows are for the model's last classes. Until one is solved, it repeats the locator."""
 
-    scores: Tensor
-    shifts: Tensor
-    trust: Tensor
-    objects: Tensor  # (classes,): from how many a row was solved
+    scores: Floats  # (classes, levels, inputs)
+    shifts: Floats  # (classes, levels, inputs, 4)
+    trust: Floats  # (classes,): the share of the locator's objectness in a class's confidence
+    objects: Floats  # (classes,): from how many a row was solved
 
-    def __init__(self, features: int) -> None:
-        super().__init__()
-        row = (0, len(STRIDES), features + EXTRA)
-        for name, shape in (("scores", row), ("shifts", (*row, 4)), ("trust", 0), ("objects", 0)):
-            self.register_buffer(name, torch.zeros(shape))
+    @classmethod
+    def unsolved(cls, classes: int, inputs: int) -> "Finder":
+        shapes = (row := (classes, len(STRIDES), inputs)), (*row, 4), classes
+        scores, shifts, objects = (np.zeros(shape, np.float32) for shape in shapes)
+        return cls(scores, shifts, objects + 1, objects)
 
-    @property
-    def count(self) -> int:
-        return int(self.trust.shape[0])
+    def at(self, rows: Array) -> "Finder":
+        return Finder(*(part[rows] for part in self))
 
-    def grow(self, more: int) -> None:
-        for name, old in list(self.named_buffers()):
-            new = old.new_full((more, *old.shape[1:]), float(name == "trust"))
-            setattr(self, name, torch.cat([old, new]))
+    def grown(self, more: int) -> "Finder":
+        new = Finder.unsolved(more, self.scores.shape[2])
+        return Finder(*map(np.concatenate, zip(self, new, strict=True)))
 
-    def blend(self, which: Tensor, rows: Rows, objects: Tensor) -> None:
-        """Average new rows with those at `which`, each weighted by its number of objects."""
-        share = (objects / (self.objects[which].cpu() + objects)).to(self.trust)
-        for name, new in rows._asdict().items():
-            own = getattr(self, name)
-            own[which] = own[which].lerp(new.to(own), share.view(-1, *[1] * (new.ndim - 1)))
-        self.objects[which] += objects.to(self.objects)
+    def blended(self, which: Indices, new: "Finder") -> "Finder":
+        """With the rows at `which` averaged with new ones, each weighted by its objects."""
+        which, new = which[new.objects > 0], new.at(new.objects > 0)
+        old, result = self.at(which), Finder(*map(np.copy, self))
+        total = old.objects + new.objects
+        for own, part in zip(result, old._toward(new, new.objects / total, total), strict=True):
+            own[which] = part
+        return result
 
-    def clear(self, row: int) -> None:
-        for buffer in self.buffers():
-            buffer[row] = 0
+    def cleared(self, row: int) -> "Finder":
+        result = Finder(*map(np.copy, self))
+        for part in result:
+            part[row] = 0
+        return result
 
-    def join(self, others: Sequence["Finder"], rows: Sequence[Sequence[int]]) -> None:
-        """Blend in what each of these copies has learned since. `rows` are where its own lie."""
-        start = {name: buffer.clone() for name, buffer in self.named_buffers()}
+    def joined(self, others: Sequence["Finder"], rows: Sequence[Sequence[int]]) -> "Finder":
+        """With what each of these copies has learned since. `rows` are where its own lie."""
+        result = self
         for other, own in zip(others, rows, strict=True):
-            which = torch.tensor(own, dtype=torch.long)
-            gained = other.objects - start["objects"][which]
-            learned, stretch = gained > 0, other.objects / gained
-            since = (
-                start[name][which].lerp(new, stretch.view(-1, *[1] * (new.ndim - 1)))[learned]
-                for name, new in ((name, getattr(other, name)) for name in Rows._fields)
-            )
-            self.blend(which[learned.cpu()], Rows(*since), gained[learned].cpu())
+            which = np.array(own, np.int64)
+            learned = other.objects > self.objects[which]
+            start, other = self.at(which[learned]), other.at(learned)
+            gained = other.objects - start.objects
+            since = start._toward(other, other.objects / gained, gained)
+            result = result.blended(which[learned], since)
+        return result
 
-    def forward(self, located: Located) -> tuple[Tensor, Tensor]:
-        """Each cell's own score for each class, and its box for the likeliest of them."""
-        weights = torch.cat([self.scores[..., None], self.shifts], 3).permute(1, 2, 0, 3).flatten(2)
-        inputs = inputs_of(located)
-        outputs = torch.cat([x @ weights[level] for level, x in enumerate(inputs)])
-        scores = outputs[:, ::5]
-        columns = 5 * scores.argmax(1, keepdim=True) + torch.arange(1, 5, device=scores.device)
-        codes = encoded(located.boxes, located.grid) + outputs.gather(1, columns)
-        return scores, decoded(codes, located.grid)
+    def _toward(self, other: "Finder", shares: Floats, objects: Floats) -> "Finder":
+        pairs = zip(self[:3], other[:3], strict=True)
+        scores, shifts, trust = (a + ((b - a).T * shares).T for a, b in pairs)
+        return Finder(scores, shifts, trust, objects)
 
 
-def inputs_of(located: Located) -> list[Tensor]:
+def inputs_of(located: Located) -> list[Array]:
     """For each level. With the locator's box among them, a shift can also replace that box."""
-    extra = F.pad(encoded(located.boxes, located.grid), (0, 1), value=1)
-    each = extra.split([level.shape[0] for level in located.features])
-    return [torch.cat(pair, 1) for pair in zip(located.features, each, strict=True)]
+    xp, codes = library_of(located.boxes), encoded(located.boxes, located.grid)
+    extra, inputs = xp.concat([codes, xp.ones_like(codes[:, :1])], axis=1), []
+    for level in located.features:
+        inputs.append(xp.concat([level, extra[: level.shape[0]]], axis=1))
+        extra = extra[level.shape[0] :]
+    return inputs
 
 
-def encoded(boxes: Tensor, grid: Grid) -> Tensor:
+def encoded(boxes: Array, grid: Grid) -> Array:
     """A box for each cell, as the offset of its middle and the logarithms of its sides."""
     low, high, unit = boxes[:, :2], boxes[:, 2:], _USUAL_SIDE * grid.strides[:, None]
-    sides = (high - low).clamp(min=_SMALLEST_SIDE)
-    return torch.cat([((low + high) / 2 - grid.centres) / unit, (sides / unit).log()], 1)
+    xp, sides = library_of(boxes), (high - low).clip(min=_SMALLEST_SIDE)
+    return xp.concat([((low + high) / 2 - grid.centres) / unit, xp.log(sides / unit)], axis=1)
 
 
-def decoded(codes: Tensor, grid: Grid) -> Tensor:
-    unit = _USUAL_SIDE * grid.strides[:, None]
+def decoded(codes: Array, grid: Grid) -> Array:
+    xp, unit = library_of(codes), _USUAL_SIDE * grid.strides[:, None]
     middles = grid.centres + unit * codes[:, :2]
-    halves = unit * codes[:, 2:].clamp(-_MOST_STRETCH, _MOST_STRETCH).exp() / 2
-    return torch.cat([middles - halves, middles + halves], 1)
+    halves = unit * xp.exp(codes[:, 2:].clip(-_MOST_STRETCH, _MOST_STRETCH)) / 2
+    return xp.concat([middles - halves, middles + halves], axis=1)

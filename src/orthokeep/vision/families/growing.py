@@ -9,8 +9,6 @@ from orthokeep.errors import InputError
 
 ClassLayer = nn.Linear | nn.Conv2d
 
-HANDICAP = 4.0  # how far a new class's logit starts below the average class's
-
 
 @torch.no_grad()
 def grow(layer: ClassLayer, classes: int, more: int, each: int = 1, handicap: float = 0) -> None:

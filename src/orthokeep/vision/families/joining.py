@@ -1,16 +1,14 @@
 """Joining the weights that several copies of one model have learned by steps."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
+from orthokeep.vision.families.pupils import Pupil
 from orthokeep.vision.families.types import ClassRows
-
-Placement = Mapping[str, Tensor]  # by a weight's name, the input channels that are one pupil's
 
 
 class Network(Protocol):
@@ -20,29 +18,6 @@ class Network(Protocol):
     def model(self) -> nn.Module: ...
 
     def class_rows(self) -> list[ClassRows]: ...
-
-
-Family = TypeVar("Family", bound=Network, covariant=True)
-
-
-@dataclass(frozen=True)
-class Pupil(Generic[Family]):
-    """A copy of the base model that has had lessons."""
-
-    adapter: Family
-    known: int  # how many outputs the base has, which are its first
-    outputs: list[int]  # where each of its own lies in the joined model
-    share: float  # of its change in the weights that all classes use
-
-
-def shares(taught: Sequence[Collection[str]]) -> list[float]:
-    """Pupils of one class have each made the whole change, so theirs are averaged.
-
-    The changes for different classes add up. Lessons with no labels count as one class.
-    """
-    each = [set(names) or {""} for names in taught]
-    pupils = Counter(name for names in each for name in names)
-    return [1 / max(pupils[name] for name in names) for names in each]
 
 
 def row_shares(pupils: Sequence[Pupil[Network]]) -> list[Tensor]:

@@ -1,22 +1,19 @@
-"""The parts of an ONNX export that families share: tracing, resizing and naming the classes.
+"""The parts of an ONNX export that families share: resizing, and naming the classes.
 
 What runs before and after the traced network is written in ONNX's own text syntax.
 """
 
-import io
 import json
-import logging
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-import torch
-from torch import nn
+from orthokeep.vision.families.base import BaseAdapter
+from orthokeep.vision.runtime.outputs import reported
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
+VERSION = 1  # of the metadata
 OPSET = 18  # the first whose Resize smooths as Pillow does
 
 _IMAGE = "uint8[height, width, 3] image"
@@ -62,63 +59,54 @@ def floats(values: Sequence[float]) -> str:
     return f"[{', '.join(f'{value:f}' for value in values)}]"
 
 
+def prefixed(network: "ModelProto", prefix: str) -> "ModelProto":
+    """In place, so that it can join other graphs. Its inputs and outputs keep their names."""
+
+    def marked(name: str) -> str:
+        return prefix + name.removeprefix(prefix)
+
+    graph = network.graph
+    ports = {"", *(one.name for one in (*graph.input, *graph.output))}
+    for node in graph.node:
+        node.name = marked(node.name or node.output[0])
+        for names in (node.input, node.output):
+            names[:] = [name if name in ports else marked(name) for name in names]
+    for tensor in graph.initializer:
+        tensor.name = marked(tensor.name)
+    del graph.value_info[:]
+    return network
+
+
 def wrapped(
     network: "ModelProto", before: str, after: str, outputs: str, classes: Sequence[str]
 ) -> "ModelProto":
+    """In place, with the nodes `before` and `after` its own."""
     import onnx
 
-    ports = [one.name for one in (*network.graph.input, *network.graph.output)]
-    inner = onnx.compose.add_prefix_graph(network.graph, "net/")
-    for node in inner.node:
-        for names in (node.input, node.output):
-            names[:] = [name[4:] if name[4:] in ports else name for name in names]
     outputs += "float[objects] scores, int64[objects] classes, string[objects] names"
-    graph = onnx.parser.parse_graph(f"orthokeep ({_IMAGE}) => ({outputs}) {{ {before} }}")
+    outer = onnx.parser.parse_graph(f"orthokeep ({_IMAGE}) => ({outputs}) {{ {before} }}")
     after += "names = Gather(class_names, classes)"
-    graph.node.extend([*inner.node, *onnx.parser.parse_graph(f"g () => () {{ {after} }}").node])
+    graph = network.graph
+    for place, node in enumerate(outer.node):
+        graph.node.insert(place, node)
+    graph.node.extend(onnx.parser.parse_graph(f"g () => () {{ {after} }}").node)
     encoded = [name.encode() for name in classes]
     names = onnx.helper.make_tensor("class_names", onnx.TensorProto.STRING, [len(encoded)], encoded)  # type: ignore[arg-type]
-    graph.initializer.extend([*inner.initializer, names])
-    network.graph.CopyFrom(graph)
+    graph.initializer.append(names)
+    del graph.input[:], graph.output[:]
+    graph.input.extend(outer.input)
+    graph.output.extend(outer.output)
+    graph.name = outer.name
     return network
+
+
+def with_classes(graph: "ModelProto", adapter: BaseAdapter) -> "ModelProto":
+    """With the metadata that every export has."""
+    own = {"thresholds": dict(adapter.own_thresholds)} if adapter.own_thresholds else {}
+    return with_metadata(graph, version=VERSION, classes=reported(adapter.classes), **own)
 
 
 def with_metadata(graph: "ModelProto", **about: object) -> "ModelProto":
     for key, value in about.items():
         graph.metadata_props.add(key=key, value=json.dumps(value))
     return graph
-
-
-def traced(
-    network: nn.Module, outputs: Sequence[str], size: Sequence[int], stride: int | None = None
-) -> "ModelProto":
-    """With a `stride`, the input's sides may be any multiples of it."""
-    import onnx
-
-    example, modern = (torch.rand(1, 3, *size),), torch.__version__ >= "2.9"
-    options: dict[str, Any] = {"input_names": ["pixels"], "output_names": [*outputs]}
-    if stride and modern:
-        sides = (stride * torch.export.Dim(name, min=1) for name in ("rows", "columns"))
-        options["dynamic_shapes"] = (dict(enumerate(sides, 2)),)
-    elif stride:
-        options["dynamic_axes"] = {"pixels": {2: "height", 3: "width"}}
-    file: Any = None if modern else io.BytesIO()
-    with _quietly(), torch.no_grad():
-        program = torch.onnx.export(network.eval(), example, file, opset_version=OPSET, **options)
-    graph = program.model_proto if program else onnx.load_from_string(file.getvalue())
-    for node in graph.graph.node:  # which hold stack traces, with this machine's paths
-        del node.metadata_props[:]
-        node.doc_string = ""
-    return graph
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(before)

@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from orthokeep.vision.runtime.outputs import destinations, is_spare
+from orthokeep.arrays import to_torch
+from orthokeep.vision.runtime.outputs import is_spare, pooling_matrix
+
+
+def pooling_of(outputs: Sequence[str]) -> Tensor | None:
+    """None if there is no spare output."""
+    return to_torch(pooling_matrix(outputs)) if any(map(is_spare, outputs)) else None
 
 
 def pooled_by_class(probabilities: Tensor, outputs: Sequence[str]) -> Tensor:
-    """A merged output's share goes to its class. It is a product, so that it exports."""
-    if not any(map(is_spare, outputs)):
-        return probabilities
-    pooling = torch.eye(len(outputs))[destinations(outputs).tolist()]
-    return probabilities @ pooling.to(probabilities)
+    pooling = pooling_of(outputs)
+    return probabilities if pooling is None else probabilities @ pooling.to(probabilities)
 
 
 def of_reported(probabilities: Tensor, outputs: Sequence[str]) -> Tensor:

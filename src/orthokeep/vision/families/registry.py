@@ -1,23 +1,26 @@
 """Finding the family of a model or a file.
 
-Every module below this folder is imported once, and a family enters by its `@register`.
+Every module below this folder is imported once, and a PyTorch family enters by its `@register`.
 """
+
+from __future__ import annotations
 
 import pkgutil
 from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import Any, TypeVar
-
-import torch
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from orthokeep.errors import InputError
 from orthokeep.vision.defaults import LARGEST_IMAGE_SIZE
-from orthokeep.vision.families.adapter import Adapter
-from orthokeep.vision.families.types import Transform
+from orthokeep.vision.families.base import BaseAdapter
 
-Family = TypeVar("Family", bound=type[Adapter])
+if TYPE_CHECKING:
+    from orthokeep.vision.families.adapter import Adapter
+    from orthokeep.vision.families.types import Transform
+
+Family = TypeVar("Family", bound="type[Adapter]")
 
 _registered: list[type[Adapter]] = []
 
@@ -31,7 +34,8 @@ def register(family: Family) -> Family:
 def families() -> list[type[Adapter]]:
     """Classifiers come last, since any network may be one."""
     for module in pkgutil.walk_packages([str(Path(__file__).parent)], f"{__package__}."):
-        import_module(module.name)
+        if ".exported." not in module.name:  # which needs an extra
+            import_module(module.name)
     return sorted(_registered, key=lambda family: (not family.traits.has_boxes, family.__name__))
 
 
@@ -44,15 +48,15 @@ def adapted(
     model: Any, classes: Sequence[str] | None = None, transform: Transform | None = None
 ) -> Adapter:
     """An adapter on a copy of a model that is held in Python."""
-    if isinstance(model, Adapter):
-        adapter = model.copy()
+    if isinstance(model, BaseAdapter):
+        adapter = model.in_torch().copy()
     elif family := next((one for one in families() if one.recognises_model(model)), None):
         adapter = family.from_model(model, classes, transform)
     else:
         raise InputError(f"a model is a path or a PyTorch model, not {type(model).__name__}")
     if transform and adapter.traits.has_boxes:
         raise InputError("a transform is for a classifier; a detector prepares its own images")
-    if any(parameter.dtype != torch.float32 for parameter in adapter.model.parameters()):
+    if any(parameter.dtype.itemsize != 4 for parameter in adapter.model.parameters()):
         raise InputError("the model must be in float32; call model.float() first")
     return ready(adapter)
 

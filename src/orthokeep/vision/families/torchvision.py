@@ -16,7 +16,8 @@ from typing_extensions import Self
 from orthokeep.core.modes import unwrapped
 from orthokeep.errors import InputError
 from orthokeep.io.tensorfile import Section
-from orthokeep.vision.families.adapter import Adapter, load_weights, output_names
+from orthokeep.vision.families.adapter import Adapter
+from orthokeep.vision.families.base import output_names
 from orthokeep.vision.families.growing import ClassLayer, grow
 from orthokeep.vision.families.rebuilding import same_network
 from orthokeep.vision.families.registry import register
@@ -107,7 +108,7 @@ class _Torchvision(Adapter):
             raise InputError(f"damaged: torchvision has no such detector as {header.builder!r}")
         adapter = cls(_built(header), header.classes)
         adapter.threshold = header.threshold
-        load_weights(adapter, section)
+        adapter.load_section(section)
         return adapter
 
 

@@ -4,11 +4,12 @@ This is for rows that were not solved from those statistics. They may know more 
 do, as when a model was trained on thousands of images and remembered from fifty.
 """
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+import numpy as np
+from numpy.typing import NDArray
 
-from orthokeep.core.memory.statistics import Statistics
+from orthokeep.arrays import Floats, softmax
+from orthokeep.core.memory.statistics import Head, Statistics
+from orthokeep.vision.head.lbfgs import minimised
 
 _IMAGINED = 800  # objects of each class that is fitted
 _IMAGINED_OF_THE_OTHERS = 8000  # at most, in all
@@ -16,50 +17,56 @@ _PENALTY = 3e-3  # on a row's change, with the features at unit variance
 _ITERATIONS = 60
 
 
-@torch.no_grad()
-def fit_rows(layer: nn.Linear, free: Tensor, statistics: Statistics, solved: nn.Linear) -> None:
-    """Move the `free` rows until they claim made-up objects as the `solved` classifier does.
+def fitted_rows(head: Head, free: NDArray[np.bool_], statistics: Statistics, solved: Head) -> Head:
+    """With the `free` rows moved until they claim made-up objects as the `solved` classifier does.
 
     `solved` gives the log-odds of the classes' Gaussians. The fixed rows act as one output, so how
     they share an object among themselves is left to them.
     """
     seen = statistics.counts > 0
     each = min(_IMAGINED_OF_THE_OTHERS // max(int((seen & ~free).sum()), 1) + 1, _IMAGINED)
-    counts = torch.where(free, _IMAGINED, each) * seen
-    classes = torch.arange(len(counts)).repeat_interleave(counts)
-    objects = statistics.means[classes].float() + statistics.imagine(len(classes))
+    counts = np.where(free, _IMAGINED, each) * seen
+    classes = np.arange(len(counts)).repeat(counts)
+    objects = statistics.imagine(len(classes))
+    objects += statistics.means[classes]
     weights = 1 / (counts[classes] * seen.sum())
 
-    def merged(logits: Tensor) -> Tensor:
-        fixed = [logits[:, ~free].logsumexp(1, keepdim=True)] if not free.all() else []
-        return torch.cat([*fixed, logits[:, free]], 1)
+    def merged(logits: Floats) -> Floats:
+        fixed = [] if free.all() else [_log_sum(logits[:, ~free])]
+        return np.column_stack([*fixed, logits[:, free]])
 
-    start = merged(F.linear(objects, layer.weight[:, : statistics.size].cpu(), layer.bias.cpu()))
-    targets = merged(solved(objects)).softmax(1)
-    centre = objects.mean(0)
-    scale = (objects - centre).square().mean().sqrt() + 1e-12
-    rows, biases = _descended((objects - centre) / scale, start, targets, weights, int(free.sum()))
-    rows = rows / scale
-    layer.weight[free, : statistics.size] += rows.to(layer.weight)
-    layer.bias[free] += (biases - rows @ centre).to(layer.bias)
+    start, targets, centre = (
+        merged(head(objects)),
+        softmax(merged(solved(objects))),
+        objects.mean(0),
+    )
+    objects -= centre
+    scale = np.linalg.norm(objects) / objects.size**0.5 + 1e-12
+    objects /= scale
+    change = _descended(objects, start, targets, weights, int(free.sum()))
+    rows, (weight, bias) = change[:, :-1] / scale, map(np.copy, head)
+    weight[free, : statistics.size] += rows
+    bias[free] += change[:, -1] - rows @ centre
+    return Head(weight, bias)
 
 
-@torch.enable_grad()
 def _descended(
-    inputs: Tensor, start: Tensor, targets: Tensor, weights: Tensor, count: int
-) -> tuple[Tensor, Tensor]:
-    """The change of the last `count` outputs."""
-    rows = torch.zeros(count, inputs.shape[1], requires_grad=True)
-    biases = torch.zeros(count, requires_grad=True)
-    search = torch.optim.LBFGS([rows, biases], max_iter=_ITERATIONS, line_search_fn="strong_wolfe")
+    inputs: Floats, start: Floats, targets: Floats, weights: Floats, count: int
+) -> Floats:
+    """The change of the last `count` outputs' rows, each with its bias at the end."""
 
-    def loss() -> Tensor:
-        search.zero_grad()
-        logits = start + F.pad(F.linear(inputs, rows, biases), (start.shape[1] - count, 0))
-        total = F.cross_entropy(logits, targets, reduction="none") @ weights
-        total = total + _PENALTY * rows.square().sum()
-        total.backward()
-        return total
+    def loss(change: Floats) -> tuple[float, Floats]:
+        rows, logits = change[:, :-1], start.astype(np.float64)
+        logits[:, -count:] += inputs @ rows.T.astype(inputs.dtype) + change[:, -1]
+        entropy = _log_sum(logits) - (targets * logits).sum(1)
+        errors = ((softmax(logits) - targets)[:, -count:].T * weights).astype(inputs.dtype)
+        gradient = np.column_stack([errors @ inputs + 2 * _PENALTY * rows, errors.sum(1)])
+        return entropy @ weights + _PENALTY * np.square(rows).sum(), gradient
 
-    search.step(loss)
-    return rows.detach(), biases.detach()
+    return minimised(loss, np.zeros((count, inputs.shape[1] + 1)), _ITERATIONS)
+
+
+def _log_sum(logits: Floats) -> Floats:
+    """Of each row's exponentials."""
+    top = logits.max(1)
+    return top + np.log(np.exp(logits - top[:, None]).sum(1))

@@ -2,24 +2,23 @@
 
 import math
 from collections.abc import Sequence
-from copy import deepcopy
 from dataclasses import replace
 from statistics import median
 from typing import Any
+from zlib import crc32
 
-import torch
-import torch.nn.functional as F
-from torch import nn
+import numpy as np
 
-from orthokeep.core.memory.statistics import TEMPERATURE, Statistics, Tally
+from orthokeep.arrays import Floats, with_zeros
+from orthokeep.core.memory.statistics import TEMPERATURE, Head, Statistics, Tally
 from orthokeep.progress import track
 from orthokeep.vision.data import Sample
-from orthokeep.vision.families.adapter import Adapter, Solvable
-from orthokeep.vision.families.growing import grow
-from orthokeep.vision.families.types import Objects
-from orthokeep.vision.head.rows import fit_rows
+from orthokeep.vision.families.base import BaseAdapter, Solvable
+from orthokeep.vision.families.cells import shifted
+from orthokeep.vision.head.rows import fitted_rows
 from orthokeep.vision.inference.features import view_features
 from orthokeep.vision.inference.views import ENOUGH, Augmentation
+from orthokeep.vision.runtime.detections import Labels
 
 MOST_VIEWS = 4  # of an image, while there are few
 
@@ -33,14 +32,19 @@ def empty_tally(adapter: Solvable, samples: Sequence[Sample]) -> Tally:
     return Tally(len(adapter.classes), adapter.useful_features(across))
 
 
-@torch.no_grad()
 def count(
-    adapter: Solvable, tally: Tally, inputs: Any, truth: Sequence[Objects], views: int
+    adapter: Solvable, tally: Tally, inputs: Any, truth: Sequence[Labels], views: int
 ) -> None:
     """Add a batch to the tally. Each of its images is one of `views` views of its sample."""
-    described = adapter.box_features(inputs, [objects.boxes for objects in truth])
-    classes = torch.cat([objects.classes for objects in truth])
-    tally.add(described, classes, views)
+    boxes = [shifted(one.boxes, _chances(one.boxes)) for one in truth]
+    tally.add(
+        adapter.described(inputs, boxes), np.concatenate([one.classes for one in truth]), views
+    )
+
+
+def _chances(boxes: Floats) -> Floats:
+    """They depend on the boxes alone, so that every machine and runtime draws the same."""
+    return np.random.default_rng(crc32(boxes.tobytes())).random(boxes.shape, np.float32)
 
 
 def tally_of(
@@ -50,12 +54,11 @@ def tally_of(
     tally = Tally.resumed(earlier, classes) if earlier else empty_tally(adapter, samples)
     for sample in track(samples, "Describing classes"):
         views = augmentation.views(adapter, sample)
-        truth = [view.objects(adapter) for view in views]
+        truth = [view.labels(adapter.classes) for view in views]
         count(adapter, tally, view_features(adapter, views), truth, len(views))
     return tally
 
 
-@torch.no_grad()
 def solve(
     new: Solvable, tally: Tally, old: Solvable, earlier: Statistics, *, trial: bool = False
 ) -> None:
@@ -64,28 +67,23 @@ def solve(
     A `trial` imagines objects with the earlier covariance, since finding the new one's eigenvectors
     takes seconds for a wide head.
     """
-    layer, known = new.class_head, len(old.classes)
+    more = len(new.classes) - len(old.classes)
     if not earlier.keeps_rows:
-        return tally.solve_into(layer, new.head_damping)
+        return new.set_head(tally.solved(new.head_damping))
     if trial:
-        means = tally.sums / tally.counts.clamp(min=1e-9)[:, None]
-        statistics = replace(earlier, counts=tally.counts.float(), means=means.float())
+        means = tally.sums / tally.counts.clip(min=1e-9)[:, None]
+        statistics = replace(earlier, counts=tally.counts.astype(np.float32), means=means)
     else:
         statistics = tally.statistics()
-    free = statistics.counts > F.pad(earlier.counts, (0, len(new.classes) - known))
-    start = deepcopy(old.class_head)
-    grow(start, known, len(new.classes) - known)
-    layer.load_state_dict(start.state_dict())
+    head, free = old.head().grown(more), statistics.counts > with_zeros(earlier.counts, more)
     if free.any():
-        solved = nn.utils.skip_init(nn.Linear, statistics.size, len(new.classes))
-        tally.solve_into(solved, new.head_damping)
-        for parameter in solved.parameters():
-            parameter *= TEMPERATURE
-        fit_rows(layer, free, statistics, solved)
+        odds = Head(*(TEMPERATURE * part for part in tally.solved(new.head_damping)))
+        head = fitted_rows(head, free, statistics, odds)
+    new.set_head(head)
 
 
 def updated(
-    adapter: Adapter, samples: Sequence[Sample], earlier: Statistics | None
+    adapter: BaseAdapter, samples: Sequence[Sample], earlier: Statistics | None
 ) -> Statistics | None:
     """With the objects of these images too."""
     if not earlier or not (solvable := adapter.solvable()):

@@ -3,33 +3,35 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
-from torchvision.ops import batched_nms, box_area, clip_boxes_to_image
+import numpy as np
 
+from orthokeep.arrays import Floats, Indices
 from orthokeep.progress import track
 from orthokeep.vision.data import Sample
 from orthokeep.vision.data.images import Frame, as_array, as_image
 from orthokeep.vision.data.scaling import Size
-from orthokeep.vision.families.adapter import Adapter
-from orthokeep.vision.families.types import Detections
+from orthokeep.vision.families.base import BaseAdapter
 from orthokeep.vision.inference.features import view_features
 from orthokeep.vision.inference.views import box_scale, plain_picture, view_of
+from orthokeep.vision.runtime.detections import Detections, areas, clipped, unsuppressed
 from orthokeep.vision.runtime.outputs import class_ids, destinations, is_spare
-from orthokeep.vision.runtime.scoring import Scorer, Scores
+from orthokeep.vision.runtime.scoring import Scorer, Scores, overlaps
 
 _SAME_OBJECT_IOU = 0.5
 
 
-@torch.no_grad()
-def detect_in(adapter: Adapter, features: Any, size: Size) -> Detections:
+def detect_in(adapter: BaseAdapter, features: Any, size: Size) -> Detections:
     """Detections before the threshold, in the pixels of the original image of that `size`."""
     boxes, classes, scores = _reported(adapter, features)
     return _tidied(boxes / box_scale(size, adapter.input_side(size)), classes, scores, size)
 
 
-@torch.no_grad()
-def detect(adapter: Adapter, frame: Frame) -> Detections:
+def detect(adapter: BaseAdapter, frame: Frame) -> Detections:
+    with adapter.exactly():
+        return _detect(adapter, frame)
+
+
+def _detect(adapter: BaseAdapter, frame: Frame) -> Detections:
     if adapter.traits.scales_frames:  # Copying a camera's frame into a picture takes too long.
         array: Any = as_array(frame)
         boxes, classes, scores = _reported(adapter, adapter.prepare_images([array]))
@@ -38,38 +40,33 @@ def detect(adapter: Adapter, frame: Frame) -> Detections:
     return detect_in(adapter, adapter.prepare_images([plain_picture(image, adapter)]), image.size)
 
 
-def _reported(adapter: Adapter, features: Any) -> Detections:
+def _reported(adapter: BaseAdapter, features: Any) -> Detections:
     """Without the removed classes, and with one box where two merged outputs have one each."""
-    boxes, outputs, scores = (part.cpu() for part in adapter.detect(features))
+    found = adapter.detections(features)
     if not any(map(is_spare, adapter.classes)):
-        return Detections(boxes, outputs, scores)
-    goes_to = torch.from_numpy(destinations(adapter.classes))
-    classes, kept = goes_to[outputs], torch.from_numpy(class_ids(adapter.classes))[outputs] >= 0
-    shared = (goes_to.bincount()[classes] > 1).nonzero()[:, 0]
-    kept[shared] = False
-    kept[shared[batched_nms(boxes[shared], scores[shared], classes[shared], _SAME_OBJECT_IOU)]] = (
-        True
-    )
-    return Detections(boxes[kept], classes[kept], scores[kept])
+        return found
+    found = found.at(class_ids(adapter.classes)[found.classes] >= 0)
+    goes_to = destinations(adapter.classes)
+    boxes, classes, scores = found = found._replace(classes=goes_to[found.classes])
+    rivals = (classes[:, None] == classes) & (np.bincount(goes_to)[classes] > 1)
+    return found.at(unsuppressed(rivals & (overlaps(boxes, boxes) > _SAME_OBJECT_IOU), scores))
 
 
-def _tidied(boxes: Tensor, classes: Tensor, scores: Tensor, size: Size) -> Detections:
+def _tidied(boxes: Floats, classes: Indices, scores: Floats, size: Size) -> Detections:
     """Within the image, and the surest first."""
-    boxes = clip_boxes_to_image(boxes, size[::-1])
-    order = scores.argsort(descending=True, stable=True)
-    shown = order[box_area(boxes)[order] > 0]
-    return Detections(boxes[shown], classes[shown], scores[shown])
+    boxes, order = clipped(boxes, size), np.argsort(-scores, kind="stable")
+    return Detections(boxes, classes, scores).at(order[areas(boxes)[order] > 0])
 
 
-@torch.no_grad()
-def detect_sample(adapter: Adapter, sample: Sample) -> Detections:
-    return detect_in(adapter, view_features(adapter, [view_of(adapter, sample)]), sample.size)
+def detect_sample(adapter: BaseAdapter, sample: Sample) -> Detections:
+    with adapter.exactly():
+        return detect_in(adapter, view_features(adapter, [view_of(adapter, sample)]), sample.size)
 
 
-def scorer_for(adapter: Adapter, samples: Sequence[Sample]) -> Scorer:
+def scorer_for(adapter: BaseAdapter, samples: Sequence[Sample]) -> Scorer:
     found = [detect_sample(adapter, sample) for sample in track(samples, "Detecting")]
     return Scorer(adapter.classes, samples, found)
 
 
-def score(adapter: Adapter, samples: Sequence[Sample]) -> Scores:
+def score(adapter: BaseAdapter, samples: Sequence[Sample]) -> Scores:
     return scorer_for(adapter, samples).scores(adapter.thresholds())

@@ -6,17 +6,17 @@ from contextvars import ContextVar, Token
 from dataclasses import replace
 from typing import Any
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
-from torch import Tensor
-from torchvision.transforms.functional import pil_to_tensor
 from typing_extensions import Self
 
+from orthokeep.arrays import cast
 from orthokeep.vision.data import Sample
-from orthokeep.vision.devices import fast_arithmetic
-from orthokeep.vision.families.adapter import Adapter
+from orthokeep.vision.families.base import BaseAdapter
 from orthokeep.vision.inference.heap import HeapTrimmer
 from orthokeep.vision.inference.views import View
+from orthokeep.vision.threads import thread_count
 
 CACHE_BYTES = 3 * 10**9
 
@@ -25,17 +25,17 @@ Key = tuple[str | None, View]  # the adapter's `frozen_key`, and a view without 
 _active: "ContextVar[FeatureCache | None]" = ContextVar("feature cache", default=None)
 
 
-def view_features(adapter: Adapter, views: Sequence[View]) -> Any:
-    """What the model's `prepare` makes of them. The views must share their canvas."""
+def view_features(adapter: BaseAdapter, views: Sequence[View]) -> Any:
+    """The model's `inputs` for them. The views must share their canvas."""
     return _through(_active.get(), adapter, views)
 
 
-def rough_features(adapter: Adapter, views: Sequence[View]) -> Any:
+def rough_features(adapter: BaseAdapter, views: Sequence[View]) -> Any:
     """For our own families in bfloat16 where that is faster, which is off by about a hundredth."""
     if not adapter.solvable():
         return view_features(adapter, views)
-    with fast_arithmetic(adapter.device):
-        return [maps.float() for maps in view_features(adapter, views)]
+    with adapter.roughly():
+        return [cast(maps, "float32") for maps in view_features(adapter, views)]
 
 
 class FeatureCache:
@@ -46,12 +46,12 @@ class FeatureCache:
     """
 
     def __init__(
-        self, nbytes: int = CACHE_BYTES, dtype: torch.dtype = torch.float32, *, varied: bool = True
+        self, nbytes: int = CACHE_BYTES, dtype: str = "float32", *, varied: bool = True
     ) -> None:
         """Features are rounded to `dtype`. Without `varied`, augmented views are not kept."""
         self.room, self.dtype, self.varied = nbytes, dtype, varied
         self._outer, self._heap = _active.get(), HeapTrimmer()
-        self._kept: dict[Key, list[Tensor]] = {}
+        self._kept: dict[Key, list[NDArray[Any]]] = {}
         self._tokens: list[Token[FeatureCache | None]] = []
 
     def __enter__(self) -> Self:
@@ -61,14 +61,14 @@ class FeatureCache:
     def __exit__(self, *_: object) -> None:
         _active.reset(self._tokens.pop())
 
-    def get(self, key: Key) -> list[Tensor] | None:
+    def get(self, key: Key) -> list[NDArray[Any]] | None:
         return self._kept.get(key)
 
-    def put(self, key: Key, tensors: list[Tensor]) -> None:
+    def put(self, key: Key, tensors: list[NDArray[Any]]) -> None:
         if (nbytes := sum(tensor.nbytes for tensor in tensors)) <= self.room:
             self._kept[key], self.room = tensors, self.room - nbytes
 
-    def features(self, adapter: Adapter, views: Sequence[View]) -> Any:
+    def features(self, adapter: BaseAdapter, views: Sequence[View]) -> Any:
         self._heap.trim_if_grown()
         if not self.varied and any(view.light is not None for view in views):
             return _through(self._outer, adapter, views)
@@ -79,33 +79,28 @@ class FeatureCache:
             for key, tensors in zip(missing, fresh, strict=True):
                 found[key] = tensors
                 self.put(key, tensors)
-        device = adapter.device
-        parts = [torch.cat(one).to(device) for one in zip(*map(found.get, keys), strict=True)]
         if not adapter.frozen_key:
-            return adapter.prepare(parts[0] / 255)
-        return [one.float() if one.is_floating_point() else one for one in parts]
+            return adapter.prepare_images([Image.fromarray(found[key][0]) for key in keys])
+        each = zip(*(found[key] for key in keys), strict=True)
+        return adapter.unpacked([*map(np.concatenate, each)])
 
-    def _computed(self, adapter: Adapter, views: Sequence[View]) -> list[list[Tensor]]:
+    def _computed(self, adapter: BaseAdapter, views: Sequence[View]) -> list[list[NDArray[Any]]]:
         if not adapter.frozen_key:
-            return [[pil_to_tensor(picture)[None]] for picture in _pictures(views)]
-        # What is kept must not depend on the precision of whoever asks first.
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            return [[np.asarray(picture)] for picture in _pictures(views)]
+        with adapter.exactly():  # What is kept must not depend on whoever asks first.
             parts = _through(self._outer, adapter, views)
-        return [[self._copy(part[row : row + 1]) for part in parts] for row in range(len(views))]
-
-    def _copy(self, tensor: Tensor) -> Tensor:
-        dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
-        return tensor.to("cpu", dtype, copy=True)
+        rows = ([part[row : row + 1] for part in parts] for row in range(len(views)))
+        return [adapter.packed(own, self.dtype) for own in rows]
 
 
-def _through(cache: FeatureCache | None, adapter: Adapter, views: Sequence[View]) -> Any:
+def _through(cache: FeatureCache | None, adapter: BaseAdapter, views: Sequence[View]) -> Any:
     return cache.features(adapter, views) if cache else adapter.prepare_images(_pictures(views))
 
 
 def _pictures(views: Sequence[View]) -> list[Image.Image]:
     if len(views) == 1:
         return [views[0].picture()]
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+    with ThreadPoolExecutor(thread_count()) as pool:
         return list(pool.map(View.picture, views))
 
 

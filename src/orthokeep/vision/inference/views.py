@@ -4,18 +4,17 @@ import random
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-import torch
+import numpy as np
 from PIL import Image, ImageEnhance
-from torch import Tensor
-from torchvision.ops import box_area, clip_boxes_to_image
-from torchvision.transforms.functional import pil_to_tensor
 
+from orthokeep.arrays import Floats
 from orthokeep.vision.data import Sample
 from orthokeep.vision.data.images import open_image
 from orthokeep.vision.data.scaling import Size, canvas_of, placed, scaled
-from orthokeep.vision.families.adapter import Adapter
-from orthokeep.vision.families.types import Objects
+from orthokeep.vision.families.base import BaseAdapter
+from orthokeep.vision.runtime.detections import Labels, areas, as_boxes, clipped
 
 MIRRORING = Image.Transpose.FLIP_LEFT_RIGHT, Image.Transpose.FLIP_TOP_BOTTOM
 _LIGHT = (0.8, 1.2)
@@ -47,23 +46,23 @@ class View:
             image = image.transpose(MIRRORING[axis])
         return image
 
-    def pixels(self) -> Tensor:
-        """(3, height, width), in bytes."""
-        return pil_to_tensor(self.picture())
-
-    def objects(self, adapter: Adapter) -> Objects:
-        whole = torch.tensor(self.sample.boxes).view(-1, 4)
-        whole = whole * box_scale(self.sample.size, self.longer_side)
-        boxes = clip_boxes_to_image(whole + torch.tensor(self.corner * 2), self.canvas[::-1])
-        shown = box_area(boxes) >= _LEAST_VISIBLE * box_area(whole)
+    def labels(self, classes: Sequence[str]) -> Labels:
+        whole = as_boxes(self.sample.boxes) * box_scale(self.sample.size, self.longer_side)
+        boxes = clipped(whole + as_boxes(self.corner * 2), self.canvas)
+        shown = areas(boxes) >= _LEAST_VISIBLE * areas(whole)
         for axis in self.mirrored:
             boxes[:, [axis, axis + 2]] = self.canvas[axis] - boxes[:, [axis + 2, axis]]
-        indices = [adapter.classes.index(name) for name in self.sample.names]
-        classes = torch.tensor(indices, dtype=torch.long)
-        return Objects(boxes[shown].to(adapter.device), classes[shown].to(adapter.device))
+        indices = np.array([classes.index(name) for name in self.sample.names], np.int64)
+        return Labels(boxes[shown], indices[shown])
+
+    def objects(self, adapter: BaseAdapter) -> Any:
+        """Those labels, for a PyTorch family's loss."""
+        return adapter.in_torch().objects(self.labels(adapter.classes))
 
 
-def view_of(adapter: Adapter, sample: Sample, number: int = 0, canvas: Size | None = None) -> View:
+def view_of(
+    adapter: BaseAdapter, sample: Sample, number: int = 0, canvas: Size | None = None
+) -> View:
     """View 0 is the image as it is. The others are zoomed, shifted, relit and mirrored.
 
     They depend on the file's name and `number` alone, so that runs can share their features.
@@ -79,17 +78,17 @@ def view_of(adapter: Adapter, sample: Sample, number: int = 0, canvas: Size | No
     return View(sample, longer_side, canvas, (x, y), rng.uniform(*_LIGHT), mirrored)
 
 
-def canvas_for(sizes: Sequence[Size], adapter: Adapter) -> Size:
+def canvas_for(sizes: Sequence[Size], adapter: BaseAdapter) -> Size:
     """The smallest input that holds any of these images and divides into whole cells."""
     return canvas_of([scaled(one, adapter.input_side(one)) for one in sizes], adapter.traits.stride)
 
 
-def box_scale(size: Size, longer_side: float) -> Tensor:
+def box_scale(size: Size, longer_side: float) -> Floats:
     """What to multiply an image's boxes by when it is scaled."""
-    return (torch.tensor(scaled(size, longer_side)) / torch.tensor(size)).repeat(2)
+    return np.divide(scaled(size, longer_side) * 2, size * 2, dtype=np.float32)
 
 
-def plain_picture(image: Image.Image, adapter: Adapter) -> Image.Image:
+def plain_picture(image: Image.Image, adapter: BaseAdapter) -> Image.Image:
     """View 0 of an image that is already open."""
     size = scaled(image.size, adapter.input_side(image.size))
     return placed(image, size, canvas_of([size], adapter.traits.stride))
@@ -104,7 +103,7 @@ class Augmentation:
     def __init__(self, usual: int, first: int = 0) -> None:
         self.usual, self.first, self.images, self.objects = usual, first, 0, Counter[str]()
 
-    def views(self, adapter: Adapter, sample: Sample) -> list[View]:
+    def views(self, adapter: BaseAdapter, sample: Sample) -> list[View]:
         few = min([self.images, *(self.objects[name] for name in sample.names)]) < ENOUGH
         self.images += 1
         self.objects.update(sample.names)

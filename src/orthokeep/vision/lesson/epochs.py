@@ -18,7 +18,8 @@ from orthokeep.core.memory.memory import with_free
 from orthokeep.core.protect import protect, unprotect
 from orthokeep.vision.data import Sample
 from orthokeep.vision.families.adapter import Adapter, learning_parameters
-from orthokeep.vision.families.types import Example, Schedule
+from orthokeep.vision.families.traits import Schedule
+from orthokeep.vision.families.types import Example
 from orthokeep.vision.inference.features import view_features
 from orthokeep.vision.inference.views import View, view_of
 from orthokeep.vision.lesson.learners import Learner, NewImage
@@ -39,6 +40,7 @@ class EpochLearner(Learner):
         unlabelled: Collection[str],
         old_images: Sequence[Sample],
     ) -> None:
+        self.before = old.adapter.in_torch()
         self.old, self.start, self.schedule, self.views = old, new, schedule, schedule.views
         outputs = enumerate(old.adapter.classes)
         self.unlabelled = [n for n, name in outputs if name in unlabelled or is_spare(name)]
@@ -67,15 +69,15 @@ class EpochLearner(Learner):
         each = max(schedule.most_views // len(self.images), 1)
         new = _shuffled([view for views in self.images for view in views[:each]])
         old = _shuffled(self.old_views)
-        adapter.start_lesson(self.old.adapter)
+        adapter.start_lesson(self.before)
 
         def next_loss() -> Tensor:
             batch = [self._example(view) for view in islice(new, schedule.batch)]
             batch += [self._example(v, old_scene=True) for v in islice(old, schedule.old_batch)]
-            return adapter.epoch_loss(batch, self.old.adapter)
+            return adapter.epoch_loss(batch, self.before)
 
         # What a family adds along with its new classes has no old behaviour to keep.
-        added = parameters.keys() - dict(self.old.adapter.model.named_parameters()).keys()
+        added = parameters.keys() - dict(self.before.model.named_parameters()).keys()
         memory = with_free(self.old.required_memory, added)
         optimizer = Adam(_groups(adapter, schedule), fused=True)
         with warnings.catch_warnings():  # Nor has a layer that serves only added classes, at first.
@@ -91,9 +93,9 @@ class EpochLearner(Learner):
     def _example(self, view: View, *, old_scene: bool = False) -> Example:
         room = view in self.notes or len(self.notes) < _MOST_NOTED
         return Example(
-            view_features(self.old.adapter, [view]),
+            view_features(self.before, [view]),
             view.objects(self.start),
-            range(len(self.old.adapter.classes)) if old_scene else self.unlabelled,
+            range(len(self.before.classes)) if old_scene else self.unlabelled,
             old_scene,
             self.notes.setdefault(view, {}) if room else {},
         )

@@ -9,15 +9,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from orthokeep.arrays import Floats
 from orthokeep.vision.data import Sample
-from orthokeep.vision.families.adapter import WithFinder
-from orthokeep.vision.families.finder import Rows
-from orthokeep.vision.families.types import Detections, Objects
+from orthokeep.vision.families.base import WithFinder
+from orthokeep.vision.families.finder import Finder
 from orthokeep.vision.head.cells import CellTally, solved
 from orthokeep.vision.lesson.folds import FOLDS, Folds
+from orthokeep.vision.runtime.detections import Detections, Labels
 from orthokeep.vision.runtime.scoring import Scorer, smoothed
 
 _USUAL_SCORE = 0.15  # of least squares, from which an object is likely
@@ -33,30 +32,26 @@ class _Trial(NamedTuple):
     """A model, and the finder's weights, that were solved without one fold."""
 
     adapter: WithFinder
-    scores: Tensor
-    shifts: Tensor
+    scores: Floats
+    shifts: Floats
 
 
 class FinderLesson:
     def __init__(self, adapter: WithFinder, classes: Sequence[int], folds: Folds) -> None:
         """For those of its `classes` that have a row in the finder, and all their labels."""
         self.classes, self.names = list(classes), [adapter.classes[index] for index in classes]
-        self.rows = torch.tensor(classes) - (len(adapter.classes) - adapter.finder.count)
-        self.start = {name: one.clone() for name, one in adapter.finder.state_dict().items()}
-        self.tallies = [CellTally(classes, adapter.finder.scores.shape[2]) for _ in range(FOLDS)]
-        self.objects, self.folds = torch.zeros(FOLDS, len(classes)), folds
+        self.rows = np.array(classes) - adapter.trained
+        self.start = adapter.finder_rows()
+        self.tallies = [CellTally(classes, self.start.scores.shape[2]) for _ in range(FOLDS)]
+        self.objects, self.folds = np.zeros((FOLDS, len(classes))), folds
 
     def note(self, fold: int, sample: Sample) -> None:
         """Once for each image."""
-        self.objects[fold] += torch.tensor([sample.names.count(name) for name in self.names])
+        self.objects[fold] += [sample.names.count(name) for name in self.names]
 
-    @torch.no_grad()
-    def count(
-        self, fold: int, adapter: WithFinder, inputs: Any, truth: Objects, views: int
-    ) -> None:
-        self.tallies[fold].add(adapter.located(inputs), truth, views)
+    def count(self, fold: int, adapter: WithFinder, inputs: Any, truth: Labels, views: int) -> None:
+        self.tallies[fold].add(adapter.cells(inputs), truth, views)
 
-    @torch.no_grad()
     def solve_into(self, adapter: WithFinder, without: Mapping[int, WithFinder]) -> None:
         """`without` has copies whose class head has not seen a fold. Nor will their finder."""
         each, threshold = self.objects.sum(1), adapter.threshold
@@ -66,38 +61,32 @@ class FinderLesson:
             if each[fold] < each.sum()
         }
         chosen, objects = self._chosen(threshold, trials), self.objects.sum(0)
-        self._blend(adapter, _rows(*solved(self.tallies), chosen, threshold), objects)
+        rows = _rows(*solved(self.tallies), chosen, threshold, objects)
+        adapter.set_finder(self.start.blended(self.rows, rows))
         for fold, (copy, scores, shifts) in trials.items():
-            self._blend(
-                copy, _rows(scores, shifts, chosen, threshold), objects - self.objects[fold]
-            )
+            rows = _rows(scores, shifts, chosen, threshold, objects - self.objects[fold])
+            copy.set_finder(self.start.blended(self.rows, rows))
 
-    def _blend(self, adapter: WithFinder, rows: Rows, objects: Tensor) -> None:
-        adapter.finder.load_state_dict(self.start)
-        seen = objects > 0
-        adapter.finder.blend(self.rows[seen], Rows(*(part[seen] for part in rows)), objects[seen])
-
-    def _chosen(self, threshold: float, trials: Mapping[int, _Trial]) -> Tensor:
+    def _chosen(self, threshold: float, trials: Mapping[int, _Trial]) -> Floats:
         """(classes, 2): each one's mix, times its scale. With too few images, the usual one."""
-        mixes = torch.tensor(_MIXES)[:, None].expand(-1, len(self.classes), -1)
+        mixes = np.array(_MIXES)[:, None].repeat(len(self.classes), 1)
         if not trials:
             return mixes[_USUAL_MIX]
         found: list[list[Detections]] = [[] for _ in mixes]
+        fresh = self.start._replace(objects=0 * self.start.objects)  # so only the new rows count
         for fold, (trial, scores, shifts) in trials.items():
             for mix, own in zip(mixes, found, strict=True):
-                trial.finder.objects.zero_()
-                trial.finder.blend(
-                    self.rows, _rows(scores, shifts, mix, threshold), torch.ones(len(mix))
-                )
+                rows = _rows(scores, shifts, mix, threshold, np.ones(len(mix)))
+                trial.set_finder(fresh.blended(self.rows, rows))
                 own += [kept.detected_by(trial) for kept in self.folds.kept[fold]]
         samples = [kept.sample for fold in trials for kept in self.folds.kept[fold]]
         scorers = [Scorer(trial.classes, samples, own) for own in found]
         counts = [sum(sample.names.count(name) for sample in samples) for name in self.names]
         pairs = zip(self.names, counts, strict=True)
-        return torch.stack([_best(scorers, name, count, threshold) for name, count in pairs])
+        return np.stack([_best(scorers, name, count, threshold) for name, count in pairs])
 
 
-def _best(scorers: Sequence[Scorer], name: str, objects: int, threshold: float) -> Tensor:
+def _best(scorers: Sequence[Scorer], name: str, objects: int, threshold: float) -> Floats:
     """`scorers` has one for each mix. A few objects can justify only a small departure."""
     f1 = np.array([[one.class_f1(name, threshold / scale) for scale in _SCALES] for one in scorers])
     # What the class takes from the others counts too. Their labels are mostly the old detections.
@@ -107,9 +96,13 @@ def _best(scorers: Sequence[Scorer], name: str, objects: int, threshold: float) 
     merit = smoothed(f1, logs) - caution * logs**2
     merit[_USUAL_MIX] += _CAUTION
     mix, scale = np.unravel_index(merit.argmax(), merit.shape)
-    return torch.tensor(_MIXES[mix]) * float(_SCALES[scale])
+    return np.array(_MIXES[mix]) * _SCALES[scale]
 
 
-def _rows(scores: Tensor, shifts: Tensor, mixes: Tensor, threshold: float) -> Rows:
-    trust, gains = mixes.unbind(1)
-    return Rows(scores * (gains * threshold / _USUAL_SCORE)[:, None, None], shifts, trust)
+def _rows(
+    scores: Floats, shifts: Floats, mixes: Floats, threshold: float, objects: Floats
+) -> Finder:
+    trust, gains = mixes.T
+    return Finder(
+        scores * (gains * threshold / _USUAL_SCORE)[:, None, None], shifts, trust, objects
+    )

@@ -4,17 +4,18 @@ Neighbouring frames look alike, so a fold is a block of images in the order of t
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from numpy.typing import NDArray
 
+from orthokeep.io.spool import Spool
 from orthokeep.vision.data import Sample
 from orthokeep.vision.data.directories import in_natural_order
-from orthokeep.vision.families.adapter import Adapter
-from orthokeep.vision.families.types import Detections
+from orthokeep.vision.families.base import BaseAdapter
 from orthokeep.vision.inference.detection import detect_in, detect_sample
+from orthokeep.vision.runtime.detections import Detections
 
 FOLDS = 3
 LAST = FOLDS - 1
@@ -30,12 +31,12 @@ class Kept(NamedTuple):
     sample: Sample  # with its pseudo-labels
     labelled: Sample  # without them
     before: Detections | None  # the old model's confident ones, if they were needed
-    inputs: list[Tensor] | None  # in 16 bits
+    inputs: Callable[[], list[NDArray[Any]]] | None = None  # reads its 16-bit features
 
-    def detected_by(self, adapter: Adapter) -> Detections:
+    def detected_by(self, adapter: BaseAdapter) -> Detections:
         if self.inputs is None:
             return detect_sample(adapter, self.sample)
-        return detect_in(adapter, [maps.float() for maps in self.inputs], self.sample.size)
+        return detect_in(adapter, adapter.unpacked(self.inputs()), self.sample.size)
 
 
 class Folds:
@@ -51,6 +52,7 @@ class Folds:
             for place, image in enumerate(in_natural_order(own))
         }
         self._later, self._room = 0, [_KEPT_BYTES] * FOLDS
+        self._spool = Spool()
         self.kept: list[list[Kept]] = [[] for _ in range(FOLDS)]
 
     def of(self, sample: Sample) -> int:
@@ -62,11 +64,12 @@ class Folds:
     def with_the_last_fold_last(self, images: Sequence[Sample]) -> list[Sample]:
         return sorted(images, key=lambda sample: self._folds.get(sample.image) == LAST)
 
-    def keep(self, fold: int, image: Kept) -> None:
-        """While there is room, so that a long lesson takes no more RAM than a short one."""
-        if self._room[fold] > 0:
-            inputs = image.inputs and [maps.half() for maps in image.inputs]
-            self.kept[fold].append(image._replace(inputs=inputs))
-            self._room[fold] -= (
-                sum(m.nbytes for m in inputs) if inputs else _KEPT_BYTES / _KEPT_IMAGES
-            )
+    def has_room(self, fold: int) -> bool:
+        """It is limited, so that a long lesson takes no more space than a short one."""
+        return self._room[fold] > 0
+
+    def keep(self, fold: int, image: Kept, features: Sequence[NDArray[Any]] = ()) -> None:
+        self.kept[fold].append(
+            image._replace(inputs=self._spool.put(features) if features else None)
+        )
+        self._room[fold] -= sum(maps.nbytes for maps in features) or _KEPT_BYTES / _KEPT_IMAGES

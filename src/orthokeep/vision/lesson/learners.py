@@ -1,15 +1,15 @@
 """The ways in which a lesson changes the weights. What the model can do decides which is taken."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
+from itertools import chain
 from typing import Any, NamedTuple
 
-from orthokeep.core.memory.fitting import fitted
+from orthokeep.arrays import library_of
 from orthokeep.core.memory.statistics import Statistics, Tally
 from orthokeep.vision.data import Sample
-from orthokeep.vision.families.adapter import Adapter, Solvable, WithFinder
+from orthokeep.vision.families.base import BaseAdapter, Solvable, WithFinder
 from orthokeep.vision.head import solving
 from orthokeep.vision.inference.features import rough_features, view_features
 from orthokeep.vision.inference.views import Augmentation, View
@@ -42,17 +42,17 @@ class Learner(ABC):
         """False if the loss is not finite."""
 
     @abstractmethod
-    def result(self) -> Adapter:
+    def result(self) -> BaseAdapter:
         """As it stands now. It may change with the next image."""
 
     def statistics(self) -> Statistics | None:
         return None
 
-    def trial(self) -> Adapter:
+    def trial(self) -> BaseAdapter:
         """A copy that knows the images so far, to be scored on those that follow."""
         return self.result().copy()
 
-    def without_each_fold(self) -> Mapping[int, Adapter]:
+    def without_each_fold(self) -> Mapping[int, BaseAdapter]:
         """If it `cross_validates`."""
         raise NotImplementedError
 
@@ -60,8 +60,8 @@ class Learner(ABC):
 class SteppingLearner(Learner):
     """Every part that learns takes one projected step for each view."""
 
-    def __init__(self, old: Model, new: Adapter) -> None:
-        project = fitted(old.required_memory, new.model).project
+    def __init__(self, old: Model, new: BaseAdapter) -> None:
+        project = new.projection(old.required_memory)
         self.stepper = (
             FixedRateStepper(new, project, old.rates) if old.rates else Stepper(new, project)
         )
@@ -70,7 +70,7 @@ class SteppingLearner(Learner):
     def see(self, image: NewImage) -> bool:
         return all(self._step(replace(one, sample=image.pseudo_labelled)) for one in image.views)
 
-    def result(self) -> Adapter:
+    def result(self) -> BaseAdapter:
         return self.stepper.adapter
 
     def _step(self, view: View) -> bool:
@@ -90,8 +90,7 @@ class SolvingLearner(Learner):
         before = old.adapter.solvable()
         assert before
         self.old, self.new, self.earlier, self.complete = before, new, earlier, complete
-        self.stepper = Stepper(new, fitted(old.required_memory, new.model).project)
-        self.start = Tally.resumed(earlier, len(new.classes))
+        self.stepper = Stepper(new, new.projection(old.required_memory))
         self.parts = [Tally(len(new.classes), earlier.size) for _ in range(FOLDS)]
         self.views, self.cross_validates = solving.MOST_VIEWS, not new.traits.has_boxes
         self.solved = False
@@ -99,12 +98,16 @@ class SolvingLearner(Learner):
     def see(self, image: NewImage) -> bool:
         (first, *others), self.solved = image.views, False
         plain = image.plain or view_features(self.old, [first])
-        # The other views are distorted anyway, and a batch shares the backbone's fixed cost.
-        varied = rough_features(self.old, others) if others else []
-        each = [plain, *zip(*(maps.split(1) for maps in varied), strict=True)]
+        each = chain([plain], self._varied(others))
         return all(self._count(image, *pair) for pair in zip(image.views, each, strict=True))
 
-    def result(self) -> Adapter:
+    def _varied(self, views: Sequence[View]) -> Iterator[Any]:
+        """These are distorted anyway, and a batch shares the backbone's fixed cost."""
+        for start in range(0, len(views), size := self.old.traits.batch):
+            batch = rough_features(self.old, own := views[start : start + size])
+            yield from ([maps[row : row + 1] for maps in batch] for row in range(len(own)))
+
+    def result(self) -> BaseAdapter:
         if not self.solved:
             self._solve()
             self.solved = True
@@ -125,16 +128,17 @@ class SolvingLearner(Learner):
         solving.solve(self.new, self._tally(), self.old, self.earlier)
 
     def _tally(self, without: int | None = None) -> Tally:
-        return reduce(Tally.plus, (p for n, p in enumerate(self.parts) if n != without), self.start)
+        parts = (part for fold, part in enumerate(self.parts) if fold != without)
+        return Tally.resumed(self.earlier, len(self.new.classes)).take(*parts)
 
     def _count(self, image: NewImage, view: View, inputs: Any) -> bool:
-        if not all(maps.isfinite().all() for maps in inputs):
+        if not all(library_of(maps).isfinite(maps).all() for maps in inputs):
             return False
-        truth = replace(view, sample=image.pseudo_labelled).objects(self.new)
+        truth = replace(view, sample=image.pseudo_labelled).labels(self.new.classes)
         solving.count(self.new, self.parts[image.fold], inputs, [truth], len(image.views))
-        labelled = view.objects(self.new)
+        labelled = view.labels(self.new.classes)
         return self.stepper.step(
-            lambda moving: moving.correction_loss(inputs, self.old, labelled, self.complete)
+            lambda moving: moving.correction_of(inputs, self.old, labelled, self.complete)
         )
 
 
@@ -152,7 +156,7 @@ class FindingLearner(SolvingLearner):
         folds: Folds,
     ) -> None:
         super().__init__(old, new, earlier, complete=not unlabelled)
-        added = [*enumerate(new.classes)][len(new.classes) - new.finder.count :]
+        added = [*enumerate(new.classes)][new.trained :]
         taught = [index for index, name in added if name not in unlabelled and not is_spare(name)]
         self.finding = FinderLesson(new, taught, folds) if taught else None
         self.cross_validates = bool(taught)
@@ -161,7 +165,7 @@ class FindingLearner(SolvingLearner):
     def augmentation(self) -> Augmentation:
         return Augmentation(self.views, _FIRST_VIEWS)
 
-    def without_each_fold(self) -> Mapping[int, Adapter]:
+    def without_each_fold(self) -> Mapping[int, BaseAdapter]:
         self.result()
         return self.trials
 
@@ -175,7 +179,7 @@ class FindingLearner(SolvingLearner):
         if not super()._count(image, view, inputs):
             return False
         if self.finding:
-            objects = view.objects(self.new)
+            objects = view.labels(self.new.classes)
             self.finding.count(image.fold, self.new, inputs, objects, len(image.views))
             if view is image.views[0]:
                 self.finding.note(image.fold, image.pseudo_labelled)

@@ -4,18 +4,14 @@ from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 
-import torch
-
 from orthokeep.core.memory.budget import SECTION_HEADER_BYTES
 from orthokeep.core.memory.memory import Memory, header_bytes, header_of, states_of
 from orthokeep.errors import InputError, listing, warn
 from orthokeep.progress import track
 from orthokeep.vision.data import Sample, class_names
-from orthokeep.vision.families.adapter import Adapter
-from orthokeep.vision.families.types import Detections
+from orthokeep.vision.families.base import BaseAdapter
 from orthokeep.vision.inference.detection import detect_in
 from orthokeep.vision.inference.features import FeatureCache, view_features
-from orthokeep.vision.lesson.epochs import EpochLearner
 from orthokeep.vision.lesson.folds import LAST, Folds, Kept
 from orthokeep.vision.lesson.learners import (
     FindingLearner,
@@ -28,6 +24,7 @@ from orthokeep.vision.lesson.new_classes import freed, with_classes_of
 from orthokeep.vision.lesson.old_images import ready_for_a_lesson, remembering_too
 from orthokeep.vision.lesson.pseudo_labels import pseudo_labelled, with_detections
 from orthokeep.vision.models.model import Model
+from orthokeep.vision.runtime.detections import Detections
 
 _CACHE_BYTES = 10**9  # of features, in a lesson that sees its images several times
 
@@ -64,25 +61,27 @@ class Lesson:
             )
         model = freed(model, class_names(images))  # A removed class may come back.
         repeats = model.adapter.traits.schedule is not None
-        self._cache = FeatureCache(_CACHE_BYTES, torch.float16) if repeats else nullcontext()
+        self._cache = FeatureCache(_CACHE_BYTES, "float16") if repeats else nullcontext()
         self.unlabelled, self.folds, self._reviewed = unlabelled, Folds(images), reviewed
         self.labelled: list[Sample] = []
         self.seen: list[Sample] = []
-        self._trial: tuple[Adapter, int] | None = None  # and how many images it has seen
+        self._trial: tuple[BaseAdapter, int] | None = None  # and how many images it has seen
         with self._cache:
             new = with_classes_of(model.adapter, images)
             self.old = ready_for_a_lesson(model, images, unlabelled, old_photos)
         self._learner = self._choose_learner(new, old_photos)
         self._augmentation = self._learner.augmentation()
 
-    def _choose_learner(self, new: Adapter, old_photos: Sequence[Sample]) -> Learner:
+    def _choose_learner(self, new: BaseAdapter, old_photos: Sequence[Sample]) -> Learner:
         old = self.old
         if not old.rates and old.statistics and (solvable := new.solvable()):
             if finding := solvable.with_finder():
                 return FindingLearner(old, finding, old.statistics, self.unlabelled, self.folds)
             return SolvingLearner(old, solvable, old.statistics, complete=not self.unlabelled)
         if not old.rates and (schedule := new.traits.schedule):
-            return EpochLearner(old, new, schedule, self.unlabelled, old_photos)
+            from orthokeep.vision.lesson.epochs import EpochLearner  # which imports torch
+
+            return EpochLearner(old, new.in_torch(), schedule, self.unlabelled, old_photos)
         return SteppingLearner(old, new)
 
     def in_order(self, images: Sequence[Sample]) -> Sequence[Sample]:
@@ -96,16 +95,17 @@ class Lesson:
         views, plain, found, filled = self._augmentation.views(old, sample), None, None, sample
         with self._cache:
             if self.unlabelled or self._reviewed or learner.cross_validates:
-                with torch.no_grad():
+                with old.exactly():
                     plain = view_features(old, views[:1])
             if self.unlabelled or self._reviewed:
                 found = old.confident(detect_in(old, plain, sample.size))
                 filled = with_detections(sample, found, old.classes, self.unlabelled)
             if self._reviewed and fold == LAST and not (learner.cross_validates or self._trial):
                 self._trial = (learner.trial(), len(self.seen)) if self.seen else None
-            if self._reviewed or learner.cross_validates:
-                inputs = plain if isinstance(learner, SolvingLearner) else None
-                self.folds.keep(fold, Kept(filled, sample, found, inputs))
+            if (self._reviewed or learner.cross_validates) and self.folds.has_room(fold):
+                solved = isinstance(learner, SolvingLearner)
+                features = old.packed(plain, "float16") if solved and plain else ()
+                self.folds.keep(fold, Kept(filled, sample, found), features)
             self.labelled.append(sample)
             self.seen.append(filled)
             return learner.see(NewImage(views, filled, plain, fold))
@@ -114,7 +114,7 @@ class Lesson:
         if not self.see(sample):
             raise InputError(f"{sample.image}: the loss is not finite")
 
-    def adapter(self) -> Adapter:
+    def adapter(self) -> BaseAdapter:
         """As it stands now. It may change with the next image."""
         with self._cache:
             return self._learner.result()
@@ -139,7 +139,9 @@ class Lesson:
         """Whether the models of `held_out` have learned from at least half of the images."""
         return not self._trial or 2 * self._trial[1] >= len(self.seen)
 
-    def _detected(self, adapter: Adapter, images: Sequence[Kept]) -> list[tuple[Kept, Detections]]:
+    def _detected(
+        self, adapter: BaseAdapter, images: Sequence[Kept]
+    ) -> list[tuple[Kept, Detections]]:
         with self._cache:
             return [(one, one.detected_by(adapter)) for one in track(images, "Reviewing")]
 

@@ -5,20 +5,18 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from torchvision.ops import box_iou
-
 from orthokeep.core.memory.memory import with_classes
 from orthokeep.errors import InputError
 from orthokeep.vision.data import Sample, class_names
 from orthokeep.vision.data.sample import spelling
-from orthokeep.vision.families.adapter import Adapter
-from orthokeep.vision.families.growing import HANDICAP
-from orthokeep.vision.families.types import Detections
+from orthokeep.vision.families.base import HANDICAP, BaseAdapter
 from orthokeep.vision.inference.detection import detect_sample
 from orthokeep.vision.models.model import Model
+from orthokeep.vision.runtime.detections import Detections
 from orthokeep.vision.runtime.outputs import REMOVED, is_spare
+from orthokeep.vision.runtime.scoring import overlaps
 
-Family = TypeVar("Family", bound=Adapter)
+Family = TypeVar("Family", bound=BaseAdapter)
 
 _ROUNDING = 0.03  # of a score
 _SAME_PLACE_IOU = 0.4  # a near tie may let suppression keep another box of the same object
@@ -61,7 +59,7 @@ def with_classes_of(old: Family, samples: Sequence[Sample]) -> Family:
 
 
 def _fault(
-    old: Adapter, new: Adapter, names: list[str], before: Detections, after: Detections
+    old: BaseAdapter, new: BaseAdapter, names: list[str], before: Detections, after: Detections
 ) -> str | None:
     if new.classes != [*old.classes, *names]:
         return "add_classes must put the new names after the old ones in `classes`"
@@ -74,8 +72,7 @@ def _fault(
     floor = floor if len(before.scores) else min(floor, old.threshold)
     for index in {*before.classes.tolist(), *after.classes.tolist()} & {*range(len(old.classes))}:
         (boxes, _, scores), (later_boxes, _, later_scores) = (
-            Detections(*(part[found.classes == index] for part in found))
-            for found in (before, after)
+            found.at(found.classes == index) for found in (before, after)
         )
         was, now = (float(own[0]) if len(own) else floor for own in (scores, later_scores))
         if abs(now - was) > (share + _ROUNDING) * max(now, was):
@@ -84,6 +81,6 @@ def _fault(
                 f'{now:.3g} as the head grew; a last "no object" output has to stay last'
             )
         sure = len(boxes) and len(later_boxes) and was >= old.threshold
-        if sure and box_iou(boxes[:1], later_boxes).max() < _SAME_PLACE_IOU:
+        if sure and overlaps(boxes[:1], later_boxes).max() < _SAME_PLACE_IOU:
             return f"the boxes of {old.classes[index]!r} on a trial image moved as the head grew"
     return None

@@ -9,7 +9,7 @@ from orthokeep.errors import InputError
 from orthokeep.io.files import StrPath
 from orthokeep.vision.data import DataSet, Sample, class_names
 from orthokeep.vision.data.totals import read_totals
-from orthokeep.vision.families.adapter import Adapter
+from orthokeep.vision.families.base import BaseAdapter
 from orthokeep.vision.lesson.new_classes import new_classes
 from orthokeep.vision.lesson.pseudo_labels import unlabelled_classes
 from orthokeep.vision.lesson.totals import assigned
@@ -27,7 +27,7 @@ class NewImages:
     @classmethod
     def read(
         cls,
-        model: Adapter,
+        model: BaseAdapter,
         data: StrPath,
         *,
         containing: str | None = None,

@@ -10,16 +10,14 @@ from orthokeep.core.memory.statistics import Statistics
 from orthokeep.errors import InputError, listing, warn
 from orthokeep.io.files import StrPath
 from orthokeep.vision.data import DataSet, NoLabelsError, Sample, class_names, photos_in
-from orthokeep.vision.families.adapter import Adapter
+from orthokeep.vision.families.base import BaseAdapter
 from orthokeep.vision.head import solving
 from orthokeep.vision.lesson.new_classes import new_classes
 from orthokeep.vision.lesson.pseudo_labels import pseudo_labelled
 from orthokeep.vision.models.memory import (
     MOST_SAMPLES,
-    loss_column,
     make_memory,
     memory_settings,
-    output_column,
     spread,
 )
 from orthokeep.vision.models.model import Model
@@ -27,7 +25,7 @@ from orthokeep.vision.models.model import Model
 _MOST_WITH_A_LESSON = 200  # old photos, each of which costs as much time and RAM as a new one
 
 
-def read_old_images(adapter: Adapter, data: StrPath) -> tuple[list[Sample], bool]:
+def read_old_images(adapter: BaseAdapter, data: StrPath) -> tuple[list[Sample], bool]:
     """For `remember`: the images, and whether the labels are the model's own predictions."""
     if labelled := _labelled(adapter, data):
         # A detector whose class head is solved would stop finding a class that they do not show.
@@ -73,9 +71,11 @@ def remembering_too(
     model: Model, samples: Sequence[Sample], statistics: Statistics | None
 ) -> Model:
     """With these images added to its memory, as one more task."""
-    column, previous = loss_column if model.rates else output_column, model.required_memory
+    previous = model.required_memory
     settings = header_of(previous).settings
-    memory = make_memory(model.adapter, samples, settings, column, previous, statistics)
+    memory = make_memory(
+        model.adapter, samples, settings, previous, statistics, of_loss=bool(model.rates)
+    )
     return replace(model, memory=memory)
 
 
@@ -92,6 +92,11 @@ def ready_for_a_lesson(
         return remembering_too(model, samples, solving.updated(adapter, samples, model.statistics))
     if model.memory:
         return model
+    if not samples and not adapter.differentiable():
+        raise InputError(
+            "this ONNX model has lost its memory; put the .orthokeep.safetensors file that was "
+            "written with it beside it, or give --old with unlabelled photos of the old scene"
+        )
     if not samples and not adapter.traits.has_boxes:
         raise InputError(
             "this classifier has no memory, and the new images show none of its old classes; give "
@@ -121,12 +126,12 @@ def _say_what_is_unprotected(absent: list[str], *, with_photos: bool) -> None:
         warn(f"the model finds no {listing(absent)} in the old photos, so those are less protected")
 
 
-def _absent(adapter: Adapter, samples: Sequence[Sample]) -> list[str]:
+def _absent(adapter: BaseAdapter, samples: Sequence[Sample]) -> list[str]:
     shown = class_names(samples)
     return [name for name in adapter.real_classes() if name not in shown + adapter.fixed_classes()]
 
 
-def _labelled(adapter: Adapter, data: StrPath) -> list[Sample]:
+def _labelled(adapter: BaseAdapter, data: StrPath) -> list[Sample]:
     """Empty if there are no labels. Folders are labels only if one is named for a known class."""
     try:
         dataset = DataSet(data)
@@ -145,7 +150,7 @@ def _labelled(adapter: Adapter, data: StrPath) -> list[Sample]:
 
 
 def _of_known_classes(
-    adapter: Adapter, everything: list[Sample], data: StrPath, needed: Collection[str]
+    adapter: BaseAdapter, everything: list[Sample], data: StrPath, needed: Collection[str]
 ) -> list[Sample]:
     known = set(adapter.classes)
     samples = [sample for sample in everything if known.issuperset(sample.names)]

@@ -3,16 +3,16 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-import torch
-from torch import Tensor
-from torchvision.ops import box_area, nms
+import numpy as np
+from numpy.typing import ArrayLike
 
 from orthokeep.errors import InputError
 from orthokeep.progress import track
 from orthokeep.vision.data import Sample
-from orthokeep.vision.families.adapter import Adapter
-from orthokeep.vision.families.types import Detections
+from orthokeep.vision.families.base import BaseAdapter
 from orthokeep.vision.inference.detection import detect_sample
+from orthokeep.vision.runtime.detections import Detections, unsuppressed
+from orthokeep.vision.runtime.scoring import overlaps
 
 _SAME_IOU = 0.4
 _TWICE_IOU = 0.7
@@ -40,7 +40,7 @@ def unlabelled_classes(
 
 
 def pseudo_labelled(
-    adapter: Adapter, samples: Sequence[Sample], unlabelled: Collection[str]
+    adapter: BaseAdapter, samples: Sequence[Sample], unlabelled: Collection[str]
 ) -> list[Sample]:
     """With the model's detections of the `unlabelled` classes added."""
     if not unlabelled:
@@ -56,8 +56,9 @@ def with_detections(
     sample: Sample, found: Detections, classes: Sequence[str], unlabelled: Collection[str]
 ) -> Sample:
     """With the detections of `unlabelled` classes added, except those of a labelled object."""
-    boxes, indices, scores = without_objects(found, torch.tensor(sample.boxes).view(-1, 4))
-    best = nms(boxes, scores, _TWICE_IOU).tolist()  # some models give one object several names
+    boxes, indices, scores = without_objects(found, sample.boxes)
+    # Some models give one object several names.
+    best = unsuppressed(overlaps(boxes, boxes) > _TWICE_IOU, scores).tolist()
     added = [row for row in best if classes[int(indices[row])] in unlabelled]
     return replace(
         sample,
@@ -66,15 +67,8 @@ def with_detections(
     )
 
 
-def without_objects(found: Detections, boxes: Tensor) -> Detections:
+def without_objects(found: Detections, boxes: ArrayLike) -> Detections:
     """Leave out the detections of these objects."""
-    others = ~_same_object(found.boxes, boxes)
-    return Detections(*(part[others] for part in found))
-
-
-def _same_object(found: Tensor, labelled: Tensor) -> Tensor:
-    low = found[:, None, :2].maximum(labelled[:, :2])
-    high = found[:, None, 2:].minimum(labelled[:, 2:])
-    shared, own = (high - low).clamp(min=0).prod(2), box_area(found)[:, None]
-    overlap = shared / (own + box_area(labelled) - shared)
-    return ((overlap > _SAME_IOU) | (shared > _PART_OF * own)).any(1)
+    same = overlaps(found.boxes, boxes) > _SAME_IOU
+    same |= overlaps(found.boxes, boxes, of_first=True) > _PART_OF
+    return found.at(np.flatnonzero(~same.any(1)))

@@ -11,13 +11,15 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel
-from torch import Tensor
 
+from orthokeep.arrays import Named
 from orthokeep.errors import InputError, validating, warn
 from orthokeep.io import tensorfile
 from orthokeep.io.tensorfile import Section
-from orthokeep.vision.families.adapter import Adapter, digest_of
+from orthokeep.vision.families.base import BaseAdapter, digest_of
 from orthokeep.vision.models.records import Change, Entry
 
 DEPTH = 5  # changes that can be taken back
@@ -33,7 +35,7 @@ class Earlier:
     """The model before a change."""
 
     outputs: list[str]
-    weights: dict[str, Tensor]  # only those that the change replaced
+    weights: Named  # only those that the change replaced
     header: dict[str, Any]  # which `Model.save` stores with the weights
     state: State
 
@@ -61,17 +63,22 @@ class History:
     entries: tuple[Entry, ...] = ()  # the oldest first
     steps: tuple[Earlier, ...] = ()  # the latest first
 
-    def id_of(self, adapter: Adapter) -> str:
+    def id_of(self, adapter: BaseAdapter) -> str:
         """Of the model whose history this is."""
         return self.entries[-1]["id"] if self.entries else _id_of(adapter)
 
     def with_entry(
-        self, change: Change, old: Adapter, state: State, header: dict[str, Any], new: Adapter
+        self,
+        change: Change,
+        old: BaseAdapter,
+        state: State,
+        header: dict[str, Any],
+        new: BaseAdapter,
     ) -> "History":
         """`state` and `header` are what was stored beside the weights of `old`."""
         time = datetime.now(timezone.utc).isoformat(timespec="seconds")
         entry: Entry = {"id": _id_of(new), "parent": self.id_of(old), "time": time, **change}
-        before, after = old.model.state_dict(), new.model.state_dict()
+        before, after = old.weights(), new.weights()
         if before.keys() != after.keys():
             warn(f"{type(new).__name__} has gained layers, so this cannot be undone")
             return History((*self.entries, entry))
@@ -82,14 +89,17 @@ class History:
         if not self.entries:
             raise InputError("has no lesson to undo")
         if not self.steps:
-            raise InputError(f"cannot go back further: a model keeps only its last {DEPTH} changes")
+            raise InputError(
+                f"cannot go back further: a model keeps only its last {DEPTH} changes, and none "
+                "from before an export"
+            )
         return replace(self, entries=self.entries[:-1], steps=self.steps[1:]), self.steps[0]
 
     def sections(self, present: State) -> dict[str, Section]:
         """`present` is all else that is stored beside the weights."""
         if not self.entries:
             return {}
-        steps, tensors, later = [], dict[str, Tensor](), _flat(present)
+        steps, tensors, later = [], Named(), _flat(present)
         for number, step in enumerate(self.steps):
             own = _flat(step.state)
             stored = _differing(own, later) | {f"weights/{k}": t for k, t in step.weights.items()}
@@ -124,7 +134,7 @@ class History:
         return cls(tuple(header.entries), tuple(steps))
 
 
-def _earlier(step: _StoredStep, tensors: Mapping[str, Tensor]) -> Earlier:
+def _earlier(step: _StoredStep, tensors: Named) -> Earlier:
     state = {
         name: Section(one.version, one.header, {k: tensors[f"{name}/{k}"] for k in one.tensors})
         for name, one in step.state.items()
@@ -133,17 +143,17 @@ def _earlier(step: _StoredStep, tensors: Mapping[str, Tensor]) -> Earlier:
     return Earlier(step.outputs, weights, step.header, state)
 
 
-def _flat(state: State) -> dict[str, Tensor]:
+def _flat(state: State) -> Named:
     return {f"{name}/{key}": t for name, one in state.items() for key, t in one.tensors.items()}
 
 
-def _differing(tensors: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    def same(own: Tensor, other: Tensor | None) -> bool:
-        return other is not None and own.dtype == other.dtype and own.equal(other.to(own.device))
+def _differing(tensors: Named, others: Named) -> Named:
+    def same(own: NDArray[Any], other: NDArray[Any] | None) -> bool:
+        return other is not None and own.dtype == other.dtype and np.array_equal(own, other)
 
     return {key: own for key, own in tensors.items() if not same(own, others.get(key))}
 
 
-def _id_of(adapter: Adapter) -> str:
+def _id_of(adapter: BaseAdapter) -> str:
     names = json.dumps([adapter.classes, dict(adapter.own_thresholds)], sort_keys=True)
     return sha256(digest_of(adapter.file_tensors()) + names.encode()).hexdigest()[:_ID_DIGITS]

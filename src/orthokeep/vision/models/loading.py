@@ -4,28 +4,30 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-
-from torch import nn
+from typing import TYPE_CHECKING, Union
 
 from orthokeep.core.memory.memory import Memory, header_of
 from orthokeep.errors import InputError, warn
 from orthokeep.io.files import StrPath
-from orthokeep.vision.devices import choose_device
-from orthokeep.vision.families.adapter import Adapter
+from orthokeep.vision.families.base import BaseAdapter
 from orthokeep.vision.families.registry import adapted
-from orthokeep.vision.families.types import Transform
 from orthokeep.vision.models.model import Model
 from orthokeep.vision.models.storage import StaleStateError
 
-Held = nn.Module | Adapter  # a model in Python
-ModelSource = StrPath | Held | Model
+if TYPE_CHECKING:
+    from torch import nn
+
+    from orthokeep.vision.families.types import Transform
+
+Held = Union["nn.Module", BaseAdapter]  # a model in Python
+ModelSource = Union[StrPath, Held, Model]  # noqa: UP007
 
 
 def load_model(
     model: ModelSource,
     *,
     classes: Sequence[str] | None = None,
-    transform: Transform | None = None,
+    transform: "Transform | None" = None,
     memory: Memory | None = None,
     like: Held | Model | None = None,
     device: str | None = None,
@@ -33,8 +35,8 @@ def load_model(
     """Open a model once, to call it on frames or to give it to any command.
 
     Args:
-        model: Our own file, an Ultralytics `.pt`, a timm or transformers folder, a name on the
-            Hugging Face hub, or a model or an `Adapter` in Python, which is copied.
+        model: Our own file or its ONNX export, an Ultralytics `.pt`, a timm or transformers folder,
+            a name on the Hugging Face hub, or a model or an `Adapter` in Python, which is copied.
         classes: For a model in Python, a name for each of its outputs, in order.
         transform: For a classifier in Python, its own way from a PIL image to its input.
         memory: For a model in Python, what `remember` returned.
@@ -45,7 +47,7 @@ def load_model(
     if classes or transform or memory:
         raise InputError(f"{path}: classes, transform and memory are for a model in Python")
     network = None if like is None else open_model(like).adapter
-    loaded = Model.load(path, choose_device(device), network, with_memory=False)
+    loaded = Model.load(path, device, network, with_memory=False)
     try:
         return loaded.with_state_of(path)
     except StaleStateError as error:  # detecting needs no memory
@@ -58,19 +60,19 @@ def open_model(
     device: str | None = None,
     *,
     classes: Sequence[str] | None = None,
-    transform: Transform | None = None,
+    transform: "Transform | None" = None,
     memory: Memory | None = None,
     with_memory: bool = True,
 ) -> Model:
     """For the commands. A model in Python stays on its device unless one is named."""
     if path := path_of(model):
-        return Model.load(path, choose_device(device), with_memory=with_memory)
+        return Model.load(path, device, with_memory=with_memory)
     if isinstance(model, Model):
         opened = replace(model, adapter=model.adapter.copy()) if device or memory else model
     else:
         opened = Model(adapted(model, classes or (memory and memory.classes) or None, transform))
     if device:
-        opened.adapter.model.to(choose_device(device))
+        opened.adapter.move_to(device)
     return _with_memory(opened, memory) if memory else opened
 
 
@@ -85,7 +87,8 @@ def name_of(model: object) -> str:
 
 def _with_memory(model: Model, memory: Memory) -> Model:
     """Only what the memory protects may learn. Another model's memory is refused."""
-    model, adapter, count = replace(model, memory=memory), model.adapter, len(model.adapter.classes)
+    model, adapter = replace(model, memory=memory), model.adapter.in_torch()
+    count = len(adapter.classes)
     remembered = len(model.statistics.counts) if model.statistics else len(memory.classes) or count
     if remembered != count:
         raise InputError(

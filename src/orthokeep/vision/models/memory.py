@@ -1,51 +1,57 @@
 """Making a model's memory from labelled images."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
 
-from torch import Tensor
+import numpy as np
 
-from orthokeep.core.memory.memory import Memory
+from orthokeep.core.layer import Layer
+from orthokeep.core.memory.budget import beside
+from orthokeep.core.memory.inputs import InputCovariance
+from orthokeep.core.memory.memory import Header, Memory
 from orthokeep.core.memory.methods import method_named
 from orthokeep.core.memory.settings import Settings, resolve
+from orthokeep.core.memory.spectrum import Spectrum
 from orthokeep.core.memory.statistics import Statistics
-from orthokeep.core.remember import remember_beside
+from orthokeep.core.memory.summing import extended
 from orthokeep.errors import InputError
 from orthokeep.progress import track
 from orthokeep.vision.data import Sample
-from orthokeep.vision.families.adapter import Adapter
-from orthokeep.vision.families.types import Loss, Schedule
+from orthokeep.vision.families.base import CORRECTION, BaseAdapter
+from orthokeep.vision.families.traits import Schedule
 from orthokeep.vision.inference.features import rough_features, view_features
 from orthokeep.vision.inference.views import view_of
 
-# For one image, the value whose gradient the memory records: that image's column of the matrix A.
-Column = Callable[[Adapter, Sample], Tensor]
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from orthokeep.vision.families.types import Loss
 
 SAMPLES_IF_KEPT = 256  # for the methods whose size grows with the samples
 MOST_SAMPLES = 2000
+_SUREST = 40  # logit, beyond which a cell's weight would be subnormal, and slow
 _ALWAYS_ENOUGH = 100_000  # bytes, for the other methods, which can shrink to little but a header
 
 
-def output_column(adapter: Adapter, sample: Sample) -> Tensor:
+def _output_column(adapter: BaseAdapter, sample: Sample) -> "Tensor":
+    """The value whose gradient the memory records: one image's column of the matrix A."""
     view = view_of(adapter, sample)
-    return adapter.memory_probe(rough_features(adapter, [view]), view.objects(adapter))
+    return adapter.in_torch().memory_probe(rough_features(adapter, [view]), view.objects(adapter))
 
 
-def image_loss(adapter: Adapter, sample: Sample) -> Loss:
+def image_loss(adapter: BaseAdapter, sample: Sample) -> "Loss":
     view = view_of(adapter, sample)
-    return adapter.loss_terms(view_features(adapter, [view]), view.objects(adapter))
-
-
-def loss_column(adapter: Adapter, sample: Sample) -> Tensor:
-    """The paper's choice."""
-    return image_loss(adapter, sample).mean()[None]
+    return adapter.in_torch().loss_terms(view_features(adapter, [view]), view.objects(adapter))
 
 
 def memory_settings(
     method: str, budget: int | str | None, schedule: Schedule | None = None
 ) -> Settings:
     """A family's `schedule` has defaults of its own."""
-    keeps_samples = method_named(resolve(method).method).keeps_samples
+    name = resolve(method).method  # Asking the method itself imports torch.
+    keeps_samples = name != "input" and method_named(name).keeps_samples
     return resolve(
         method,
         budget=schedule.budget if schedule and budget is None and method == "auto" else budget,
@@ -61,29 +67,63 @@ def spread(samples: Sequence[Sample], most: int | None) -> list[Sample]:
 
 
 def make_memory(
-    adapter: Adapter,
+    adapter: BaseAdapter,
     samples: Sequence[Sample],
     settings: Settings,
-    column: Column = output_column,
     previous: Memory | None = None,
     statistics: Statistics | None = None,
     *,
     named: bool = False,
+    of_loss: bool = False,
 ) -> Memory:
-    """`named` is for a memory that has no model file around it to name the classes."""
+    """Of the model's outputs on these images, or as in the paper `of_loss`.
+
+    `named` is for a memory that has no model file around it to name the classes.
+    """
     chosen = track(spread(samples, settings.samples), "Remembering")
-    return remember_beside(
-        statistics,
-        settings,
-        adapter.model,
-        chosen,
-        lambda _, sample: column(adapter, sample),
-        previous,
-        adapter.classes if named else (),
-    )
+    classes = adapter.classes if named else ()
+    if not (network := adapter.differentiable()):
+        raw = _without_gradients(adapter, chosen, settings)
+        return beside(statistics, classes, settings, partial(extended, previous, raw))
+    from orthokeep.core.remember import remember_beside  # which imports torch
+
+    def column(_: object, sample: Sample) -> "Tensor":
+        return (
+            image_loss(adapter, sample).mean()[None] if of_loss else _output_column(adapter, sample)
+        )
+
+    return remember_beside(statistics, settings, network.model, chosen, column, previous, classes)
 
 
-def check_budget(adapter: Adapter, samples: Sequence[Sample], settings: Settings) -> None:
+def _without_gradients(
+    adapter: BaseAdapter, samples: Iterable[Sample], settings: Settings
+) -> Memory:
+    """The raw sums for the one layer of an export that takes steps, if it has that layer.
+
+    It is linear in each cell's features, so they are what the memory records, each weighted by the
+    loss's curvature in its cell. That is what `memory_probe` gives through torch.
+    """
+    if settings.method != "input":
+        raise InputError(
+            f"an ONNX model's memory has the method auto or input, not {settings.method}"
+        )
+    layers, states, solvable = {}, {}, adapter.solvable()
+    if solvable and (finding := solvable.with_finder()):
+        layer = Layer(
+            parameters={name: one.shape for name, one in finding.learning_weights().items()}
+        )
+        covariance = np.zeros((1, layer.shape.columns, layer.shape.columns))
+        for sample in samples:
+            cells = finding.cells(view_features(finding, [view_of(finding, sample)]))
+            x = np.column_stack([np.concatenate(cells.features), np.ones_like(cells.logits)])
+            x /= 2 * np.cosh(cells.logits[:, None].clip(-_SUREST, _SUREST) / 2)  # times √(p(1 − p))
+            covariance += x.T @ x
+        layers[CORRECTION] = layer
+        states[CORRECTION] = InputCovariance(*Spectrum.of(covariance, np.float32))
+    return Memory(Header(settings=settings, tasks=1, layers=layers, free=[]), states)
+
+
+def check_budget(adapter: BaseAdapter, samples: Sequence[Sample], settings: Settings) -> None:
     """Refuse, before training, a budget that the memory could not meet afterwards."""
     if not settings.budget:
         return

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import overload
 
-import torch
+import numpy as np
 from pydantic import BaseModel, NonNegativeFloat
 
+from orthokeep.arrays import Floats
 from orthokeep.core.memory import memory as memories
 from orthokeep.core.memory.memory import Memory
 from orthokeep.core.memory.statistics import Statistics
@@ -16,8 +17,7 @@ from orthokeep.errors import InputError, listing, validating
 from orthokeep.io import tensorfile
 from orthokeep.io.files import StrPath
 from orthokeep.vision.data.images import Frame
-from orthokeep.vision.families.adapter import Adapter
-from orthokeep.vision.families.growing import assign
+from orthokeep.vision.families.base import BaseAdapter
 from orthokeep.vision.inference.detection import detect
 from orthokeep.vision.models import naming, storage, watch_record
 from orthokeep.vision.models.history import History
@@ -43,7 +43,7 @@ class Rates(BaseModel, frozen=True):
 class Model:
     """What `load_model` gives. Calling it, `classes` and `save` are public."""
 
-    adapter: Adapter
+    adapter: BaseAdapter
     memory: Memory | None = None
     rates: Rates | None = None
     watched: WatchRecord | None = None
@@ -73,7 +73,7 @@ class Model:
         thresholds, found = self.thresholds(threshold), detect(self.adapter, frames)
         return found.above(thresholds[found.classes]).named(self.adapter.classes)
 
-    def thresholds(self, given: Threshold) -> torch.Tensor:
+    def thresholds(self, given: Threshold) -> Floats:
         """One for each output."""
         own, by_class = self.adapter.thresholds(), given if isinstance(given, Mapping) else {}
         if unknown := by_class.keys() - own.keys():
@@ -82,7 +82,7 @@ class Model:
         values = [by_class.get(name, own.get(name, 1)) for name in self.adapter.classes]
         if wrong := [value for value in values if not 0 <= value <= 1]:
             raise InputError(f"a threshold is a score from 0 to 1, not {wrong[0]}")
-        return torch.tensor(values, dtype=torch.float32)
+        return np.array(values, np.float32)
 
     def __repr__(self) -> str:
         return f"<Model: {self.adapter.network_summary()[0]}, for {listing(self.classes)}>"
@@ -125,7 +125,7 @@ class Model:
     def undone(self) -> "Model":
         history, earlier = self.history.without_the_last()
         adapter = self.adapter.copy()
-        assign(adapter.model, earlier.weights)
+        adapter.assign(earlier.weights)
         adapter.name_outputs(earlier.outputs)
         adapter.own_thresholds = {}
         naming.apply(adapter, earlier.state, "its history")
@@ -136,13 +136,13 @@ class Model:
     def load(
         cls,
         path: StrPath,
-        device: torch.device,
-        like: Adapter | None = None,
+        device: object = None,
+        like: BaseAdapter | None = None,
         *,
         with_memory: bool = True,
     ) -> "Model":
         adapter, header = storage.read_adapter(Path(path), like)
-        adapter.model.to(device)
+        adapter.move_to(str(device) if device else None)
         model = cls(adapter, rates=_rates_in(header, path))
         if with_memory:
             return model.with_state_of(Path(path))
@@ -163,9 +163,12 @@ class Model:
 
     def _with_sections(self, sections: Mapping[str, tensorfile.Section], source: object) -> "Model":
         remembers, watched = memories.SECTION in sections, sections.get(watch_record.SECTION)
+        in_numpy = not self.adapter.differentiable()
         model = replace(
             self,
-            memory=memories.from_sections(sections, source) if remembers else None,
+            memory=memories.from_sections(sections, source, in_numpy=in_numpy)
+            if remembers
+            else None,
             watched=WatchRecord.from_section(watched, source) if watched else None,
         )
         if not model.statistics_fit():
@@ -176,7 +179,7 @@ class Model:
         statistics, solvable = self.statistics, self.adapter.solvable()
         if not statistics or not solvable:
             return not statistics
-        classes, size = solvable.class_head.weight.shape
+        classes, size = solvable.head().weight.shape
         return len(statistics.counts) == classes and statistics.size <= size
 
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from orthokeep.errors import InputError, validating
 from orthokeep.io.tensorfile import Section
-from orthokeep.vision.families.adapter import Adapter
+from orthokeep.vision.families.base import BaseAdapter
 from orthokeep.vision.runtime.outputs import MERGED, is_spare, reported
 
 _SECTION, _VERSION = "outputs", 1
@@ -20,14 +20,14 @@ class _Header(BaseModel):
     thresholds: dict[str, Annotated[float, Field(ge=0, le=1)]]
 
 
-def sections_of(adapter: Adapter) -> dict[str, Section]:
+def sections_of(adapter: BaseAdapter) -> dict[str, Section]:
     if not adapter.own_thresholds and not any(map(is_spare, adapter.classes)):
         return {}
     header = _Header(names=adapter.classes, thresholds=dict(adapter.own_thresholds))
     return {_SECTION: Section(_VERSION, header.model_dump(), {})}
 
 
-def apply(adapter: Adapter, sections: Mapping[str, Section], source: object) -> None:
+def apply(adapter: BaseAdapter, sections: Mapping[str, Section], source: object) -> None:
     if _SECTION not in sections:
         return
     with validating(source):

@@ -9,10 +9,12 @@ import shutil
 from collections.abc import Mapping
 from hashlib import sha256
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
 
-from orthokeep.errors import InputError, about
+from orthokeep.arrays import all_to_numpy
+from orthokeep.errors import InputError, about, has_torch
 from orthokeep.io import tensorfile
 from orthokeep.io.files import (
     check_writable,
@@ -22,10 +24,14 @@ from orthokeep.io.files import (
     sync_folder,
 )
 from orthokeep.io.tensorfile import Section
-from orthokeep.vision.devices import seeded
-from orthokeep.vision.families.adapter import Adapter, digest_of, load_weights
+from orthokeep.vision.families import exported
+from orthokeep.vision.families.base import BaseAdapter, digest_of
 from orthokeep.vision.families.registry import families, family_of_file, ready
-from orthokeep.vision.families.types import FOLDER
+from orthokeep.vision.families.traits import FOLDER
+from orthokeep.vision.seeding import seeded
+
+if TYPE_CHECKING:
+    from orthokeep.vision.families.adapter import Adapter
 
 _VERSION = 1  # of each section that is named here
 _WEIGHTS = "weights"  # the section for a network that only its user's code can build
@@ -42,9 +48,27 @@ class _WeightsHeader(BaseModel):
     classes: list[str]
 
 
-@seeded(0)  # a network starts with random weights, which must not use up the caller's numbers
-def read_adapter(path: Path, like: Adapter | None = None) -> tuple[Adapter, Mapping[str, object]]:
+def read_adapter(
+    path: Path, like: BaseAdapter | None = None
+) -> tuple[BaseAdapter, Mapping[str, object]]:
     """And the header of its section. `like` supplies a network that the file cannot build."""
+    if exported.is_one(path):
+        return exported.read(path), {}
+    if not has_torch():
+        raise InputError(
+            f"{path}: only ONNX models open without PyTorch; run `orthokeep export --learnable` "
+            "on a machine that has the full orthokeep"
+        )
+    families()  # which imports torch
+    with seeded(
+        0
+    ):  # A network starts with random weights, which must not use the caller's numbers.
+        return _read_in_torch(path, like)
+
+
+def _read_in_torch(
+    path: Path, like: BaseAdapter | None
+) -> tuple[BaseAdapter, Mapping[str, object]]:
     restore_folder(path)
     if not tensorfile.is_one(path) and (family := family_of_file(path)):
         adapter = family.read_file(path)
@@ -63,22 +87,22 @@ def read_adapter(path: Path, like: Adapter | None = None) -> tuple[Adapter, Mapp
         return ready(adapter), section.header
 
 
-def _filled_copy(like: Adapter | None, section: Section) -> Adapter:
+def _filled_copy(like: BaseAdapter | None, section: Section) -> "Adapter":
     header = _WeightsHeader.model_validate(section.header)
     if like is None:
         raise InputError(
             f"holds the weights of a {header.network} that only your own code can build; open it "
             "in Python, with load_model(path, like=model)"
         )
-    adapter, known = like.copy(), len(like.classes)
+    adapter, known = like.in_torch().copy(), len(like.classes)
     if header.classes[known:]:
         adapter.add_classes(header.classes[known:])
-    load_weights(adapter, section)
+    adapter.load_section(section)
     adapter.name_outputs(header.classes)
     return adapter
 
 
-def state_of(path: Path, adapter: Adapter) -> Path | None:
+def state_of(path: Path, adapter: BaseAdapter) -> Path | None:
     """The file that holds our state for the model at `path`, if there is any."""
     if not adapter.traits.saved_as:
         return path if path.is_file() else None
@@ -109,17 +133,17 @@ def weights_digest(path: Path) -> str:
     return digest.hexdigest()
 
 
-def fingerprint(adapter: Adapter) -> int:
+def fingerprint(adapter: BaseAdapter) -> int:
     """64 bits that tell a model's weights from others, also where it has no file."""
-    return int.from_bytes(digest_of(adapter.model.state_dict())[:8], "little", signed=True)
+    return int.from_bytes(digest_of(adapter.weights())[:8], "little", signed=True)
 
 
-def file_name(adapter: Adapter, stem: str) -> str:
+def file_name(adapter: BaseAdapter, stem: str) -> str:
     """A name under which this kind of model can be saved."""
     return stem + (adapter.traits.saved_as or ".safetensors").removesuffix(FOLDER)
 
 
-def check_destination(adapter: Adapter, path: Path) -> None:
+def check_destination(adapter: BaseAdapter, path: Path) -> None:
     """Refuse a place that does not suit this kind of model, before the work that fills it."""
     suffix, name = adapter.traits.saved_as, adapter.network_summary()[0]
     if suffix != FOLDER:
@@ -134,16 +158,19 @@ def check_destination(adapter: Adapter, path: Path) -> None:
 
 
 def write(
-    path: Path, adapter: Adapter, state: Mapping[str, Section], header: Mapping[str, object]
+    path: Path, adapter: BaseAdapter, state: Mapping[str, Section], header: Mapping[str, object]
 ) -> None:
     """Whenever this is interrupted, `path` has either the old weights and state or the new."""
     check_destination(adapter, path)
     if not adapter.traits.saved_as:
-        name, own = adapter.file_section, adapter.file_header()
+        network = adapter.in_torch()
+        name, own = network.file_section, network.file_header()
         if name is None or own is None:
             plain = _WeightsHeader(network=adapter.network_summary()[0], classes=adapter.classes)
             name, own = _WEIGHTS, plain.model_dump()
-        section = Section(adapter.file_version, own | dict(header), adapter.file_tensors())
+        section = Section(
+            network.file_version, own | dict(header), all_to_numpy(network.file_tensors())
+        )
         return tensorfile.write(path, {name: section, **state})
     if adapter.traits.saved_as == FOLDER:
         with replacing_folder(path) as folder:
@@ -159,13 +186,13 @@ def write(
     return None
 
 
-def write_beside(path: Path, adapter: Adapter, state: Mapping[str, Section]) -> None:
+def write_beside(path: Path, adapter: BaseAdapter, state: Mapping[str, Section]) -> None:
     """Only our state, for another library's model whose own file stays as it is."""
     _write_state(final := _state_path(path, adapter), path, state, {})
     _staged(final).unlink(missing_ok=True)
 
 
-def remove(path: Path, adapter: Adapter) -> None:
+def remove(path: Path, adapter: BaseAdapter) -> None:
     """A model of this kind that we wrote, with its state."""
     if adapter.traits.saved_as == FOLDER:
         return shutil.rmtree(path, ignore_errors=True)
@@ -186,7 +213,7 @@ def state_header(state: Path) -> Mapping[str, object]:
     return tensorfile.read(state, _OWNER, _VERSION).header
 
 
-def _state_path(path: Path, adapter: Adapter) -> Path:
+def _state_path(path: Path, adapter: BaseAdapter) -> Path:
     return path / _STATE if adapter.traits.saved_as == FOLDER else path.with_suffix(f".{_STATE}")
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
+import numpy as np
 
 from orthokeep.errors import InputError
 from orthokeep.io import tensorfile
@@ -20,7 +20,7 @@ class WatchRecord:
 
     def section(self) -> tensorfile.Section:
         header = {"origin": str(self.origin), "folded": self.remembered}
-        images = torch.tensor(self.images, dtype=torch.int64)
+        images = np.array(self.images, np.int64)
         return tensorfile.Section(_VERSION, header, {"images": images})
 
     @classmethod

@@ -9,8 +9,9 @@ from matplotlib import colormaps
 from numpy.typing import NDArray
 
 from orthokeep.errors import printable
-from orthokeep.io.html import Drawing, style, write_page
-from orthokeep.vision.families.adapter import Adapter
+from orthokeep.io.figures import Drawing, style
+from orthokeep.io.html import write_page
+from orthokeep.vision.families.base import BaseAdapter
 from orthokeep.vision.report.photos import worst_photos
 from orthokeep.vision.runtime.scoring import (
     ERRORS,
@@ -26,7 +27,7 @@ _LONGEST_NAME = 18
 
 
 def write_report(
-    path: Path, adapter: Adapter, scorer: Scorer, scores: Evaluation, title: str
+    path: Path, adapter: BaseAdapter, scorer: Scorer, scores: Evaluation, title: str
 ) -> None:
     thresholds, has_boxes = adapter.thresholds(), adapter.traits.has_boxes
     judged, curves = scorer.judged(thresholds), scorer.precision_curves()

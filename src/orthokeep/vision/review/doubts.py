@@ -11,7 +11,7 @@ from PIL import Image
 from orthokeep.errors import InputError
 from orthokeep.vision.data import Sample
 from orthokeep.vision.data.images import open_image
-from orthokeep.vision.families.adapter import Adapter
+from orthokeep.vision.families.base import BaseAdapter
 from orthokeep.vision.models.memory import spread
 from orthokeep.vision.models.records import Check, Doubt, Quality
 from orthokeep.vision.review.harm import Harm
@@ -67,7 +67,7 @@ def of_boxes(name: str, quality: Quality | None) -> Iterator[Doubt]:
         }
 
 
-def of_pictures(adapter: Adapter, samples: Sequence[Sample]) -> Iterator[Doubt]:
+def of_pictures(adapter: BaseAdapter, samples: Sequence[Sample]) -> Iterator[Doubt]:
     """Blank frames, boxes on blank places, and objects that the model's input cannot show."""
     side, samples = adapter.network_summary()[1], spread(samples, _LOOKED_AT)
     labels, frames = Counter[str](), list[Sample]()

@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-import torch
-
 from orthokeep.errors import InputError, listing
 from orthokeep.io.files import StrPath
 from orthokeep.progress import track
 from orthokeep.vision import defaults
 from orthokeep.vision.data import DataSet, Sample, class_names
-from orthokeep.vision.families.adapter import Adapter
+from orthokeep.vision.families.base import BaseAdapter
 from orthokeep.vision.inference.detection import detect_sample
 from orthokeep.vision.lesson.pseudo_labels import without_objects
 from orthokeep.vision.models.records import Check, Estimate
@@ -39,7 +37,7 @@ class Limits(NamedTuple):
 class Guard:
     """Scores the old model at once, so that a bad data set is refused before any learning."""
 
-    def __init__(self, limits: Limits, old: Adapter) -> None:
+    def __init__(self, limits: Limits, old: BaseAdapter) -> None:
         self.limits, self.classes, self.samples = limits, reported(old.classes), list[Sample]()
         if limits.check is not None:
             dataset = DataSet(limits.check).requiring(
@@ -51,10 +49,10 @@ class Guard:
                 )
             self.check_on(samples, old)
 
-    def check_on(self, samples: list[Sample], old: Adapter) -> None:
+    def check_on(self, samples: list[Sample], old: BaseAdapter) -> None:
         self.samples, self.before = samples, _old_class_f1(old, samples, self.classes)
 
-    def check(self, new: Adapter) -> Check | None:
+    def check(self, new: BaseAdapter) -> Check | None:
         if not self.samples:
             return None
         before, after = self.before, _old_class_f1(new, self.samples, self.classes)
@@ -91,7 +89,7 @@ def falls(estimate: Estimate, check: Check | None) -> dict[str, float]:
 
 
 def _old_class_f1(
-    adapter: Adapter, samples: Sequence[Sample], old: Sequence[str]
+    adapter: BaseAdapter, samples: Sequence[Sample], old: Sequence[str]
 ) -> dict[str, float]:
     """Detections of other classes' objects are left out.
 
@@ -101,6 +99,6 @@ def _old_class_f1(
     for sample in track(samples, "Checking"):
         others = [b for name, b in zip(sample.names, sample.boxes, strict=True) if name not in old]
         detections = detect_sample(adapter, sample)
-        found.append(without_objects(detections, torch.tensor(others).view(-1, 4)))
+        found.append(without_objects(detections, others))
     scores = Scorer(adapter.classes, samples, found).class_scores(adapter.thresholds())
     return {name: scores[name]["f1"] for name in class_names(samples) if name in old}

@@ -8,15 +8,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from orthokeep.arrays import Floats
 from orthokeep.core.memory.statistics import Statistics
-from orthokeep.vision.families.adapter import Adapter, Solvable
-from orthokeep.vision.families.types import Detections
+from orthokeep.vision.families.base import BaseAdapter, Solvable
 from orthokeep.vision.inference.views import box_scale
 from orthokeep.vision.lesson.folds import Kept
 from orthokeep.vision.models.model import Model
+from orthokeep.vision.runtime.detections import Detections, as_boxes
 from orthokeep.vision.runtime.scoring import IOU, overlaps
 
 _LEAST_IMAGES = 3  # that show such objects
@@ -43,13 +43,16 @@ class _Object(NamedTuple):
     box: int
 
 
-def sure(adapter: Adapter, found: Detections) -> Detections:
+def sure(adapter: BaseAdapter, found: Detections) -> Detections:
     """Fainter detections come and go by chance."""
     return found.above(adapter.threshold + _SURE * (1 - adapter.threshold))
 
 
 def lookalikes_in(
-    old: Model, new: Adapter, images: Sequence[Kept], held_out: Sequence[tuple[Kept, Detections]]
+    old: Model,
+    new: BaseAdapter,
+    images: Sequence[Kept],
+    held_out: Sequence[tuple[Kept, Detections]],
 ) -> Iterator[Lookalikes]:
     labels = Counter(name for image in images for name in image.labelled.names)
     solvable, statistics = old.adapter.solvable(), None if old.rates else old.statistics
@@ -75,7 +78,7 @@ def lookalikes_in(
 
 
 def _taken_for_others(
-    old: Adapter, images: Sequence[Kept], faint_too: bool
+    old: BaseAdapter, images: Sequence[Kept], faint_too: bool
 ) -> dict[tuple[str, str], list[_Object]]:
     """By their label, and the name that the old model gave them."""
     objects = defaultdict(list)
@@ -88,32 +91,30 @@ def _taken_for_others(
     return objects
 
 
-def _names_at(one: _Object, found: Detections, adapter: Adapter) -> list[str]:
+def _names_at(one: _Object, found: Detections, adapter: BaseAdapter) -> list[str]:
     near = overlaps(one.image.labelled.boxes[one.box], found.boxes)[0] >= IOU
-    return [adapter.classes[index] for index in found.classes.numpy()[near]]
+    return [adapter.classes[index] for index in found.classes[near]]
 
 
-@torch.no_grad()
 def _lie_near(old: Solvable, statistics: Statistics, name: str, objects: Sequence[_Object]) -> bool:
     """The squared distance of their mean comes from pairs of objects in different images.
 
     Otherwise the noise of a small mean would add to it.
     """
-    index, means = old.classes.index(name), statistics.means.float()
-    features = torch.cat([_features(old, one) for one in objects])[:, : statistics.size].cpu()
+    index, means = old.classes.index(name), statistics.means.astype(np.float32)
+    features = np.concatenate([_features(old, one) for one in objects])[:, : statistics.size]
     own, others = (
         statistics.whitened(points - means[index], old.head_damping)
         for points in (features, means[statistics.counts > 0])
     )
-    images = torch.tensor([id(one.image) for one in objects])
-    distance, apart = (own @ own.T)[images[:, None] != images].mean(), others.square().sum(1)
-    limits = [_OF_THEIR_OWN * own.square().sum(1).mean(), *(_OF_A_NEIGHBOUR * apart[apart > 0])]
+    images = np.array([id(one.image) for one in objects])
+    distance, apart = (own @ own.T)[images[:, None] != images].mean(), np.square(others).sum(1)
+    limits = [_OF_THEIR_OWN * np.square(own).sum(1).mean(), *(_OF_A_NEIGHBOUR * apart[apart > 0])]
     return bool(distance <= min(limits))
 
 
-def _features(old: Solvable, one: _Object) -> Tensor:
-    sample, inputs = one.image.labelled, [maps.float() for maps in one.image.inputs or ()]
-    box = torch.tensor([sample.boxes[one.box]]) * box_scale(
-        sample.size, old.input_side(sample.size)
-    )
-    return old.box_features(inputs, [box.to(old.device)], exactly=True)
+def _features(old: Solvable, one: _Object) -> Floats:
+    assert one.image.inputs
+    sample, inputs = one.image.labelled, old.unpacked(one.image.inputs())
+    scale = box_scale(sample.size, old.input_side(sample.size))
+    return old.described(inputs, [as_boxes(sample.boxes[one.box]) * scale])

@@ -10,8 +10,7 @@ from orthokeep.errors import ForgettingError, listing, printable, warn
 from orthokeep.io.files import StrPath
 from orthokeep.vision.data import Sample, class_names
 from orthokeep.vision.data.directories import in_natural_order
-from orthokeep.vision.families.adapter import Adapter
-from orthokeep.vision.families.types import Detections
+from orthokeep.vision.families.base import BaseAdapter
 from orthokeep.vision.lesson.folds import Kept
 from orthokeep.vision.lesson.lesson import Lesson
 from orthokeep.vision.models.records import Change, Quality, Review
@@ -20,6 +19,7 @@ from orthokeep.vision.review.guard import Guard
 from orthokeep.vision.review.harm import harm_of
 from orthokeep.vision.review.lookalikes import lookalikes_in
 from orthokeep.vision.review.quality import own_threshold, quality_of
+from orthokeep.vision.runtime.detections import Detections
 from orthokeep.vision.runtime.scoring import Scorer
 
 
@@ -80,7 +80,7 @@ def warn_of_doubts(review: Review) -> None:
         warn(text)
 
 
-def _scorer(adapter: Adapter, images: Sequence[tuple[Kept, Detections]]) -> Scorer | None:
+def _scorer(adapter: BaseAdapter, images: Sequence[tuple[Kept, Detections]]) -> Scorer | None:
     samples, found = [kept.sample for kept, _ in images], [own for _, own in images]
     return Scorer(adapter.classes, samples, found) if images else None
 

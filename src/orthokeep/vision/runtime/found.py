@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from orthokeep.errors import extra
+
 if TYPE_CHECKING:
     import supervision as sv
 
@@ -25,7 +27,7 @@ class Found:
 
     def to_supervision(self) -> "sv.Detections":
         """For supervision's trackers, zones and annotators."""
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), extra("pictures"):
             warnings.filterwarnings("ignore", "OpenCV")  # it works just as well without
             import supervision as sv
 

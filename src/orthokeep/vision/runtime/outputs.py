@@ -40,3 +40,8 @@ def class_ids(outputs: Sequence[str]) -> NDArray[np.int64]:
     """For each output, its index among the reported classes, or −1 if it was removed."""
     own = ~np.array([*map(is_spare, outputs)], bool)
     return np.where(own, own.cumsum() - 1, -1)[destinations(outputs)]
+
+
+def pooling_matrix(outputs: Sequence[str]) -> NDArray[np.float32]:
+    """Probabilities times this give a merged output's share to its class. A product exports."""
+    return np.eye(len(outputs), dtype=np.float32)[destinations(outputs)]

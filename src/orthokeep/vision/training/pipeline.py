@@ -17,7 +17,8 @@ from orthokeep.core.memory.statistics import Statistics
 from orthokeep.errors import InputError
 from orthokeep.vision import defaults
 from orthokeep.vision.data import Sample, class_names
-from orthokeep.vision.families.adapter import Adapter, Solvable, learning_parameters
+from orthokeep.vision.families.adapter import Adapter, SolvableAdapter, learning_parameters
+from orthokeep.vision.families.base import Solvable
 from orthokeep.vision.families.cells import STRIDES
 from orthokeep.vision.families.classifier.classifier import Classifier
 from orthokeep.vision.families.detector.backbones import LEARN_THROUGHOUT, make_backbone, on_trial
@@ -87,7 +88,7 @@ class Recipe:
         usual = defaults.DETECTOR_BACKBONE if self.has_boxes else defaults.CLASSIFIER_BACKBONE
         return self.backbone or usual
 
-    def untrained(self, samples: Sequence[Sample]) -> Solvable:
+    def untrained(self, samples: Sequence[Sample]) -> SolvableAdapter:
         tuned = self.has_boxes and self.backbone not in LEARN_THROUGHOUT
         if not tuned and (self.describer, self.overhead) != (None, None):
             kind = f"the backbone {self.backbone}" if self.has_boxes else "a classifier"
@@ -161,7 +162,7 @@ def fitting_image_size(samples: Sequence[Sample]) -> int:
 
 def _solve_class_head(adapter: Solvable, samples: Sequence[Sample]) -> Statistics:
     tally = solving.tally_of(adapter, samples)
-    tally.solve_into(adapter.class_head, adapter.head_damping)
+    adapter.set_head(tally.solved(adapter.head_damping))
     return tally.statistics()
 
 

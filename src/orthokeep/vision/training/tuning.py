@@ -11,7 +11,7 @@ from torch.optim import AdamW, Optimizer
 from orthokeep.vision.data import Sample
 from orthokeep.vision.data.scaling import Size
 from orthokeep.vision.devices import DepthwiseInFloat32, fast_arithmetic
-from orthokeep.vision.families.cells import Grid
+from orthokeep.vision.families.detector.geometry import grid_of
 from orthokeep.vision.families.detector.tuned.detector import TunedDetector
 from orthokeep.vision.families.detector.tuned.losses import training_loss
 from orthokeep.vision.families.detector.tuned.pyramid import RARE, at_cells, level_outputs
@@ -54,7 +54,7 @@ def tune(
             mixed, for_boxes, for_scores = pyramid(backbone(images))
             scores = at_cells(pyramid.objectness, for_scores), at_cells(by_class, for_scores)
             sides = pyramid.side_logits(for_boxes)
-        return training_loss(*scores, sides, Grid.of(mixed), truth)
+        return training_loss(*scores, sides, grid_of(mixed), truth)
 
     share = _PRETRAINED_SHARE if backbone.pretrained else 1
     optimizers = [

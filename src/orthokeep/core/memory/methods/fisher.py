@@ -71,7 +71,7 @@ class Fisher(LayerMemory):
         return replace(self, values=with_free_parameters(self.values, old, new))
 
     def halved(self) -> "Fisher":
-        return replace(self, values=half(self.values, torch.bfloat16))  # for its range
+        return replace(self, values=half(self.values, "bfloat16"))  # for its range
 
     def truncated(self, floor: float, shape: Shape) -> tuple["Fisher", float]:
         diagonal = self.diagonal(shape)

@@ -12,10 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from orthokeep.arrays import with_zeros
 from orthokeep.core.factors import Factors
 from orthokeep.core.layer import Shape
 from orthokeep.core.memory.base import LayerMemory, Load, Ram, unit_scale
-from orthokeep.core.memory.columns import CHUNK, gram_eigenpairs, gram_of, with_zeros
+from orthokeep.core.memory.columns import CHUNK, gram_eigenpairs, gram_of
 from orthokeep.core.memory.settings import Settings
 
 

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from orthokeep.core.factors import Factors
 from orthokeep.core.layer import Shape
-from orthokeep.core.memory.base import LayerMemory, Load, Ram
+from orthokeep.core.memory.base import Load, Ram
 from orthokeep.core.memory.covariance import Covariance
+from orthokeep.core.memory.inputs import InputCovariance
 from orthokeep.core.memory.projectors import AlongBasis, FromTheRight, RowWise
-from orthokeep.core.memory.rounding import Pass
 from orthokeep.core.memory.settings import Settings
 from orthokeep.core.memory.spectrum import Spectrum
 
@@ -24,12 +24,8 @@ _FEW_COLUMNS = 2  # as in a normalisation layer, whose P takes no more room than
 
 
 @dataclass(frozen=True)
-class Input(LayerMemory):
+class Input(InputCovariance):
     by_sample: ClassVar[bool] = False
-
-    values: Tensor
-    basis: Tensor
-    rest: Tensor
 
     @classmethod
     def builder(cls, shape: Shape, settings: Settings) -> "_Builder":
@@ -45,36 +41,17 @@ class Input(LayerMemory):
         whole = sum(2 * shape.groups * shape.columns**2 for shape in shapes)
         return settings.budget is not None and whole > settings.budget
 
-    @property
-    def spectrum(self) -> Spectrum:
-        return Spectrum(self.values, self.basis, self.rest)
-
-    @property
-    def empty(self) -> bool:
-        return not self.spectrum.trace
-
-    def normalised(self, shape: Shape) -> "Input":
-        return Input(*self.spectrum.normalised())
-
-    def plus(self, other: "Input", shape: Shape) -> "Input":
-        return Input(*self.spectrum.plus(other.spectrum))
-
     def project(self, gradient: Tensor, settings: Settings) -> Tensor:
-        return self._along_basis(settings)(gradient)
+        return AlongBasis(self._passes(settings))(gradient)
 
     def projector(self, shape: Shape, settings: Settings) -> RowWise:
         """With most directions kept, one product with α(C + αI)⁻¹ beats two with the basis."""
-        packed = self._along_basis(settings)
+        packed = AlongBasis(self._passes(settings))
         small = shape.columns <= _FEW_COLUMNS
         if not small and (settings.budget or 2 * self.values.shape[1] <= shape.columns):
             return packed
         identity = torch.eye(shape.columns).to(self.like).expand(shape.groups, -1, -1)
         return FromTheRight(packed(identity).to(identity).mT.contiguous())
-
-    def _along_basis(self, settings: Settings) -> AlongBasis:
-        alpha = settings.shift
-        along, elsewhere = (alpha / (part[:, None] + alpha) for part in (self.values, self.rest))
-        return AlongBasis(Pass(self.basis, along, elsewhere).split())
 
     def of_first(self, columns: int) -> "Input":
         """For a layer that has only so many of these inputs, as one without the bias has."""
@@ -83,12 +60,6 @@ class Input(LayerMemory):
         cut = Spectrum(self.values, self.basis[..., :columns], self.rest)
         whole = Input(*cut.plus(Spectrum.uniform(torch.zeros_like(self.rest), columns)))
         return whole.halved() if self.basis.element_size() == 2 else whole
-
-    def grown(self, old: Shape, new: Shape) -> "Input":
-        return Input(*self.spectrum.padded(new.groups, new.columns))
-
-    def halved(self) -> "Input":
-        return Input(*self.spectrum.halved())
 
     def truncated(self, floor: float, shape: Shape) -> tuple["Input", float]:
         spectrum, kept = self.spectrum.truncated(floor)

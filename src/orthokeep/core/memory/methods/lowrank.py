@@ -54,7 +54,7 @@ class LowRank(LayerMemory):
         return LowRank(*eigenpairs(columns), self.trace + other.trace)
 
     def completed(self, settings: Settings) -> "LowRank":
-        return self._leading(settings.rank).to(self.like.device, copy=True)
+        return self._leading(settings.rank).copied()
 
     def project(self, gradient: Tensor, settings: Settings) -> Tensor:
         along, row = settings.shift / (self.values + settings.shift), gradient.reshape(1, 1, -1)

@@ -14,24 +14,28 @@ from torch import Tensor, nn
 from torchvision.transforms.functional import to_pil_image
 from typing_extensions import Self
 
+from orthokeep.arrays import all_to_numpy
 from orthokeep.core.modes import unwrapped
 from orthokeep.errors import InputError, about
 from orthokeep.io import tensorfile
-from orthokeep.vision.families.adapter import Solvable, load_weights, output_names, signed_sum
+from orthokeep.vision.families.adapter import SolvableAdapter, signed_sum
+from orthokeep.vision.families.base import HANDICAP, output_names
 from orthokeep.vision.families.classifier import timm_folder
-from orthokeep.vision.families.classifier.export import classifier_graph
+from orthokeep.vision.families.classifier.export import classifier_graph, classifier_parts
 from orthokeep.vision.families.classifier.preprocessing import Preprocessing, preprocessing_of
-from orthokeep.vision.families.growing import HANDICAP, grow
+from orthokeep.vision.families.growing import grow
 from orthokeep.vision.families.probabilities import pooled_by_class
 from orthokeep.vision.families.rebuilding import same_network
 from orthokeep.vision.families.registry import register
-from orthokeep.vision.families.types import Detections, Loss, Objects, Term, Traits, Transform
+from orthokeep.vision.families.traits import Traits
+from orthokeep.vision.families.types import Loss, Objects, Term, Transform
+from orthokeep.vision.runtime.detections import EVERYWHERE
 from orthokeep.vision.runtime.outputs import reported
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-_EVERYWHERE = (0.0, 0.0, 1e9, 1e9)  # a box, which is clipped to the image like any other
+    from orthokeep.vision.families.exported.learnable import Learnable
 
 
 class _Header(BaseModel):
@@ -41,7 +45,7 @@ class _Header(BaseModel):
 
 
 @register
-class Classifier(Solvable):
+class Classifier(SolvableAdapter):
     """Any network that ends in one linear layer. Only that layer learns."""
 
     threshold = 0.0
@@ -115,10 +119,10 @@ class Classifier(Solvable):
     def loss(self, inputs: list[Tensor], boxes: Tensor, classes: Tensor) -> tuple[None, Tensor]:
         return None, self.loss_terms(inputs, Objects(boxes, classes)).mean()
 
-    def detect(self, inputs: list[Tensor]) -> Detections:
+    def detect(self, inputs: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         probabilities = self.class_head(inputs[0]).softmax(1)
         scores, classes = pooled_by_class(probabilities, self.classes).max(1)
-        return Detections(scores.new_tensor([_EVERYWHERE]), classes, scores)
+        return scores.new_tensor([EVERYWHERE]), classes, scores
 
     @property
     def frozen_key(self) -> str:
@@ -135,9 +139,7 @@ class Classifier(Solvable):
     def memory_probe(self, inputs: list[Tensor], objects: Objects) -> Tensor:
         return signed_sum(self.class_head(inputs[0]))
 
-    def box_features(
-        self, inputs: list[Tensor], boxes: Sequence[Tensor], *, exactly: bool = False
-    ) -> Tensor:
+    def box_features(self, inputs: list[Tensor], boxes: Sequence[Tensor]) -> Tensor:
         return inputs[0]
 
     @classmethod
@@ -164,7 +166,7 @@ class Classifier(Solvable):
         header = {"backbone": config.architecture, "classes": names}
         with about(path / timm_folder.CONFIG):
             section = tensorfile.Section(
-                1, header | {"preparation": config.pretrained_cfg}, weights
+                1, header | {"preparation": config.pretrained_cfg}, all_to_numpy(weights)
             )
             classifier = cls.from_section(section)
             config.check_arguments(classifier.model)
@@ -191,15 +193,25 @@ class Classifier(Solvable):
         classifier = cls.from_timm(
             header.backbone, header.classes, download=False, preprocessing=header.preparation
         )
-        load_weights(classifier, section)
+        classifier.load_section(section)
         return classifier
 
-    def onnx_graph(self, frame_size: tuple[int, int], *, fixed: bool) -> "ModelProto":
+    def _preprocessing(self) -> Preprocessing:
         if not isinstance(self.transform, Preprocessing):
             raise InputError("ONNX cannot hold a transform of your own")
+        return self.transform
+
+    def learnable_graphs(self) -> "Learnable":
+        from orthokeep.vision.families.exported.learnable import HEAD, Learnable  # it needs onnx
+
+        frozen, head = classifier_parts(self.model, self.class_head, self._preprocessing())
+        weights = dict(zip(HEAD, self.head(), strict=True))
+        return Learnable.of(self, frozen, {"head": head}, weights, self._preprocessing())
+
+    def onnx_graph(self, frame_size: tuple[int, int], *, fixed: bool) -> "ModelProto":
         own = self.thresholds()
         least = [own[name] for name in reported(self.classes)]
-        return classifier_graph(self.model, self.transform, self.classes, least, fixed=fixed)
+        return classifier_graph(self.model, self._preprocessing(), self.classes, least, fixed=fixed)
 
 
 def _last_linear(model: nn.Module) -> nn.Linear:

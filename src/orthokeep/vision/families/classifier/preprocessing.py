@@ -3,32 +3,20 @@
 import warnings
 from contextlib import suppress
 from functools import cache
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import timm
 import torch
 from PIL import Image
-from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torchvision import models
 
 from orthokeep.errors import validating
-from orthokeep.vision.defaults import LARGEST_IMAGE_SIZE
+from orthokeep.vision.families.preparation import Preparation
 from orthokeep.vision.families.types import Transform
 
-_Side = Annotated[PositiveInt, Field(le=LARGEST_IMAGE_SIZE)]
 
-
-class Preprocessing(BaseModel, frozen=True):
-    """In timm's terms. The defaults are torchvision's."""
-
-    input_size: tuple[Literal[3], _Side, _Side] = (3, 224, 224)
-    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bilinear"
-    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
-    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
-    crop_pct: Annotated[float, Field(ge=0.1, le=10)] = 0.875
-    crop_mode: Literal["center", "squash", "border"] = "center"
-
+class Preprocessing(Preparation, frozen=True):
     def __call__(self, image: Image.Image) -> Tensor:
         return _transform(self)(image)
 

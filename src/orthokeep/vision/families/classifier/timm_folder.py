@@ -7,6 +7,7 @@ import torch
 from pydantic import BaseModel, PositiveInt
 from torch import Tensor, nn
 
+from orthokeep.arrays import all_to_torch
 from orthokeep.errors import InputError, validating
 from orthokeep.io import tensorfile
 from orthokeep.io.files import read_text
@@ -47,7 +48,7 @@ def read(folder: Path) -> tuple[Config, dict[str, Tensor]]:
         config = Config.model_validate_json(text)
     safe, pickled = folder / "model.safetensors", folder / "pytorch_model.bin"
     if safe.exists() or not pickled.exists():
-        return config, tensorfile.read_plain(safe)
+        return config, all_to_torch(tensorfile.read_plain(safe))
     tensorfile.require_safe_unpickling(pickled)
     try:
         return config, dict(torch.load(pickled, "cpu", weights_only=True))

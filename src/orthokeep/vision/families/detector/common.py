@@ -12,10 +12,10 @@ from pydantic import BaseModel, Field, PositiveInt
 from torch import Tensor, nn
 
 from orthokeep.vision.defaults import LARGEST_IMAGE_SIZE
-from orthokeep.vision.families.adapter import Solvable
+from orthokeep.vision.families.adapter import SolvableAdapter
 from orthokeep.vision.families.detector.backbones import Backbone
 from orthokeep.vision.families.detector.export import detector_graph
-from orthokeep.vision.families.detector.pooling import jittered, pooled
+from orthokeep.vision.families.detector.pooling import pooled
 from orthokeep.vision.families.types import Objects
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class Proposals(NamedTuple):
     probabilities: Tensor
 
 
-class OwnDetector(nn.Module, Solvable):
+class OwnDetector(nn.Module, SolvableAdapter):
     """It is its own adapter."""
 
     file_section = "detector"
@@ -73,12 +73,10 @@ class OwnDetector(nn.Module, Solvable):
 
     def classify(self, inputs: Sequence[Tensor], boxes: Sequence[Tensor]) -> Tensor:
         """Class logits for the boxes of every image, in one (boxes, classes) tensor."""
-        return self.classifier(self.box_features(inputs, boxes, exactly=True)).float()
+        return self.classifier(self.box_features(inputs, boxes)).float()
 
-    def box_features(
-        self, inputs: Sequence[Tensor], boxes: Sequence[Tensor], *, exactly: bool = False
-    ) -> Tensor:
-        return pooled(*self.naming_maps(inputs), boxes if exactly else [*map(jittered, boxes)])
+    def box_features(self, inputs: Sequence[Tensor], boxes: Sequence[Tensor]) -> Tensor:
+        return pooled(*self.naming_maps(inputs), boxes)
 
     def loss(
         self, inputs: Sequence[Tensor], boxes: Tensor, classes: Tensor

@@ -1,6 +1,7 @@
 """Our detector as an ONNX graph."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from copy import deepcopy
 from typing import TYPE_CHECKING, ClassVar, Protocol
 from unittest.mock import patch
@@ -8,17 +9,16 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from orthokeep.vision.data.scaling import PADDING, canvas_of, scaled
+from orthokeep.vision.data.scaling import canvas_of, scaled
 from orthokeep.vision.families.cells import STRIDES
+from orthokeep.vision.families.decoding import around_a_detector
 from orthokeep.vision.families.onnx_graphs import (
-    PLANES,
     floats,
-    resized,
-    traced,
+    prefixed,
     with_metadata,
-    wrapped,
 )
 from orthokeep.vision.families.probabilities import of_reported
+from orthokeep.vision.families.tracing import pixels, traced
 from orthokeep.vision.runtime.outputs import reported
 
 if TYPE_CHECKING:
@@ -46,10 +46,14 @@ def detector_graph(
 ) -> "ModelProto":
     width, height = canvas_of([scaled(frame_size, detector.image_size)], STRIDES[-1])
     stride = None if fixed else STRIDES[-1]
-    with patch("timm.layers.padding.get_same_padding", _same_padding):
-        graph = traced(_Proposals(detector), _Proposals.outputs, (height, width), stride)
+    with simple_padding():
+        graph = traced(_Proposals(detector), pixels((height, width), stride), _Proposals.outputs)
     graph = graph if fixed else _with_decoding(graph, detector)
     return with_metadata(graph, threshold=detector.threshold, image_size=detector.image_size)
+
+
+def simple_padding() -> AbstractContextManager[object]:
+    return patch("timm.layers.padding.get_same_padding", _same_padding)
 
 
 def _same_padding(side: object, kernel: int, stride: int, dilation: int) -> int:
@@ -70,8 +74,8 @@ class _Proposals(nn.Module):
         self.detector = deepcopy(detector)
         self.to(memory_format=torch.contiguous_format)
 
-    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        inputs = self.detector.prepare(pixels)
+    def forward(self, given: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        inputs = self.detector.prepare(given[0])
         boxes, objectness, probabilities = self.detector.fixed_proposals(inputs)
         classes = len(reported(self.detector.classes))  # older exporters need the sizes
         if classes < len(self.detector.classes):
@@ -87,23 +91,6 @@ class _Proposals(nn.Module):
 def _with_decoding(network: "ModelProto", detector: Exportable) -> "ModelProto":
     names, own = reported(detector.classes), detector.thresholds()
     thresholds = [own[name] for name in names]
-    before = f"""{PLANES}
-        longest = ReduceMax(size)
-        wanted = Constant<value=double {{{detector.image_size}}}>()
-        enlarged = Mul(size, wanted)
-        exact = Div(enlarged, longest)
-        rounded = Round(exact)
-        least = Constant<value=double {{1}}>()
-        fitted = Max(rounded, least)
-        {resized("bilinear")}
-        stride = Constant<value_int={STRIDES[-1]}>()
-        negated = Neg(scaled)
-        margins = Mod(negated, stride)
-        none = Constant<value_ints=[0, 0, 0, 0, 0, 0]>()
-        pads = Concat<axis=0>(none, margins)
-        grey = Constant<value_float={PADDING / 255}>()
-        pixels = Pad(resized, pads, grey)
-    """
     after = f"""
         second = Constant<value_ints=[1]>()
         by_class = Unsqueeze(objectness, second)
@@ -129,28 +116,7 @@ def _with_decoding(network: "ModelProto", detector: Exportable) -> "ModelProto":
         thresholds = Constant<value_floats={floats(thresholds)}>()
         own_thresholds = Gather(thresholds, ranked_classes)
         passes = GreaterOrEqual(ordered, own_thresholds)
-
-        xyxy = Constant<value_ints=[1, 0, 1, 0]>()
-        ratio = Div(size, fitted)
-        factors = Gather(ratio, xyxy)
-        limits = Gather(size, xyxy)
         flat_corners = Squeeze(corners, first)
         ranked_corners = Gather(flat_corners, ranked)
-        exact_corners = Cast<to=11>(ranked_corners)
-        original = Mul(exact_corners, factors)
-        origin = Constant<value=double {{0}}>()
-        inside = Max(original, origin)
-        clipped = Min(inside, limits)
-        all_boxes = Cast<to=1>(clipped)
-        lows, highs = Split<axis=1, num_outputs=2>(all_boxes)
-        x_and_y = Greater(highs, lows)
-        has_width, has_height = Split<axis=1, num_outputs=2>(x_and_y)
-        both = And(has_width, has_height)
-        has_area = Squeeze(both, second)
-        shown = And(passes, has_area)
-
-        boxes = Compress<axis=0>(all_boxes, shown)
-        scores = Compress<axis=0>(ordered, shown)
-        classes = Compress<axis=0>(ranked_classes, shown)
     """
-    return wrapped(network, before, after, "float[objects, 4] boxes, ", names)
+    return around_a_detector(prefixed(network, "net/"), detector.image_size, after, names)

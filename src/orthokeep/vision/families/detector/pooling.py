@@ -6,9 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from orthokeep.vision.families.cells import cell_centres
-
-_JITTER = 0.1
+from orthokeep.vision.families.cells import shifted
+from orthokeep.vision.families.detector.geometry import cell_centres
 
 
 def pooled(maps: Sequence[Tensor], strides: Sequence[int], boxes: Sequence[Tensor]) -> Tensor:
@@ -21,9 +20,7 @@ def pooled(maps: Sequence[Tensor], strides: Sequence[int], boxes: Sequence[Tenso
 
 
 def jittered(boxes: Tensor) -> Tensor:
-    """The class head will be given the locator's boxes, which are a little off."""
-    sizes = (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2)
-    return boxes + _JITTER * sizes * (2 * torch.rand_like(boxes) - 1)
+    return shifted(boxes, torch.rand_like(boxes))
 
 
 def _pool(level: Tensor, stride: int, boxes: Tensor) -> Tensor:

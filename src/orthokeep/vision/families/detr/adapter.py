@@ -22,25 +22,16 @@ from typing_extensions import Self
 
 from orthokeep.core.modes import unwrapped
 from orthokeep.errors import InputError
-from orthokeep.vision.families.adapter import Adapter, output_names
+from orthokeep.vision.families.adapter import Adapter
+from orthokeep.vision.families.base import HANDICAP, output_names
 from orthokeep.vision.families.detr import folder
 from orthokeep.vision.families.detr.loss import image_loss, output_probe, wanted_of
 from orthokeep.vision.families.detr.network import Network, Queries
 from orthokeep.vision.families.detr.original import Original
 from orthokeep.vision.families.detr.real_time import RealTime
-from orthokeep.vision.families.growing import HANDICAP
 from orthokeep.vision.families.registry import register
-from orthokeep.vision.families.types import (
-    FOLDER,
-    ClassRows,
-    Example,
-    Loss,
-    Objects,
-    Schedule,
-    Term,
-    Traits,
-    Transform,
-)
+from orthokeep.vision.families.traits import FOLDER, Schedule, Traits
+from orthokeep.vision.families.types import ClassRows, Example, Loss, Objects, Term, Transform
 from orthokeep.vision.runtime.outputs import library_names
 
 _NETWORKS: dict[str, type[Network]] = {

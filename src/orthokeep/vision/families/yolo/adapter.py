@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from orthokeep.errors import InputError
-from orthokeep.vision.families.adapter import Adapter, digest_of, output_names
-from orthokeep.vision.families.joining import Placement, Pupil
+from orthokeep.vision.families.adapter import Adapter
+from orthokeep.vision.families.base import digest_of, output_names
+from orthokeep.vision.families.pupils import Placement, Pupil
 from orthokeep.vision.families.registry import register
-from orthokeep.vision.families.types import Example, Objects, Schedule, Traits, Transform
+from orthokeep.vision.families.traits import Schedule, Traits
+from orthokeep.vision.families.types import Example, Objects, Transform
 from orthokeep.vision.families.yolo import checkpoint, losses
 from orthokeep.vision.families.yolo.branch import FLOOR
 from orthokeep.vision.families.yolo.checkpoint import Network

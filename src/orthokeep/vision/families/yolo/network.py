@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torchvision.ops import batched_nms
 
-from orthokeep.vision.families.types import Detections
 from orthokeep.vision.families.yolo import boxes as box_branch
 from orthokeep.vision.families.yolo.branch import Branch, Outlet, Output, trunk
 from orthokeep.vision.families.yolo.checkpoint import Network, heads
@@ -60,7 +59,7 @@ class Extended(nn.Module):
         original = heads(self.original)[0].classes[level](self.neck(inputs, level))
         return torch.cat([original, output.logits[0]], 1)
 
-    def detect(self, inputs: list[Tensor]) -> Detections:
+    def detect(self, inputs: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         """In one image. Each cell gives its best class only."""
         boxes, logits = [], []
         for level, output in enumerate(self.branch(inputs[:-1])):
@@ -70,10 +69,10 @@ class Extended(nn.Module):
             boxes.append(placed.flatten(0, 2))
             logits.append(self.logits(inputs, level, output)[0].flatten(1))
         best, classes = torch.cat(logits, 1).max(0)
-        found = Detections(torch.cat(boxes), classes, best.sigmoid()).above(_LOWEST_SCORE)
-        kept = batched_nms(found.boxes, found.scores, found.classes, _OVERLAP)[:_MOST_DETECTIONS]
-        in_image = letterbox_in(inputs).to_image(found.boxes[kept])
-        return Detections(in_image, found.classes[kept], found.scores[kept])
+        likely = best.sigmoid() >= _LOWEST_SCORE
+        corners, classes, scores = torch.cat(boxes)[likely], classes[likely], best[likely].sigmoid()
+        kept = batched_nms(corners, scores, classes, _OVERLAP)[:_MOST_DETECTIONS]
+        return letterbox_in(inputs).to_image(corners[kept]), classes[kept], scores[kept]
 
 
 def letterbox_in(inputs: list[Tensor]) -> Letterbox:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from orthokeep.vision.families.growing import assign
-from orthokeep.vision.families.joining import Placement, Pupil, row_shares
+from orthokeep.vision.families.joining import row_shares
+from orthokeep.vision.families.pupils import Placement, Pupil
 from orthokeep.vision.families.yolo.branch import Level, Moments
 from orthokeep.vision.families.yolo.network import Extended
 

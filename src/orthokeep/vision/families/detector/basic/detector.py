@@ -11,7 +11,7 @@ from torchvision.ops import nms
 from typing_extensions import Self
 
 from orthokeep.io.tensorfile import Section
-from orthokeep.vision.families.adapter import load_weights, signed_sum
+from orthokeep.vision.families.adapter import signed_sum
 from orthokeep.vision.families.cells import STRIDES
 from orthokeep.vision.families.detector.backbones import Backbone, make_backbone
 from orthokeep.vision.families.detector.basic.correction import correcting_term
@@ -22,7 +22,8 @@ from orthokeep.vision.families.detector.export import MOST_DETECTIONS, MOST_PROP
 from orthokeep.vision.families.detector.pooling import jittered
 from orthokeep.vision.families.probabilities import pooled_by_class
 from orthokeep.vision.families.registry import register
-from orthokeep.vision.families.types import Detections, Loss, Objects, Term, Traits
+from orthokeep.vision.families.traits import Traits
+from orthokeep.vision.families.types import Loss, Objects, Term
 
 _LEAST_CELLS = 2
 
@@ -59,7 +60,7 @@ class BasicDetector(OwnDetector):
         return inputs, STRIDES
 
     @torch.no_grad()
-    def detect(self, inputs: Sequence[Tensor]) -> Detections:
+    def detect(self, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         """Everything in one image that might be an object, the surest first."""
         cells = self.locator(inputs)
         objectness, chosen = cells.objectness[0].sigmoid().sort(descending=True)
@@ -68,7 +69,7 @@ class BasicDetector(OwnDetector):
         kept = nms(boxes, objectness, self.same_object_iou)[:MOST_DETECTIONS]
         probability, classes = self._probabilities(inputs, boxes[kept]).max(1)
         scores, order = (objectness[kept] * probability.sqrt()).sort(descending=True)
-        return Detections(boxes[kept][order], classes[order], scores)
+        return boxes[kept][order], classes[order], scores
 
     def fixed_proposals(self, inputs: Sequence[Tensor]) -> Proposals:
         cells = self.locator(inputs)
@@ -118,5 +119,5 @@ class BasicDetector(OwnDetector):
             make_backbone(header.backbone, download=False), header.classes, header.image_size
         )
         detector.threshold = header.threshold
-        load_weights(detector, section)
+        detector.load_section(section)
         return detector

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from orthokeep.vision.families.cells import STRIDES, Grid
+from orthokeep.vision.families.cells import STRIDES
+from orthokeep.vision.families.detector.geometry import grid_of
 
 _WIDTH = 64
 
@@ -52,4 +53,4 @@ class Locator(nn.Module):
             coarser = x
             x = F.layer_norm(x.movedim(1, 3), [_WIDTH]).movedim(3, 1)
             outputs.append(self.output(self.tower(x)).flatten(2).transpose(1, 2).float())
-        return Cells(torch.cat(outputs, 1), *Grid.of(features[::-1], STRIDES[::-1]))
+        return Cells(torch.cat(outputs, 1), *grid_of(features[::-1], STRIDES[::-1]))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,17 +16,22 @@ from pydantic import NonNegativeInt
 from torch import Tensor, nn
 from typing_extensions import Self
 
+from orthokeep.arrays import to_numpy
 from orthokeep.errors import InputError
 from orthokeep.io.tensorfile import Section
 from orthokeep.vision.data.scaling import canvas_of
-from orthokeep.vision.families.adapter import WithFinder, digest_of, load_weights, signed_sum
-from orthokeep.vision.families.cells import STRIDES, Grid, Located, overlap
+from orthokeep.vision.families.adapter import signed_sum
+from orthokeep.vision.families.base import WithFinder, digest_of
+from orthokeep.vision.families.cells import STRIDES, Grid, Located
 from orthokeep.vision.families.detector.backbones import Backbone, make_backbone
 from orthokeep.vision.families.detector.common import FAINTEST, Header, OwnDetector, Proposals
 from orthokeep.vision.families.detector.export import MOST_DETECTIONS, MOST_PROPOSALS
+from orthokeep.vision.families.detector.geometry import grid_of, overlap
 from orthokeep.vision.families.detector.pooling import jittered
 from orthokeep.vision.families.detector.tuned import describer as describers
+from orthokeep.vision.families.detector.tuned.finder_layer import FinderLayer
 from orthokeep.vision.families.detector.tuned.losses import correcting_term, objectness_term
+from orthokeep.vision.families.detector.tuned.parts import detector_parts
 from orthokeep.vision.families.detector.tuned.pyramid import (
     RARE,
     WIDTH,
@@ -35,12 +40,13 @@ from orthokeep.vision.families.detector.tuned.pyramid import (
     boxes_from,
 )
 from orthokeep.vision.families.detector.tuned.suppression import best_of_their_class, distinct
-from orthokeep.vision.families.finder import Finder
-from orthokeep.vision.families.joining import Placement, Pupil
-from orthokeep.vision.families.probabilities import pooled_by_class
+from orthokeep.vision.families.probabilities import pooling_of
 from orthokeep.vision.families.registry import register
-from orthokeep.vision.families.types import Detections, Loss, Objects, Term, Traits
-from orthokeep.vision.runtime.outputs import is_spare
+from orthokeep.vision.families.traits import Traits
+from orthokeep.vision.families.types import Loss, Objects, Term
+
+if TYPE_CHECKING:
+    from orthokeep.vision.families.exported.learnable import Learnable
 
 _MOST_CHANNELS = 128  # that later layers read of each of the backbone's two finer maps
 _MOST_FOUND = 100  # of the finder's boxes
@@ -77,7 +83,7 @@ class _Candidates(NamedTuple):
 
 
 @register
-class TunedDetector(OwnDetector, WithFinder):
+class TunedDetector(WithFinder, OwnDetector):
     traits = Traits(background=0, stride=STRIDES[-1], zoom=(0.6, 1.45), stepped_views=1)
     file_version = 2
     same_object_iou = 1.0  # its proposals are already without repeats
@@ -102,7 +108,7 @@ class TunedDetector(OwnDetector, WithFinder):
         shared = 3 * WIDTH + sum(min(count, _MOST_CHANNELS) for count in backbone.channels[:2])
         self.classifier = nn.Linear(shared + sum(described), len(classes))
         self.head_damping = _DAMPING_EACH * self.classifier.in_features
-        self.finder = Finder(shared + sum(described[-1:]))
+        self.finder = FinderLayer(shared + sum(described[-1:]))
         self.correction = nn.Linear(shared + sum(described[-1:]), 1)
         for parameter in self.correction.parameters():
             nn.init.zeros_(parameter)
@@ -144,21 +150,6 @@ class TunedDetector(OwnDetector, WithFinder):
         """A detector that can learn by itself. The frozen parts are shared."""
         return deepcopy(self, {id(part): part for part in self._frozen()})
 
-    def add_classes(self, names: Sequence[str]) -> None:
-        super().add_classes(names)
-        self.finder.grow(len(names))
-
-    def silence(self, output: int) -> None:
-        super().silence(output)
-        if (row := output - len(self.classes) + self.finder.count) >= 0:
-            self.finder.clear(row)
-
-    def join(self, pupils: Sequence[Pupil[Self]]) -> list[Placement]:
-        trained = len(self.classes) - self.finder.count
-        rows = [[output - trained for output in one.outputs[trained:]] for one in pupils]
-        self.finder.join([one.adapter.finder for one in pupils], rows)
-        return super().join(pupils)
-
     def prepare(self, images: Tensor) -> list[Tensor]:
         maps = self.backbone(images)
         mixed, for_boxes, for_scores = self.pyramid(maps)
@@ -178,23 +169,40 @@ class TunedDetector(OwnDetector, WithFinder):
         for *own, stride in zip(maps.mixed, maps.for_boxes, maps.for_scores, STRIDES, strict=True):
             parts = [*own, *(_resampled(one, theirs, stride) for one, theirs in others)]
             features.append(torch.cat([part[0].movedim(0, 2) for part in parts], 2).flatten(0, 1))
-        grid = Grid.of(maps.mixed)
+        grid = grid_of(maps.mixed)
         boxes = boxes_from(self.pyramid.side_logits(maps.for_boxes)[0], grid)
         logits = at_cells(self.pyramid.objectness, maps.for_scores)[0]
         logits = logits + torch.cat([self.correction(level) for level in features])
         return Located(features, boxes, logits[:, 0], grid)
 
     @torch.no_grad()
-    def detect(self, inputs: Sequence[Tensor]) -> Detections:
+    def cells(self, inputs: Sequence[Tensor]) -> Located:
+        features, boxes, logits, grid = self.located(inputs)
+        return Located(
+            [*map(to_numpy, features)],
+            to_numpy(boxes),
+            to_numpy(logits),
+            Grid(*map(to_numpy, grid)),
+        )
+
+    @torch.no_grad()
+    def detect(self, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         """Everything in one image that might be an object, the surest first."""
-        boxes, objectness, probabilities = self._proposals(inputs, fixed=False)
+        return self.ranked(inputs, pooling_of(self.classes))
+
+    def ranked(
+        self, inputs: Sequence[Tensor], pooling: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        boxes, objectness, probabilities = self._proposals(inputs, pooling, fixed=False)
         probability, classes = probabilities.max(1)
         scores, order = (objectness * probability.sqrt()).sort(descending=True)
         kept = order[scores > 0]
-        return Detections(boxes[kept], classes[kept], scores[scores > 0])
+        return boxes[kept], classes[kept], scores[scores > 0]
 
     def fixed_proposals(self, inputs: Sequence[Tensor]) -> Proposals:
-        boxes, objectness, probabilities = self._proposals(inputs, fixed=True)
+        boxes, objectness, probabilities = self._proposals(
+            inputs, pooling_of(self.classes), fixed=True
+        )
         rows = (0, MOST_PROPOSALS - boxes.shape[0])
         return Proposals(
             F.pad(boxes, (0, 0, *rows)),
@@ -202,13 +210,15 @@ class TunedDetector(OwnDetector, WithFinder):
             F.pad(probabilities, (0, 0, *rows)),
         )
 
-    def _proposals(self, inputs: Sequence[Tensor], *, fixed: bool) -> Proposals:
+    def _proposals(
+        self, inputs: Sequence[Tensor], pooling: Tensor | None, *, fixed: bool
+    ) -> Proposals:
         boxes, confidence, evidence, allowed = self._candidates(self.located(inputs), fixed=fixed)
         logits = self.classify(inputs, [boxes]) + _EVIDENCE * evidence.clamp(FAINTEST, 1.0).log()
         probabilities = logits.softmax(1) * allowed
-        if any(map(is_spare, self.classes)):
-            confidence = pooled_by_class(confidence * probabilities, self.classes)
-            probabilities = pooled_by_class(probabilities, self.classes)
+        if pooling is not None:
+            confidence = (confidence * probabilities) @ pooling.to(probabilities)
+            probabilities = probabilities @ pooling.to(probabilities)
             confidence = confidence / (probabilities + 1e-30)
         probability, classes = probabilities.max(1)
         objectness = confidence.gather(1, classes[:, None])[:, 0].clamp(0.0, 1.0)
@@ -221,13 +231,14 @@ class TunedDetector(OwnDetector, WithFinder):
         The finder helps to name every box, but vouches only for its own. The locator's may be a
         mere part of a new object, or something that holds one.
         """
-        objectness, trained = located.logits.sigmoid(), len(self.classes) - self.finder.count
+        objectness, rows = located.logits.sigmoid(), self.finder.trust.shape[0]
+        trained = self.classifier.bias.shape[0] - rows  # by their shapes, which an export follows
         boxes, cells, real = distinct(
             located.boxes, objectness, MOST_PROPOSALS, MOST_DETECTIONS, fixed=fixed
         )
         by_locator = objectness[:, None] * F.pad(self.finder.trust, (trained, 0), value=1.0)
         confidence = by_locator[cells] * real[:, None]
-        if not self.finder.count:
+        if not rows:
             return _Candidates(boxes, confidence, confidence, torch.ones_like(confidence))
         scores, adjusted = self.finder(located)
         found, own, real = distinct(
@@ -258,7 +269,7 @@ class TunedDetector(OwnDetector, WithFinder):
     def correction_loss(
         self, inputs: Sequence[Tensor], old: "TunedDetector", objects: Objects, complete: bool
     ) -> Loss:
-        own = objects.classes < len(self.classes) - self.finder.count
+        own = objects.classes < self.trained
         if not complete and not own.any():
             return Loss(None)
         with torch.no_grad():
@@ -266,12 +277,18 @@ class TunedDetector(OwnDetector, WithFinder):
         located = self.located(inputs)
         return Loss(correcting_term(located, before, old.threshold, objects.boxes, own, complete))
 
+    def learnable_graphs(self) -> "Learnable":
+        from orthokeep.vision.families.exported.learnable import Learnable  # which needs onnx
+
+        names = [*self.learning_weights(), *self._FINDER]
+        return Learnable.of(self, *detector_parts(self), self.weights(*names))
+
     def file_header(self) -> dict[str, Any]:
         return _Header(
             **self.header().model_dump(),
             describer=self.describer.name if self.describer else None,
             overhead=self.overhead,
-            added=self.finder.count,
+            added=len(self.classes) - self.trained,
         ).model_dump()
 
     def file_tensors(self) -> dict[str, Tensor]:
@@ -287,8 +304,8 @@ class TunedDetector(OwnDetector, WithFinder):
         backbone = make_backbone(header.backbone, download=False)
         detector = cls(backbone, header.classes, header.image_size, header.describer)
         detector.threshold, detector.overhead = header.threshold, header.overhead
-        detector.finder.grow(header.added)
-        load_weights(detector, section)
+        detector.set_finder(detector.finder_rows().grown(header.added))
+        detector.load_section(section)
         return detector
 
 

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torchvision.ops import generalized_box_iou_loss
 
-from orthokeep.vision.families.cells import Grid, Located, overlap
+from orthokeep.vision.families.cells import Grid, Located
+from orthokeep.vision.families.detector.geometry import overlap
 from orthokeep.vision.families.detector.tuned.pyramid import BINS, boxes_from
 from orthokeep.vision.families.types import Objects, Term
 
@@ -40,21 +41,27 @@ def assigned(boxes: Tensor, scores: Tensor, grid: Grid, truth: Sequence[Objects]
     """
     wanted = pad_sequence([F.pad(one.boxes, (0, 0, 0, 1)) for one in truth], True)
     classes = pad_sequence([F.pad(one.classes, (0, 1), value=-1) for one in truth], True, -1)
+    each = scores.transpose(1, 2).take_along_dim(classes.clamp(min=0)[..., None], 1)
+    quality, owners = _assigned(boxes, each, grid, wanted, classes >= 0)
+    return Assigned(quality, wanted.take_along_dim(owners[..., None], 1), classes.gather(1, owners))
+
+
+def _assigned(
+    boxes: Tensor, scores: Tensor, grid: Grid, wanted: Tensor, counted: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each cell's quality and object. `scores` is (images, objects, cells)."""
     low, high = wanted[:, :, None].chunk(2, 3)
     reach = ((high - low) / 2).clamp(min=_LEAST_REACH)
-    inside = ((grid.centres - (low + high) / 2).abs() < reach).all(3) & (classes >= 0)[..., None]
+    inside = ((grid.centres - (low + high) / 2).abs() < reach).all(3) & counted[..., None]
     overlaps = overlap(wanted[:, :, None], boxes[:, None]) * inside  # (images, objects, cells)
-    own_scores = scores.transpose(1, 2).take_along_dim(classes.clamp(min=0)[..., None], 1)
-    fit = own_scores**_SCORE_POWER * overlaps**_OVERLAP_POWER
-    best = fit.topk(min(_CELLS_EACH, fit.shape[2])).indices
-    taken = torch.zeros_like(inside).scatter_(2, best, True) & inside
+    fit = scores**_SCORE_POWER * overlaps**_OVERLAP_POWER
+    best = fit.topk(_CELLS_EACH).indices
+    taken = (torch.zeros_like(fit).scatter(2, best, 1.0) > 0) & inside
     owners = (overlaps * taken).argmax(1)
-    taken &= owners[:, None] == torch.arange(wanted.shape[1], device=owners.device)[:, None]
+    taken = taken & (owners[:, None] == torch.arange(wanted.shape[1], device=fit.device)[:, None])
     fit = fit * taken
     quality = fit / (fit.amax(2, True) + 1e-20) * (overlaps * taken).amax(2, True)
-    return Assigned(
-        quality.amax(1), wanted.take_along_dim(owners[..., None], 1), classes.gather(1, owners)
-    )
+    return quality.amax(1), owners
 
 
 def training_loss(
@@ -81,7 +88,7 @@ def training_loss(
 
 def objectness_term(located: Located, boxes: Tensor) -> Term:
     """For one image, whose `boxes` are all of its objects."""
-    quality = _quality(located, boxes)
+    quality = _quality(located, boxes, boxes.new_ones(len(boxes), dtype=torch.bool))
     return _focal(located.logits, quality, int(quality.count_nonzero()))
 
 
@@ -93,19 +100,47 @@ def correcting_term(
     The locator has to find those of the `boxes` that are its `own`. If they are `complete`, any
     other detection is false.
     """
-    objectness, overlaps = before.sigmoid(), overlap(located.boxes[:, None], boxes)
-    found = ((overlaps >= _FOUND_IOU) & (objectness[:, None] >= threshold)).any(0)
-    quality = _quality(located._replace(logits=before), boxes[own & ~found])
-    kept = (overlaps > _ABOUT_IOU).any(1) | (objectness < threshold / 2) | (not complete)
-    wanted = (objectness * kept).maximum(quality)
+    wanted, quality = _corrected(located, before, threshold, boxes, own, not complete)
     term = _focal(located.logits, wanted, int(quality.count_nonzero()))
     return term._replace(total=_CORRECTION_WEIGHT * term.total)
 
 
-def _quality(located: Located, boxes: Tensor) -> Tensor:
-    truth = Objects(boxes, boxes.new_zeros(len(boxes), dtype=torch.long))
-    scores = located.logits.sigmoid()[None, :, None]
-    return assigned(located.boxes[None], scores, located.grid, [truth]).quality[0]
+def correcting_deltas(
+    located: Located,
+    before: Tensor,
+    threshold: Tensor,
+    boxes: Tensor,
+    own: Tensor,
+    complete: Tensor,
+) -> Tensor:
+    """The gradient of `correcting_term` in the logits, written out so that it exports."""
+    wanted, _ = _corrected(located, before, threshold, boxes, own, ~complete)
+    logits, objectness = located.logits, located.logits.sigmoid()
+    error, entropy = objectness - wanted, F.softplus(logits) - wanted * logits
+    return _CORRECTION_WEIGHT * error * (error**2 + 2 * entropy * objectness * (1 - objectness))
+
+
+def _corrected(
+    located: Located,
+    before: Tensor,
+    threshold: float | Tensor,
+    boxes: Tensor,
+    own: Tensor,
+    incomplete: bool | Tensor,
+) -> tuple[Tensor, Tensor]:
+    """The objectness to aim for, and the part of it that comes from missed objects."""
+    objectness, overlaps = before.sigmoid(), overlap(located.boxes[:, None], boxes)
+    found = ((overlaps >= _FOUND_IOU) & (objectness[:, None] >= threshold)).any(0)
+    quality = _quality(located._replace(logits=before), boxes, own & ~found)
+    kept = (overlaps > _ABOUT_IOU).any(1) | (objectness < threshold / 2) | incomplete
+    return (objectness * kept).maximum(quality), quality
+
+
+@torch.no_grad()
+def _quality(located: Located, boxes: Tensor, counted: Tensor) -> Tensor:
+    wanted, counted = F.pad(boxes, (0, 0, 0, 1))[None], F.pad(counted.long(), (0, 1))[None] > 0
+    scores = located.logits.sigmoid()[None, None]
+    return _assigned(located.boxes[None], scores, located.grid, wanted, counted)[0][0]
 
 
 def _focal(logits: Tensor, wanted: Tensor, targets: int) -> Term:

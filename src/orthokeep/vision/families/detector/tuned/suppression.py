@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from orthokeep.vision.families.cells import overlap
 from orthokeep.vision.families.detector.common import FAINTEST
+from orthokeep.vision.families.detector.geometry import overlap
 
 _SAME_BOX_IOU = 0.75  # whatever the classes, so that a vest survives on a person
 _SAME_CLASS_IOU = 0.5
@@ -18,7 +18,8 @@ def distinct(
     """The surest cells that no surer one nearly repeats, each with the mean of the boxes near it.
 
     Returns those boxes, their cells' indices, and whether each is real. If their number is `fixed`,
-    it is made up to `most` with some that are not.
+    it is made up to `most` with some that are not, and otherwise to one, since runtimes differ on
+    empty arrays.
     """
     scores, cells = _surest(scores * (scores > FAINTEST), considered, fixed=fixed)
     boxes = boxes[cells]
@@ -42,7 +43,8 @@ def _unbeaten(rivals: Tensor, scores: Tensor) -> Tensor:
 
 
 def _surest(scores: Tensor, most: int, *, fixed: bool) -> tuple[Tensor, Tensor]:
-    if not fixed:
-        return scores.topk(min(most, int(scores.count_nonzero())))
     best, indices = F.pad(scores, (0, most)).topk(most)
+    if not fixed:
+        shown = (best > 0) | (torch.arange(most, device=best.device) == 0)
+        best, indices = best[shown], indices[shown]
     return best, indices * (best > 0)

@@ -1,0 +1,21 @@
+"""Our own ONNX exports, run by ONNX Runtime. Nothing here imports torch."""
+
+from pathlib import Path
+
+from orthokeep.errors import about, extra
+from orthokeep.vision.families.base import BaseAdapter
+from orthokeep.vision.families.traits import ONNX
+
+
+def is_one(path: Path) -> bool:
+    return path.suffix.lower() == ONNX
+
+
+def read(path: Path) -> BaseAdapter:
+    with extra("onnx"):
+        from orthokeep.vision.families.exported import adapters, files, learnable, plain
+    with about(path):
+        graph, metadata = files.read(path)
+        if learnable.KEY in metadata:
+            return adapters.adapter_of(learnable.Learnable.read(graph, metadata))
+        return plain.PlainExport(graph, metadata)

@@ -1,0 +1,78 @@
+"""From PyTorch code to an ONNX graph."""
+
+import io
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from orthokeep.vision.families.onnx_graphs import OPSET
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+
+class Port(NamedTuple):
+    """An input of a graph."""
+
+    example: Tensor
+    free: Mapping[int, tuple[str, int]] = {}  # axes that are so many times a named number
+
+
+def pixels(size: Sequence[int], stride: int | None = None) -> dict[str, Port]:
+    """One image. With a `stride`, its sides may be any multiples of that."""
+    free = {2: ("rows", stride), 3: ("columns", stride)} if stride else {}
+    return {"pixels": Port(torch.rand(1, 3, *size), free)}
+
+
+def traced(
+    network: nn.Module, inputs: Mapping[str, Port], outputs: Sequence[str], *, quick: bool = False
+) -> "ModelProto":
+    """The network is called on a list of the inputs.
+
+    `quick` takes torch's older exporter even where it has the newer one, which needs minutes to
+    reason about graphs with many free sizes.
+    """
+    import onnx
+
+    example, modern = ([one.example for one in inputs.values()],), torch.__version__ >= "2.9"
+    options: dict[str, Any] = {"input_names": [*inputs], "output_names": [*outputs]}
+    if modern and quick:
+        modern, options["dynamo"] = False, False
+    names = {name for one in inputs.values() for name, _ in one.free.values()}
+    if names and modern:
+        numbers = {name: torch.export.Dim(name, min=1) for name in names}
+        shapes = [
+            {
+                axis: numbers[name] if n == 1 else n * numbers[name]
+                for axis, (name, n) in free.items()
+            }
+            for _, free in inputs.values()
+        ]
+        options["dynamic_shapes"] = (shapes,)
+    elif names:
+        options["dynamic_axes"] = {name: [*one.free] for name, one in inputs.items() if one.free}
+    file: Any = None if modern else io.BytesIO()
+    with _quietly(), torch.no_grad():
+        program = torch.onnx.export(network.eval(), example, file, opset_version=OPSET, **options)
+    graph = program.model_proto if program else onnx.load_from_string(file.getvalue())
+    for part in (graph.graph, *graph.graph.node):  # which hold stack traces, with local paths
+        del part.metadata_props[:]
+        part.doc_string = ""
+    return graph
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
