@@ -88,10 +88,10 @@ class Benchmark:
             boxes, scores, classes, _ = session.run(None, {"image": np.asarray(image)})
             times.append((middle - start, time.perf_counter() - middle))
             # Objects with nearly equal scores may come in either order.
-            order = [int(abs(boxes - box).sum(1).argmin()) for box in ours.boxes.numpy()]
+            order = [int(abs(boxes - box).sum(1).argmin()) for box in ours.boxes]
             if len(order) == len(boxes) and classes[order].tolist() == ours.classes.tolist():
                 pairs = (boxes, ours.boxes), (scores, ours.scores)
-                differences.append([abs(a[order] - b.numpy()).max(initial=0) for a, b in pairs])
+                differences.append([abs(a[order] - b).max(initial=0) for a, b in pairs])
         print_table(
             ["frames a second", "PyTorch", "onnxruntime"],
             [["", *(1 / np.median(times, 0)).round(1)]],

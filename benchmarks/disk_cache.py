@@ -4,9 +4,8 @@ from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
 
-import torch
-from safetensors.torch import load_file
-from torch import Tensor
+import numpy as np
+from safetensors.numpy import load_file
 
 from orthokeep.io.tensorfile import write_plain
 from orthokeep.vision.inference.features import FeatureCache, Key
@@ -16,16 +15,16 @@ class DiskCache(FeatureCache):
     """In 16 bits, with no bound on its size."""
 
     def __init__(self, folder: Path) -> None:
-        super().__init__(dtype=torch.float16)
+        super().__init__(dtype="float16")
         self.folder = folder
 
-    def get(self, key: Key) -> list[Tensor] | None:
+    def get(self, key: Key) -> list[np.ndarray] | None:
         if not key[0] or not (path := self._path(key)).exists():
             return None
         tensors = load_file(path)
         return [tensors[str(index)] for index in range(len(tensors))]
 
-    def put(self, key: Key, tensors: list[Tensor]) -> None:
+    def put(self, key: Key, tensors: list[np.ndarray]) -> None:
         if key[0]:
             write_plain(self._path(key), {str(index): one for index, one in enumerate(tensors)})
 

@@ -60,4 +60,6 @@ class Case:
 
     def test_data(self) -> Path:
         test = self.parts()[2]
-        return write_dataset(self.folder / "test", class_names(test), test=test, train=test[:1]).parent
+        return write_dataset(
+            self.folder / "test", class_names(test), test=test, train=test[:1]
+        ).parent

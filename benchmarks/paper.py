@@ -33,7 +33,7 @@ from orthokeep.study.demonstration.weighing import weigh_minutes
 from orthokeep.vision.data import DataSet
 from orthokeep.vision.inference.detection import score
 from orthokeep.vision.inference.features import FeatureCache
-from orthokeep.vision.models.memory import loss_column, make_memory, memory_settings
+from orthokeep.vision.models.memory import make_memory, memory_settings
 from orthokeep.vision.models.memory import spread as evenly
 from orthokeep.vision.models.model import Model
 from orthokeep.vision.seeding import seeded
@@ -94,7 +94,7 @@ class Lab:
             detector.load_state_dict(load_file(self.out / f"checkpoint{number}.safetensors"))
             own, settings = samples[number::CHECKPOINTS], resolve("full", alpha=1)
             with seeded(number):
-                memory = make_memory(detector, own, settings, loss_column, memory)
+                memory = make_memory(detector, own, settings, memory, of_loss=True)
         header, states = header_of(memory), states_of(memory)
         for name, layer in header.layers.items():  # so that `damping` applies
             states[name] = states[name].normalised(layer.shape).completed(header.settings)

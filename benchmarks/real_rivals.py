@@ -16,6 +16,7 @@ import torch
 import yaml
 from yolo_training import YOLO, trained
 
+from orthokeep.arrays import to_numpy
 from orthokeep.vision.data import Sample
 from orthokeep.vision.defaults import CLASSIFIER_BACKBONE
 from orthokeep.vision.runtime.detections import Detections
@@ -81,4 +82,4 @@ def rival_detections(path: Path, samples: Sequence[Sample], size: int) -> list[D
     """With the settings of Ultralytics' own `val`."""
     model = YOLO(path)
     found = (model(one.image, imgsz=size, conf=0.001, verbose=False)[0].boxes for one in samples)
-    return [Detections(one.xyxy.cpu(), one.cls.long().cpu(), one.conf.cpu()) for one in found]
+    return [Detections(*map(to_numpy, (one.xyxy, one.cls.long(), one.conf))) for one in found]

@@ -15,7 +15,6 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import timm
-import torch
 from common import print_table, timed_command
 from PIL import Image
 
@@ -49,7 +48,7 @@ def many_classes(root: Path) -> list[list[str]]:
         write_photos(root / "test" / str(index), 1)
     adapter, rows = vision.load_model(timm.create_model("resnet50")).adapter, []
     tally, samples = Tally(_CLASSES, 2048), DataSet(root / "test").training()[:4]
-    tally.add(torch.rand(4 * _CLASSES, 2048), torch.arange(_CLASSES).repeat(4))
+    tally.add(np.random.default_rng(0).random((4 * _CLASSES, 2048)), np.arange(_CLASSES).repeat(4))
     statistics = tally.statistics(keeps_rows=True)
     memory = make_memory(adapter, samples, memory_settings("auto", None), statistics=statistics)
     Model(adapter, memory).save(model := root / "model.safetensors")

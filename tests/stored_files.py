@@ -9,7 +9,7 @@ def contents(path):
     return {
         name: (
             one.header,
-            {k: (t.dtype, t.shape, t.float().numpy().tobytes()) for k, t in one.tensors.items()},
+            {k: (t.dtype, t.shape, t.tobytes()) for k, t in one.tensors.items()},
         )
         for name, one in tensorfile.read_all(path, dict.fromkeys(names, 9)).items()
     }

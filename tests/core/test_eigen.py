@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from array_api_compat.torch import linalg
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -39,8 +40,10 @@ def test_the_eigenpairs_give_the_matrix_back(lapack, seed, groups, samples, aliv
     x = torch.randn(*groups, samples, 12).double() * (torch.rand(*groups, 1, 12) < alive)
     matrix = x.mT @ x
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.linalg, "eigh", lapack)
+        patch.setattr(linalg, "eigh", lapack)
         values, vectors = eigh(matrix)
+    in_numpy = eigh(matrix.numpy())
+    torch.testing.assert_close(torch.from_numpy(in_numpy[0]), values)
     torch.testing.assert_close(values, REFERENCE(matrix)[0])
     torch.testing.assert_close((vectors * values[..., None, :]) @ vectors.mT, matrix)
     torch.testing.assert_close(vectors.mT @ vectors, torch.eye(12).double().expand_as(matrix))
@@ -56,5 +59,5 @@ def test_remember_survives_dead_features(method, monkeypatch):
         return memory.project(gradients)
 
     expected = projected()
-    monkeypatch.setattr(torch.linalg, "eigh", fragile)
+    monkeypatch.setattr(linalg, "eigh", fragile)
     torch.testing.assert_close(projected(), expected, atol=1e-3, rtol=1e-3)

@@ -1,24 +1,31 @@
+import numpy as np
 import pytest
-import torch
-from torch import nn
 
-from orthokeep.core.memory.statistics import TEMPERATURE, Tally
-from orthokeep.vision.head.rows import fit_rows
+from orthokeep.core.memory.statistics import TEMPERATURE, Head, Tally
+from orthokeep.vision.head.lbfgs import minimised
+from orthokeep.vision.head.rows import fitted_rows
 
 
 @pytest.mark.parametrize("free", [[False, False, True], [True, False, True], [True] * 3])
 def test_fitted_rows_name_objects_as_the_gaussians_do_and_the_others_stay(free):
-    means, mixing = 2 * torch.randn(3, 8), torch.randn(8, 8) / 2
-    classes = torch.arange(3).repeat(300)
-    objects, free = means[classes] + torch.randn(900, 8) @ mixing, torch.tensor(free)
-    tally, solved, layer = Tally(3, 8), nn.Linear(8, 3), nn.Linear(8, 3)
+    normal = np.random.default_rng(0).standard_normal
+    means, mixing, classes = 2 * normal((3, 8)), normal((8, 8)) / 2, np.arange(900) % 3
+    objects, free = means[classes] + normal((900, 8)) @ mixing, np.array(free)
+    tally = Tally(3, 8)
     tally.add(objects, classes)
-    tally.solve_into(solved)
-    with torch.no_grad():
-        for own, theirs in zip(layer.parameters(), solved.parameters(), strict=True):
-            own.copy_(theirs)[free] = 0
-            theirs *= TEMPERATURE
-    before = layer.weight.clone()
-    fit_rows(layer, free, tally.statistics(), solved)
-    assert torch.equal(layer.weight[~free], before[~free])
-    assert (layer(objects).argmax(1) == solved(objects).argmax(1)).float().mean() > 0.98
+    before = Head(*((part.T * ~free).T for part in tally.solved()))
+    odds = Head(*(TEMPERATURE * part for part in tally.solved()))
+    after = fitted_rows(before, free, tally.statistics(), odds)
+    assert np.array_equal(after.weight[~free], before.weight[~free])
+    assert (after(objects).argmax(1) == odds(objects).argmax(1)).mean() > 0.98
+
+
+def test_lbfgs_finds_the_floor_of_a_narrow_valley():
+    rng = np.random.default_rng(0)
+    mixing, target = rng.standard_normal((30, 10)) * np.geomspace(1, 30, 10), rng.random(30)
+
+    def loss(point):
+        return np.square(mixing @ point - target).sum() / 2, (mixing @ point - target) @ mixing
+
+    wanted = np.linalg.lstsq(mixing, target, rcond=None)[0]
+    np.testing.assert_allclose(minimised(loss, np.zeros(10), 60), wanted, atol=1e-6)

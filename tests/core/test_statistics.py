@@ -3,6 +3,7 @@
 from functools import reduce
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,11 +13,15 @@ from hypothesis import strategies as st
 from torch import nn
 
 import orthokeep
-from orthokeep.core.memory.memory import statistics_in
+from orthokeep.arrays import all_to_torch
+from orthokeep.core.layer import Layer
+from orthokeep.core.memory.inputs import InputCovariance
+from orthokeep.core.memory.memory import Header, Memory, projected, statistics_in
 from orthokeep.core.memory.movement import likely_confusions, movement
 from orthokeep.core.memory.settings import resolve
 from orthokeep.core.memory.spectrum import Spectrum
-from orthokeep.core.memory.statistics import Statistics, Tally
+from orthokeep.core.memory.statistics import Head, Statistics, Tally
+from orthokeep.core.memory.summing import extended
 from orthokeep.core.remember import remember_beside
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -30,17 +35,17 @@ def objects(counts, size, apart=1.0):
 
 def tally_of(features, classes, count=None):
     tally = Tally(count or int(classes.max()) + 1, features.shape[1])
-    tally.add(features, classes)
+    tally.add(features.numpy(), classes.numpy())
     return tally
 
 
 def solved(tally):
     layer = nn.Linear(tally.sums.shape[1], len(tally.counts))
-    tally.solve_into(layer)
+    layer.load_state_dict(all_to_torch(tally.solved()._asdict()))
     return layer.requires_grad_(False)
 
 
-@given(st.lists(st.integers(2, 30), min_size=2, max_size=5), st.integers(2, 12))
+@given(st.lists(st.integers(2, 30), min_size=2, max_size=5), st.sampled_from([2, 5, 12, 300]))
 def test_the_classifier_is_the_posterior_of_gaussians_with_one_covariance(counts, size):
     torch.manual_seed(size)
     features, classes = objects(counts, size)
@@ -62,7 +67,7 @@ def test_adding_to_stored_statistics_gives_what_all_the_objects_give(seed):
     features, classes = objects([40, 30, 20], 10)
     first = (classes < 2) & (torch.rand(len(classes)) < 0.7)
     later = Tally.resumed(tally_of(features[first], classes[first]).statistics(), 3)
-    later.add(features[~first], classes[~first])
+    later.add(features[~first].numpy(), classes[~first].numpy())
     stepwise, at_once = (solved(tally)(features) for tally in (later, tally_of(features, classes)))
     torch.testing.assert_close(stepwise, at_once, atol=0.05, rtol=0.01)  # the basis has 16 bits
 
@@ -92,9 +97,9 @@ def test_statistics_shrink_to_a_budget_and_keep_their_trace():
 
 def test_a_thousand_wide_classes_fit_the_usual_budget_and_more_are_said_not_to():
     def memory(classes):
-        counts, basis = torch.ones(classes), torch.eye(2048).half()
-        means = torch.rand(classes, 2048)
-        statistics = Statistics(counts, counts, means, torch.ones(2048), basis, torch.tensor(0.0))
+        counts, basis = np.ones(classes, "f"), np.eye(2048, dtype=np.float16)
+        means = torch.rand(classes, 2048).numpy()
+        statistics = Statistics(counts, counts, means, np.ones(2048, "f"), basis, np.zeros((), "f"))
         layer, batches = nn.Linear(4, 2), [torch.randn(8, 4)]
         return remember_beside(statistics, resolve("auto"), layer, batches, lambda m, x: m(x)[:, 0])
 
@@ -105,14 +110,37 @@ def test_a_thousand_wide_classes_fit_the_usual_budget_and_more_are_said_not_to()
         assert statistics_in(memory(3000)) is None
 
 
-@given(seed=st.integers(0, 1000))
-def test_a_sum_of_spectra_less_its_repeats_is_the_dense_one(seed):
+@given(seed=st.integers(0, 1000), library=st.sampled_from([np, torch]))
+def test_a_sum_of_spectra_less_its_repeats_is_the_dense_one(seed, library):
     generator = torch.Generator().manual_seed(seed)
     base, *gains = (torch.randn(1, n, 9, generator=generator).double() for n in (3, 2, 1, 2))
-    spectra = [Spectrum.spanned(torch.cat([base, one], 1), torch.float64) for one in gains]
-    values, basis, _ = reduce(Spectrum.plus, spectra).minus(Spectrum.spanned(base, base.dtype), 2)
+    spectra = [
+        Spectrum.spanned(library.asarray(torch.cat([base, one], 1)), library.float64)
+        for one in gains
+    ]
+    repeated = Spectrum.spanned(library.asarray(base), library.float64)
+    values, basis, _ = map(torch.asarray, reduce(Spectrum.plus, spectra).minus(repeated, 2))
     once = torch.cat([base, *gains], 1)
     torch.testing.assert_close(basis.mT @ (values[..., None] * basis), once.mT @ once)
+
+
+@given(seed=st.integers(0, 1000), samples=st.integers(1, 20))
+def test_a_memory_in_numpy_projects_as_the_dense_formula_says(seed, samples):
+    rng, settings = np.random.default_rng(seed), resolve("input")
+    header = Header(
+        settings=settings,
+        tasks=1,
+        layers={"a": Layer(parameters={"w": (2, 6), "b": (2,)})},
+        free=[],
+    )
+    memory, total = None, 0
+    for x in rng.standard_normal((2, 1, samples, 7)):
+        raw = Memory(header, {"a": InputCovariance(*Spectrum.spanned(x, x.dtype))})
+        memory, total = extended(memory, raw, settings), total + 7 * x[0].T @ x[0] / (x**2).sum()
+    gradient = rng.standard_normal((2, 7))
+    wanted = gradient @ np.linalg.inv(total / settings.damping + np.eye(7))
+    found = projected(memory, {"w": gradient[:, :6], "b": gradient[:, 6]})
+    np.testing.assert_allclose(np.column_stack([found["w"], found["b"]]), wanted, atol=1e-9)
 
 
 def test_the_likely_loss_follows_the_loss_on_gaussian_classes():
@@ -122,8 +150,10 @@ def test_the_likely_loss_follows_the_loss_on_gaussian_classes():
     after.bias[0] += 1
     real = [(layer(features).argmax(1) == classes).float().mean() for layer in (before, after)]
     assert real[0] - real[1] > 0.1
-    was, now = likely_confusions(tally.statistics(), before, after)
-    assert float((was - now).diag().mean()) == pytest.approx(float(real[0] - real[1]), abs=0.03)
+    was, now = likely_confusions(
+        tally.statistics(), *(Head(one.weight.numpy(), one.bias.numpy()) for one in (before, after))
+    )
+    assert float((was - now).diagonal().mean()) == pytest.approx(float(real[0] - real[1]), abs=0.03)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -134,7 +164,7 @@ def test_the_movement_is_the_change_in_the_outputs_on_the_old_inputs(method):
     before, change = layer.weight.detach(), 0.1 * torch.randn(1, 6)
     grown = torch.cat([before + change, torch.ones(1, 6)])
     expected = F.linear(x, change).norm() / F.linear(x, before).norm()
-    found = movement(memory, {"weight": before}, {"weight": grown})
+    found = movement(memory, {"weight": before.numpy()}, {"weight": grown.numpy()})
     assert found == pytest.approx(float(expected), rel=0.01)
 
 
@@ -142,4 +172,4 @@ def test_version_1_statistics_open():
     stored = statistics_in(orthokeep.load(STORED / "statistics-v1.safetensors"))
     assert stored.counts.tolist() == stored.noise.tolist() == [2, 3]
     assert stored.means.tolist() == [[1, 0, 1], [5, 2, 0]]
-    torch.testing.assert_close(stored.covariance().float(), torch.tensor([0.4, 0.4, 0]).diag())
+    np.testing.assert_allclose(stored.covariance(), np.diag([0.4, 0.4, 0]), atol=1e-5)

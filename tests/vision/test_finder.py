@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,11 +14,14 @@ from scenes import draw_scene, voc_xml
 from orthokeep import vision
 from orthokeep.core.memory.statistics import Tally
 from orthokeep.vision.families.cells import STRIDES, Grid, Located
-from orthokeep.vision.families.finder import EXTRA, Finder, Rows, decoded, encoded, inputs_of
+from orthokeep.vision.families.detector.geometry import grid_of
+from orthokeep.vision.families.finder import EXTRA, Finder, decoded, encoded, inputs_of
 from orthokeep.vision.families.types import Objects
 from orthokeep.vision.head import cells
+from orthokeep.vision.runtime.detections import Labels
 
-GRID = Grid.of([torch.zeros(64 // stride, 96 // stride) for stride in STRIDES])
+GRID = grid_of([torch.zeros(64 // stride, 96 // stride) for stride in STRIDES])
+NUMPY_GRID = Grid(*(part.numpy() for part in GRID))
 
 
 def with_badges(folder, count, seed, labelled):
@@ -62,7 +66,7 @@ def test_a_later_lesson_adds_to_a_class_and_leaves_it_alone_otherwise(
     badges, beside_a_cross, tmp_path
 ):
     def finder():
-        return vision.load_model(path).adapter.finder
+        return vision.load_model(path).adapter.finder_rows()
 
     vision.learn(badges / "base", badges / "new", path := tmp_path / "model", limit=4)
     vision.learn(path, badges / "new", path, limit=6, seed=1)
@@ -70,7 +74,7 @@ def test_a_later_lesson_adds_to_a_class_and_leaves_it_alone_otherwise(
     assert before.objects.tolist() == [10]
     vision.learn(path, beside_a_cross, path, limit=3)
     assert finder().objects.tolist() == [10, 3]
-    assert torch.equal(finder().scores[:1], before.scores)
+    assert np.array_equal(finder().scores[:1], before.scores)
     assert f1_by_class(path, badges / "test")["badge"] > 0.2
 
 
@@ -84,6 +88,11 @@ def random_view(features):
     return Located(each, boxes, torch.zeros(len(boxes)), GRID), Objects(truth, torch.randperm(3))
 
 
+def in_numpy(located, objects):
+    features, boxes = [one.numpy() for one in located.features], located.boxes.numpy()
+    return Located(features, boxes, None, NUMPY_GRID), Labels(*(part.numpy() for part in objects))
+
+
 @given(st.integers(0, 99), st.integers(1, 5))
 def test_the_sums_give_the_ridge_regression_on_all_cells(seed, features):
     torch.manual_seed(seed)
@@ -91,14 +100,16 @@ def test_the_sums_give_the_ridge_regression_on_all_cells(seed, features):
     for fold in range(2):
         tallies.append(cells.CellTally([0, 2], features + EXTRA))
         for view in views[fold::2]:
-            tallies[-1].add(*view, views=1)
+            tallies[-1].add(*in_numpy(*view), views=1)
     scores, _ = cells.solved(tallies)
 
     for level in range(3):
         x = torch.cat([inputs_of(located)[level] for located, _ in views]).double()
         y = []
         for _, (boxes, classes) in views:
-            bumps = cells._bumps(GRID, boxes[classes.argsort()[[0, 2]]])
+            bumps = torch.from_numpy(
+                cells._bumps(NUMPY_GRID, boxes[classes.argsort()[[0, 2]]].numpy())
+            )
             y.append((bumps * (bumps == bumps.amax(1, True)))[GRID.strides == STRIDES[level]])
         variances = x.var(0, correction=0)
         variances = variances + 0.05 * variances.mean()
@@ -106,7 +117,7 @@ def test_the_sums_give_the_ridge_regression_on_all_cells(seed, features):
         prior = (cells._SCORE_DAMPING * len(x) * variances).sqrt().diag()
         y = F.pad(torch.cat(y), (0, 0, 0, len(prior))).double()
         wanted = torch.linalg.lstsq(torch.cat([x, prior]), y).solution
-        torch.testing.assert_close(scores[:, level], wanted.T.float(), atol=1e-5, rtol=1e-3)
+        torch.testing.assert_close(scores[:, level], wanted.T.float().numpy(), atol=1e-5, rtol=1e-3)
 
 
 def test_the_finders_boxes_do_not_borrow_the_objectness_of_what_holds_them(badges):
@@ -126,18 +137,17 @@ def test_a_box_survives_its_encoding():
 
 
 def test_rows_are_averaged_by_their_objects():
-    finder = Finder(2)
-    finder.grow(2)
+    finder = Finder.unsolved(2, 7)
     for value, objects in ((1.0, 1), (5.0, 3)):
-        rows = Rows(*(torch.full_like(getattr(finder, n)[:1], value) for n in Rows._fields))
-        finder.blend(torch.tensor([1]), rows, torch.tensor([float(objects)]))
+        rows = Finder(*(np.full_like(part[:1], value) for part in finder))
+        finder = finder.blended(np.array([1]), rows._replace(objects=np.array([objects])))
     assert finder.trust.tolist() == [1, 4]
-    assert finder.scores.unique().tolist() == [0, 4]
+    assert np.unique(finder.scores).tolist() == [0, 4]
 
 
 def test_a_tally_without_a_part_is_the_tally_of_the_rest():
-    features, classes = torch.randn(30, 4), torch.arange(30) % 3
+    features, classes = torch.randn(30, 4).numpy(), np.arange(30) % 3
     whole, part, rest = (Tally(3, 4) for _ in range(3))
     for tally, rows in ((whole, slice(None)), (part, slice(10)), (rest, slice(10, None))):
         tally.add(features[rows], classes[rows], views=3)
-    torch.testing.assert_close(vars(whole.plus(part, -1)), vars(rest))
+    torch.testing.assert_close(vars(whole.take(part, times=-1)), vars(rest))

@@ -2,7 +2,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from orthokeep.vision.inference import heap
+from orthokeep.vision import heap
 
 
 @pytest.mark.parametrize(("library", "expected"), [("glibc", [0, 1, 1, 2]), ("", [0, 0, 0, 0])])

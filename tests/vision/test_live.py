@@ -17,6 +17,7 @@ from PIL import Image
 
 from orthokeep import InputError, vision
 from orthokeep.vision.data import live, video
+from orthokeep.vision.data.live_names import is_live
 
 
 class Camera(ThreadingHTTPServer):
@@ -151,7 +152,7 @@ def test_a_cameras_number_opens_its_device(monkeypatch):
 def test_a_folder_with_a_number_for_a_name_is_no_camera(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "2026").mkdir()
-    assert (live.is_live("2026"), live.is_live("2027")) == (False, True)
+    assert (is_live("2026"), is_live("2027")) == (False, True)
 
 
 def test_a_source_that_cannot_be_opened_is_one_line_with_no_password(run, base_model):

@@ -97,7 +97,7 @@ def test_an_object_that_the_frames_edge_cuts_is_weighed_once(base_model, tmp_pat
     halves = iter([[70.0, 20, 96, 44], [0.0, 21, 9, 44]])
 
     def detect(*_):
-        return Detections(torch.tensor([next(halves)]), torch.tensor([0]), torch.tensor([1.0]))
+        return Detections(np.array([next(halves)]), np.array([0]), np.array([1.0]))
 
     monkeypatch.setattr("orthokeep.vision.models.model.detect", detect)
     for name in ("1.png", "2.png"):

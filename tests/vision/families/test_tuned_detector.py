@@ -9,9 +9,9 @@ from torchvision.ops import box_iou
 from orthokeep import InputError, vision
 from orthokeep.io import tensorfile
 from orthokeep.vision.data import DataSet, Sample
-from orthokeep.vision.families.cells import STRIDES, Grid
+from orthokeep.vision.families.cells import STRIDES
 from orthokeep.vision.families.detector.backbones import make_backbone
-from orthokeep.vision.families.detector.geometry import overlap
+from orthokeep.vision.families.detector.geometry import grid_of, overlap
 from orthokeep.vision.families.detector.tuned.describer import Describer
 from orthokeep.vision.families.detector.tuned.detector import TunedDetector
 from orthokeep.vision.families.detector.tuned.losses import assigned
@@ -22,7 +22,7 @@ from orthokeep.vision.training.collages import Collages
 from orthokeep.vision.training.orientation import uprightness
 from orthokeep.vision.training.tuning import steps_for
 
-GRID = Grid.of([torch.zeros(96 // stride, 320 // stride) for stride in STRIDES])
+GRID = grid_of([torch.zeros(96 // stride, 320 // stride) for stride in STRIDES])
 
 
 def random_boxes(count):

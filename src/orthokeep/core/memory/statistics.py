@@ -28,7 +28,7 @@ VERSION = 1
 TEMPERATURE = 4.0  # features are not Gaussian, so the exact posterior is too sure
 _LIKENESS = 0.2  # the correlation between two views of one object
 _LEAST_RANK = 128
-_BLOCK = 128  # rows of a sum that are worked out at a time, so that no copy of it is needed
+_BLOCK = 128  # rows of a matrix that are worked on at a time, so that it needs no copy
 _NEVER = 1000.0  # how far below the others a class with no object scores
 
 
@@ -75,8 +75,8 @@ class Statistics:
         return sum(tensor.nbytes for tensor in self._tensors().values())
 
     def covariance(self) -> Floats:
-        basis = self.basis.astype(np.float64)
-        covariance = (basis.T * (self.values - self.rest)) @ basis
+        scaled = self.basis * np.sqrt((self.values - self.rest).clip(0), dtype=np.float64)[:, None]
+        covariance = scaled.T @ scaled
         covariance[np.diag_indices(self.size)] += self.rest
         return covariance
 
@@ -151,11 +151,12 @@ class Statistics:
 
 
 class Tally:
-    """Running sums over objects, in float64."""
+    """Running sums over objects, in float64. A small part may hold its `squares` in 32 bits."""
 
-    def __init__(self, classes: int, size: int) -> None:
+    def __init__(self, classes: int, size: int, squares: type = np.float64) -> None:
         self.counts, self.noise = np.zeros(classes), np.zeros(classes)
-        self.sums, self.squares = np.zeros((classes, size)), np.zeros((size, size))
+        self.sums = np.zeros((classes, size))
+        self.squares: Floats = np.zeros((size, size), squares)
 
     @classmethod
     def resumed(
@@ -166,8 +167,9 @@ class Tally:
         counts, means = earlier.counts.astype(np.float64), earlier.means.astype(np.float64)
         tally.counts[known], tally.noise[known] = counts, earlier.noise
         tally.sums[known] = counts[:, None] * means
-        np.multiply(earlier.covariance(), counts.sum(), tally.squares)
-        tally.squares += (means.T * counts) @ means
+        tally.squares = earlier.covariance()
+        tally.squares *= counts.sum()
+        tally._add_products(means * counts[:, None], means)
         return tally
 
     def add(self, features: Floats, classes: Indices, views: int = 1) -> None:
@@ -176,9 +178,11 @@ class Tally:
         np.add.at(self.counts, classes, 1 / views)
         np.add.at(self.noise, classes, (_LIKENESS + (1 - _LIKENESS) / views) / views)
         np.add.at(self.sums, classes, features / views)
-        for start in range(0, features.shape[1], _BLOCK):
-            block = slice(start, start + _BLOCK)
-            self.squares[block] += features[:, block].T / views @ features
+        self._add_products(features / views, features)
+
+    def _add_products(self, left: Floats, right: Floats) -> None:
+        for start in range(0, len(self.squares), _BLOCK):
+            self.squares[start : start + _BLOCK] += left[:, start : start + _BLOCK].T @ right
 
     def take(self, *others: "Tally", times: int = 1) -> "Tally":
         """Add the others' objects, and return itself. With `times` at −1, they are taken out."""
@@ -211,7 +215,7 @@ class Tally:
         # The means' own spread keeps α above zero where each class has one object.
         alpha = damping * damped.diagonal().mean() + 1e-4 * np.square(offsets).mean() + 1e-12
         damped[np.diag_indices_from(damped)] += alpha
-        inverse = np.linalg.inv(damped)
+        inverse = _inverted(damped)
         rows = offsets @ inverse
         biases = -(rows * (centre + offsets / 2)).sum(1)
         biases += self._small_sample_bias(len(inverse) - alpha * inverse.trace())
@@ -232,6 +236,19 @@ class Tally:
         covariance += self.squares
         covariance /= self.counts.sum()
         return means, covariance
+
+
+def _inverted(matrix: Floats) -> Floats:
+    """In place, for a positive definite one. numpy's `inv` would take three more copies."""
+    blocks = [slice(start, start + _BLOCK) for start in range(0, len(matrix), _BLOCK)]
+    for pivot in blocks:
+        inverse, columns = np.linalg.inv(matrix[pivot, pivot]), matrix[:, pivot].copy()
+        rows = inverse @ matrix[pivot]
+        for block in blocks:
+            matrix[block] -= columns[block] @ rows
+        matrix[pivot], matrix[:, pivot] = rows, -columns @ inverse
+        matrix[pivot, pivot] = inverse
+    return matrix
 
 
 def _in_16_bits(values: Floats) -> Floats:

@@ -5,13 +5,14 @@ import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
+from importlib.util import find_spec
 from os import SEEK_CUR, PathLike
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
-from pillow_heif import register_heif_opener
 
 from orthokeep.errors import InputError, warn
 from orthokeep.io.files import StrPath
@@ -41,8 +42,10 @@ _TURNS = {  # by EXIF orientation
 }
 _QUARTER_TURNS = {5, 6, 7, 8}
 _DAMAGED = (OSError, SyntaxError, ValueError, EOFError, RuntimeError, struct.error)
+_HEIF = {".heic", ".heif", ".hif"}
 
-register_heif_opener(thumbnails=False)
+if _READS_HEIF := find_spec("pillow_heif") is not None:  # In orthokeep-edge, it is an extra.
+    import_module("pillow_heif").register_heif_opener(thumbnails=False)
 
 
 class RareImageError(InputError):
@@ -62,6 +65,8 @@ def _opened(path: Path) -> Iterator[Image.Image]:
     except FileNotFoundError as error:
         raise InputError(f"{path}: no such image") from error
     except UnidentifiedImageError as error:
+        if path.suffix.lower() in _HEIF and not _READS_HEIF:
+            raise InputError(f"{path}: HEIF needs an extra: pip install './edge[heif]'") from error
         raise kind(f"{path}: not an image") from error
     except (*_DAMAGED, Image.DecompressionBombError) as error:
         raise kind(f"{path}: cannot read the image: {error}") from error

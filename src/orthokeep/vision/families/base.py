@@ -133,6 +133,9 @@ class BaseAdapter(ABC):
         """Within it, `inputs` may be off by about a hundredth, where that is faster."""
         return nullcontext()
 
+    def rest(self) -> None:  # noqa: B027
+        """No image follows for a while, so it may give up RAM that it can get again."""
+
     def packed(self, inputs: Sequence[Array], dtype: str) -> list[NDArray[Any]]:
         """A copy to keep, with its fractions in that precision."""
         return [one.astype(dtype) for one in inputs]

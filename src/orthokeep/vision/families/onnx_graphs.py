@@ -3,8 +3,12 @@
 What runs before and after the traced network is written in ONNX's own text syntax.
 """
 
+import io
 import json
-from collections.abc import Sequence
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from typing import TYPE_CHECKING
 
 from orthokeep.vision.families.base import BaseAdapter
@@ -110,3 +114,16 @@ def with_metadata(graph: "ModelProto", **about: object) -> "ModelProto":
     for key, value in about.items():
         graph.metadata_props.add(key=key, value=json.dumps(value))
     return graph
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """The exporter and the quantiser give advice that a user cannot act on."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)

@@ -1,16 +1,13 @@
 """From PyTorch code to an ONNX graph."""
 
 import io
-import logging
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from orthokeep.vision.families.onnx_graphs import OPSET
+from orthokeep.vision.families.onnx_graphs import OPSET, quietly
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -57,22 +54,10 @@ def traced(
     elif names:
         options["dynamic_axes"] = {name: [*one.free] for name, one in inputs.items() if one.free}
     file: Any = None if modern else io.BytesIO()
-    with _quietly(), torch.no_grad():
+    with quietly(), torch.no_grad():
         program = torch.onnx.export(network.eval(), example, file, opset_version=OPSET, **options)
     graph = program.model_proto if program else onnx.load_from_string(file.getvalue())
     for part in (graph.graph, *graph.graph.node):  # which hold stack traces, with local paths
         del part.metadata_props[:]
         part.doc_string = ""
     return graph
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(before)

@@ -23,15 +23,15 @@ _BOX_FREEDOM = 0.002  # the share of that damping which the locator's own box ge
 
 
 class CellTally:
-    """Running sums for each level, in float64. The last input is a constant 1.
+    """Running sums for each level. The last input is a constant 1.
 
-    The two square sums are symmetric, so one array holds both, which saves a small device 30 MB:
+    The two square sums are symmetric, so one array holds both, which halves their RAM:
     that of all cells below its diagonal, and that of the cells on objects above it.
     """
 
     def __init__(self, classes: Sequence[int], inputs: int) -> None:
         self.classes, shape = list(classes), (len(STRIDES), inputs)
-        self.squares = np.zeros((len(STRIDES), inputs + 1, inputs))
+        self.squares = np.zeros((len(STRIDES), inputs + 1, inputs), np.float32)
         self.scores, self.shifts = np.zeros((*shape, len(classes))), np.zeros((*shape, 4))
 
     def add(self, located: Located, objects: Labels, views: int) -> None:
@@ -61,7 +61,7 @@ def solved(tallies: Sequence[CellTally]) -> tuple[Floats, Floats]:
 
 def _solved_level(tallies: Sequence[CellTally], level: int) -> tuple[Floats, Floats]:
     both, scores, shifts = (
-        np.sum([getattr(tally, name)[level] for tally in tallies], 0)
+        np.sum([getattr(tally, name)[level] for tally in tallies], 0, np.float64)
         for name in ("squares", "scores", "shifts")
     )
     squares, shift_squares = _mirrored(both[1:]), _mirrored(both[:-1].T)

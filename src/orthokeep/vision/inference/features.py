@@ -14,7 +14,7 @@ from typing_extensions import Self
 from orthokeep.arrays import cast
 from orthokeep.vision.data import Sample
 from orthokeep.vision.families.base import BaseAdapter
-from orthokeep.vision.inference.heap import HeapTrimmer
+from orthokeep.vision.heap import HeapTrimmer
 from orthokeep.vision.inference.views import View
 from orthokeep.vision.threads import thread_count
 

@@ -3,8 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from itertools import chain
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from orthokeep.arrays import library_of
 from orthokeep.core.memory.statistics import Statistics, Tally
@@ -47,6 +50,10 @@ class Learner(ABC):
 
     def statistics(self) -> Statistics | None:
         return None
+
+    def finish(self) -> Statistics | None:
+        """`statistics`, for the last time. It frees what only further images would need."""
+        return self.statistics()
 
     def trial(self) -> BaseAdapter:
         """A copy that knows the images so far, to be scored on those that follow."""
@@ -91,7 +98,7 @@ class SolvingLearner(Learner):
         assert before
         self.old, self.new, self.earlier, self.complete = before, new, earlier, complete
         self.stepper = Stepper(new, new.projection(old.required_memory))
-        self.parts = [Tally(len(new.classes), earlier.size) for _ in range(FOLDS)]
+        self.parts = [Tally(len(new.classes), earlier.size, np.float32) for _ in range(FOLDS)]
         self.views, self.cross_validates = solving.MOST_VIEWS, not new.traits.has_boxes
         self.solved = False
 
@@ -116,6 +123,11 @@ class SolvingLearner(Learner):
     def statistics(self) -> Statistics:
         return self._tally().statistics(keeps_rows=self.earlier.keeps_rows)
 
+    def finish(self) -> Statistics:
+        self.result()
+        self.parts = [reduce(Tally.take, self.parts)]
+        return self.statistics()
+
     def without_each_fold(self) -> Mapping[int, Any]:
         folds = [fold for fold, part in enumerate(self.parts) if part.counts.any()]
         slow = self.earlier.keeps_rows and len(self.new.classes) > _MANY_CLASSES
@@ -128,6 +140,7 @@ class SolvingLearner(Learner):
         solving.solve(self.new, self._tally(), self.old, self.earlier)
 
     def _tally(self, without: int | None = None) -> Tally:
+        self.new.rest()  # The algebra that follows is the peak of a lesson's RAM.
         parts = (part for fold, part in enumerate(self.parts) if fold != without)
         return Tally.resumed(self.earlier, len(self.new.classes)).take(*parts)
 
@@ -168,6 +181,11 @@ class FindingLearner(SolvingLearner):
     def without_each_fold(self) -> Mapping[int, BaseAdapter]:
         self.result()
         return self.trials
+
+    def finish(self) -> Statistics:
+        self.result()
+        self.finding = None
+        return super().finish()
 
     def _solve(self) -> None:
         super()._solve()

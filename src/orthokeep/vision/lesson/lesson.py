@@ -146,11 +146,14 @@ class Lesson:
             return [(one, one.detected_by(adapter)) for one in track(images, "Reviewing")]
 
     def model(self, earlier: Sequence[Sample] = ()) -> Model:
-        """With a memory that protects what it has seen too, and `earlier` images of the task."""
-        model = replace(self.old, adapter=self.adapter())
+        """With a memory that protects what it has seen too, and `earlier` images of the task.
+
+        It ends the lesson.
+        """
+        model, statistics = replace(self.old, adapter=self.adapter()), self._learner.finish()
         with self._cache:
             samples = [*pseudo_labelled(model.adapter, earlier, self.unlabelled), *self.seen]
-            return remembering_too(model, samples, self._learner.statistics())
+            return remembering_too(model, samples, statistics)
 
     def interim_model(self) -> Model:
         """The same, with only the class statistics brought up to date, which is quick."""

@@ -118,6 +118,7 @@ def _without_gradients(
             x = np.column_stack([np.concatenate(cells.features), np.ones_like(cells.logits)])
             x /= 2 * np.cosh(cells.logits[:, None].clip(-_SUREST, _SUREST) / 2)  # times √(p(1 − p))
             covariance += x.T @ x
+        finding.rest()
         layers[CORRECTION] = layer
         states[CORRECTION] = InputCovariance(*Spectrum.of(covariance, np.float32))
     return Memory(Header(settings=settings, tasks=1, layers=layers, free=[]), states)

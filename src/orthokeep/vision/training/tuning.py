@@ -15,7 +15,7 @@ from orthokeep.vision.families.detector.geometry import grid_of
 from orthokeep.vision.families.detector.tuned.detector import TunedDetector
 from orthokeep.vision.families.detector.tuned.losses import training_loss
 from orthokeep.vision.families.detector.tuned.pyramid import RARE, at_cells, level_outputs
-from orthokeep.vision.inference.heap import reusing_freed_memory
+from orthokeep.vision.heap import reusing_freed_memory
 from orthokeep.vision.training.collages import Collages
 from orthokeep.vision.training.loop import BATCH_SIZE, QUICK, WEIGHT_DECAY, descend
 from orthokeep.vision.training.muon import Muon

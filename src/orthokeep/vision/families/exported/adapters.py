@@ -84,6 +84,9 @@ class Exported(Solvable):
         each = [self._frozen({"pixels": self.pixels(image)}) for image in images]
         return each[0] if len(each) == 1 else [*map(np.concatenate, zip(*each, strict=True))]
 
+    def rest(self) -> None:
+        self._frozen.close()
+
     @property
     def frozen_key(self) -> str:
         return self.parts.about.digest
@@ -138,7 +141,7 @@ class Exported(Solvable):
         return with_classes(self._surrounded(network), self)
 
     def write_file(self, path: Path) -> None:
-        self._frozen.close()  # Its weights and the file's would not fit a small device together.
+        self.rest()
         path.write_bytes(self.graph().SerializeToString())
 
 

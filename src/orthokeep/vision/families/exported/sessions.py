@@ -7,6 +7,7 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from orthokeep.errors import InputError
+from orthokeep.vision.heap import trim
 from orthokeep.vision.threads import thread_count
 
 _SUFFIX = "ExecutionProvider"
@@ -42,6 +43,7 @@ class Session:
     def close(self) -> None:
         """Free its RAM, until the next run."""
         self._session = None
+        trim()
 
     def _started(self) -> Any:
         options = onnxruntime.SessionOptions()
@@ -49,7 +51,10 @@ class Session:
         # Several sessions and numpy take turns, so none may hold on to a core or to RAM.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        trim()  # Reading a graph, and starting it, each leave a copy's worth of gaps.
         try:
-            return onnxruntime.InferenceSession(self.graph, options, self._providers)
+            session = onnxruntime.InferenceSession(self.graph, options, self._providers)
         except Exception as error:  # The runtime's errors share no other base class.
             raise InputError(f"ONNX Runtime cannot run the model: {error}") from error
+        trim()
+        return session

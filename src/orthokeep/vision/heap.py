@@ -14,6 +14,12 @@ _THRESHOLDS = {-1: 64 * 2**20, -3: 32 * 2**20}
 _NEVER = 2**31 - 1
 
 
+def trim() -> None:
+    """Give back what has been freed between blocks that are still in use."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 class HeapTrimmer:
     """Keeps images of many sizes from taking a gigabyte of RAM that nothing uses.
 
@@ -27,8 +33,7 @@ class HeapTrimmer:
     def trim_if_grown(self) -> None:
         """Not each time, since the pages that are given back are slow to get again."""
         if _resident_bytes() > self._resident + _GROWTH:
-            if platform.libc_ver()[0] == "glibc":
-                ctypes.CDLL(None).malloc_trim(0)
+            trim()
             self._resident = _resident_bytes()
 
 
