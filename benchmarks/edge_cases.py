@@ -24,9 +24,13 @@ class Case:
     def folder(self) -> Path:
         return self.out / self.name
 
+    @property
+    def dataset(self) -> DataSet:
+        return DataSet(self.data / self.name)
+
     def parts(self) -> tuple[list[Sample], list[Sample], list[Sample]]:
         """For training, for lessons, and for scoring."""
-        dataset, new = DataSet(self.data / self.name), NEW[self.name]
+        dataset, new = self.dataset, NEW[self.name]
         if "val" in dataset.splits:
             return dataset.read("train"), dataset.read("val"), dataset.read("test")
         photos = dataset.read("train")  # of one object each, so the base sees none of the new class
@@ -46,8 +50,10 @@ class Case:
         names = [name for name in class_names(old) if name != NEW[self.name]]
         return write_dataset(self.folder / "old", names, train=old).parent
 
-    def exported(self, kind: str) -> Path:
-        """`kind` is onnx or int8."""
+    def model(self, kind: str) -> Path:
+        """`kind` is torch, onnx or int8."""
+        if kind == "torch":
+            return self.base()
         if not (path := self.folder / f"{kind}.onnx").exists():
             images = self.old_data() / "train" / "images" if kind == "int8" else None
             vision.export(self.base(), path, learnable=True, int8=images)

@@ -98,6 +98,12 @@ def taught(frozen, beside_a_cross, once):
 
 
 @pytest.fixture(scope="session")
+def learnable(frozen, once):
+    """`frozen` as ONNX that learns."""
+    return once("learnable.onnx", partial(vision.export, frozen, learnable=True))
+
+
+@pytest.fixture(scope="session")
 def first_release():
     """The same, as version 1 made it on a pretrained backbone."""
     return Path(__file__).parent / "stored" / "frozen-detector-v1.safetensors"

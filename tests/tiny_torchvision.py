@@ -8,6 +8,7 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from torchvision.models.detection.fcos import FCOSHead
 from torchvision.ops import MultiScaleRoIAlign
+from torchvision.transforms.functional import to_tensor
 
 from orthokeep import vision
 from orthokeep.vision.data import DataSet
@@ -45,7 +46,7 @@ def write_trained(family, path, scenes):
         torch.optim.Adam(model.parameters(), 3e-3),
     )
     views = [view_of(adapter, sample) for sample in DataSet(scenes).training()[::2]]
-    examples = [(view.pixels() / 255, view.objects(adapter)) for view in views]
+    examples = [(to_tensor(view.picture()), view.objects(adapter)) for view in views]
     for step in range(180):
         images, truth = zip(*examples[step % 30 :: 30], strict=True)
         optimizer.zero_grad()

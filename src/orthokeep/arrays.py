@@ -1,11 +1,11 @@
 """Arrays of numpy's and of torch's, for the code that must also run where torch is missing."""
 
 from collections.abc import Mapping
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from array_api_compat import array_namespace
-from ml_dtypes import bfloat16, finfo
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
@@ -15,6 +15,11 @@ Array = Any  # of either library. Code that takes one keeps to the array API sta
 Floats = NDArray[np.floating[Any]]
 Indices = NDArray[np.integer[Any]]
 Named = dict[str, NDArray[Any]]
+
+
+def bfloat16() -> Any:
+    """numpy knows it from then on. Some releases of ml_dtypes take half a second to import."""
+    return import_module("ml_dtypes").bfloat16
 
 
 def library_of(array: Array) -> Any:
@@ -33,9 +38,8 @@ def double(array: Array) -> Array:
 
 def precision_of(array: Array) -> float:
     """The gap between 1 and the next number."""
-    return float(
-        (finfo if isinstance(array, np.ndarray) else library_of(array).finfo)(array.dtype).eps
-    )
+    coarse = "bfloat16" in str(array.dtype)
+    return 2**-7 if coarse else float(library_of(array).finfo(array.dtype).eps)
 
 
 def zeros(like: Array, *shape: int) -> Array:
@@ -70,14 +74,14 @@ def to_numpy(array: Array) -> NDArray[Any]:
         return np.asarray(array)
     xp, tensor = library_of(array), array.detach().cpu()
     coarse = tensor.dtype == xp.bfloat16
-    return tensor.view(xp.int16).numpy().view(bfloat16) if coarse else tensor.numpy()
+    return tensor.view(xp.int16).numpy().view(bfloat16()) if coarse else tensor.numpy()
 
 
 def to_torch(array: NDArray[Any]) -> "Tensor":
     """It shares the array's numbers."""
     import torch
 
-    coarse = array.dtype == bfloat16
+    coarse = array.dtype.name == "bfloat16"
     tensor = torch.from_numpy(array.view(np.int16) if coarse else array)
     return tensor.view(torch.bfloat16) if coarse else tensor
 

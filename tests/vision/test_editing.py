@@ -16,7 +16,7 @@ import orthokeep
 from orthokeep import InputError, vision
 from orthokeep.core.memory.memory import statistics_in
 from orthokeep.io import tensorfile
-from orthokeep.vision.families.finder import Finder, Rows
+from orthokeep.vision.families.finder import Finder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*truncated", "ignore:.*skipped images")
 STORED = Path(__file__).parents[1] / "stored"
@@ -218,14 +218,14 @@ def test_memories_of_different_classes_do_not_merge(pupils):
 
 def test_joined_finders_are_the_blend_of_every_lesson():
     def taught(*lessons):
-        finder = Finder(2)
-        finder.grow(1)
+        finder = Finder.unsolved(1, 7)
         for value, objects in lessons:
-            rows = Rows(*(torch.full_like(getattr(finder, name), value) for name in Rows._fields))
-            finder.blend(torch.tensor([0]), rows, torch.tensor([objects]))
+            rows = Finder(*(np.full_like(part, value) for part in finder))
+            finder = finder.blended(np.array([0]), rows._replace(objects=np.array([objects])))
         return finder
 
     base, first, second = (1.0, 6.0), (5.0, 2.0), (-3.0, 4.0)
-    joined = taught(base)
-    joined.join([taught(base, first), taught(base), taught(base, second)], [[0]] * 3)
-    torch.testing.assert_close(joined.state_dict(), taught(base, first, second).state_dict())
+    joined = taught(base).joined(
+        [taught(base, first), taught(base), taught(base, second)], [[0]] * 3
+    )
+    torch.testing.assert_close(joined, taught(base, first, second))

@@ -4,6 +4,7 @@ import random
 import re
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageDraw
@@ -66,7 +67,7 @@ def test_which_classes_count_as_unlabelled(named, labels, expected):
 def test_filling_in_leaves_out_labelled_objects_their_parts_and_labelled_classes():
     sample = Sample(None, (200, 200), ("new",), ((10, 10, 50, 50),))
     boxes = [[12, 12, 54, 52], [20, 20, 30, 30], [0, 0, 120, 120], [150, 150, 190, 190]]
-    found = Detections(torch.tensor(boxes).float(), torch.tensor([0, 0, 0, 1]), torch.ones(4))
+    found = Detections(np.array(boxes, "f"), np.array([0, 0, 0, 1]), np.ones(4))
     result = with_detections(sample, found, ["a", "b"], ["a"])
     assert (result.names, result.boxes[1:]) == (("new", "a"), ((0, 0, 120, 120),))
 

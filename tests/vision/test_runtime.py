@@ -35,6 +35,10 @@ def test_onnx_gives_what_predict_gives_at_any_size(request, name, scenes, tmp_pa
         np.testing.assert_allclose(boxes, wanted, atol=0.2)
         count += len(names)
     assert count >= 2  # those of the first image, which is like the ones it was trained on
+    scores = [vision.evaluate(one, scenes)["map50"] for one in (frozen, tmp_path / "model.onnx")]
+    assert scores[1] == pytest.approx(scores[0], abs=0.01)
+    with pytest.raises(InputError, match="exported without --learnable"):
+        vision.learn(tmp_path / "model.onnx", scenes, tmp_path / "new.onnx")
 
 
 def test_fixed_shapes_give_the_networks_own_outputs(run, base_model, tmp_path):

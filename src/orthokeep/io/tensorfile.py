@@ -12,7 +12,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from orthokeep.arrays import Array, Named, all_to_numpy
+from orthokeep.arrays import Array, Named, all_to_numpy, bfloat16
 from orthokeep.errors import InputError
 from orthokeep.io.files import replacing
 
@@ -91,7 +91,7 @@ def section_names(path: Path) -> set[str]:
 def read_plain(path: Path) -> Named:
     """All the tensors of a file that another program wrote."""
     with _opened(path) as file:
-        return {key: file.get_tensor(key) for key in list(file.keys())}
+        return {key: _tensor(file, key) for key in list(file.keys())}
 
 
 def require_safe_unpickling(path: Path) -> None:
@@ -115,12 +115,18 @@ def _opened(path: Path) -> Iterator[Any]:
         raise InputError(f"{path}: cut off, damaged or not safetensors ({error})") from error
 
 
+def _tensor(file: Any, key: str) -> Any:
+    if file.get_slice(key).get_dtype() == "BF16":
+        bfloat16()
+    return file.get_tensor(key)
+
+
 def read_if_present(path: Path, name: str, newest_version: int) -> Section | None:
     with _opened(path) as file:
         header = json.loads((file.metadata() or {}).get(_PREFIX + name, "null"))
         keys = file.keys()
         tensors = {
-            key.removeprefix(f"{name}/"): file.get_tensor(key)
+            key.removeprefix(f"{name}/"): _tensor(file, key)
             for key in keys
             if key.startswith(f"{name}/")
         }

@@ -4,6 +4,7 @@ import pytest
 import timm
 import torch
 from PIL import Image, ImageDraw
+from torchvision.transforms.functional import pil_to_tensor
 
 from orthokeep import InputError
 from orthokeep.vision.data import DataSet, Sample
@@ -67,7 +68,8 @@ def test_boxes_follow_the_pixels_in_every_view(tmp_path, size):
     views = [view for view in views if len(view.objects(detector).boxes)]
     assert len(views) > 9
     for view in views:
-        ys, xs = (view.pixels()[0].int() - view.pixels()[1] > 100).nonzero().T
+        pixels = pil_to_tensor(view.picture())
+        ys, xs = (pixels[0].int() - pixels[1] > 100).nonzero().T
         drawn = torch.stack([xs.min(), ys.min(), xs.max() + 1, ys.max() + 1]).float()
         torch.testing.assert_close(view.objects(detector).boxes[0], drawn, atol=1.1, rtol=0)
 

@@ -61,7 +61,7 @@ def solved(tallies: Sequence[CellTally]) -> tuple[Floats, Floats]:
 
 def _solved_level(tallies: Sequence[CellTally], level: int) -> tuple[Floats, Floats]:
     both, scores, shifts = (
-        np.sum([getattr(tally, name)[level] for tally in tallies], 0, np.float64)
+        np.stack([getattr(tally, name)[level] for tally in tallies]).sum(0, np.float64)
         for name in ("squares", "scores", "shifts")
     )
     squares, shift_squares = _mirrored(both[1:]), _mirrored(both[:-1].T)

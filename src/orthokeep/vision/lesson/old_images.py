@@ -94,8 +94,8 @@ def ready_for_a_lesson(
         return model
     if not samples and not adapter.differentiable():
         raise InputError(
-            "this ONNX model has lost its memory; put the .orthokeep.safetensors file that was "
-            "written with it beside it, or give --old with unlabelled photos of the old scene"
+            "this ONNX model has no memory beside it; copy the .orthokeep.safetensors file that "
+            "`export --learnable` wrote, or give --old with unlabelled photos of the old scene"
         )
     if not samples and not adapter.traits.has_boxes:
         raise InputError(

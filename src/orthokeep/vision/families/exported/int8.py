@@ -96,7 +96,8 @@ def _peaks(frozen: bytes, names: Sequence[str], images: Sequence[Floats]) -> lis
     model.graph.output.extend(
         helper.make_tensor_value_info(n, TensorProto.FLOAT, None) for n in unique
     )
-    session, peaks = Session(model.SerializeToString()), dict[str, Any].fromkeys(unique, 0)
+    session = Session(model.SerializeToString())
+    peaks: dict[str, Any] = dict.fromkeys(unique, 0)
     for pixels in images if names else ():
         for name, one in zip(unique, session({"pixels": pixels})[count:], strict=True):
             peaks[name] = np.maximum(peaks[name], np.abs(one).reshape(-1, one.shape[-1]).max(0))
