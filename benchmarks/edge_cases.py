@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from real_cases import Cases
 from subsets import write_dataset
 
 from orthokeep import vision
@@ -38,9 +37,7 @@ class Case:
         return old[::3], [one for one in photos if new in one.names], dataset.read("test")[::2]
 
     def base(self) -> Path:
-        """That of `ppe` is the one of `real_scenes.py`. The others are trained with `--quick`."""
-        if self.name == "ppe":
-            return Cases(self.data, self.out).model("helmet")
+        """Trained with `--quick`."""
         if not (path := self.folder / "base.safetensors").exists():
             vision.train(self.old_data(), path, quick=True)
         return path
