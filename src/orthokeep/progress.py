@@ -1,6 +1,6 @@
 """Progress bars on standard error, shown only on a terminal."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import TypeVar
 
 from rich.console import Console
@@ -9,6 +9,7 @@ from rich.progress import MofNCompleteColumn, Progress
 T = TypeVar("T")
 
 console = Console(stderr=True)
+listeners: list[Callable[[str, float], None]] = []  # told each task's name, and its share done
 
 
 def silence() -> None:
@@ -17,6 +18,14 @@ def silence() -> None:
 
 
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
+    total = len(items) if total is None and isinstance(items, Sized) else total
+    for done, item in enumerate(_with_a_bar(items, description, total)):
+        for listener in listeners:
+            listener(description, done / total if total else 0)
+        yield item
+
+
+def _with_a_bar(items: Iterable[T], description: str, total: int | None) -> Iterator[T]:
     if not console.is_terminal:
         yield from items
         return

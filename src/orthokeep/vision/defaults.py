@@ -7,3 +7,5 @@ MAX_FORGETTING = 0.05
 
 # Of an input's longer side. The second is for a model's file, which may have been made elsewhere.
 LARGEST_TO_TRAIN, LARGEST_IMAGE_SIZE = 4096, 8192
+
+HOST, PORT, KEEP = "127.0.0.1", 8765, "200MB"  # of the operator's page

@@ -82,7 +82,7 @@ def test_a_stock_detector_goes_into_a_file_that_the_commands_open(
 @pytest.mark.parametrize("family", [SingleStage, TwoStage])
 def test_a_version_1_header_builds_its_network(family, monkeypatch):
     """The weights are left out, since even the smallest stock detector has 70 MB."""
-    monkeypatch.setattr("orthokeep.vision.families.torchvision.load_weights", lambda *_: None)
+    monkeypatch.setattr(family, "load_section", lambda *_: None)
     stored = Path(__file__).parents[2] / "stored" / f"{family.file_section}-v1-header.json"
     adapter = family.from_section(Section(1, json.loads(stored.read_text()), {}))
     assert (adapter.classes, family.outputs_of(adapter.model)) == (["background", "can"], 2)

@@ -1,7 +1,6 @@
 """`simulate`: write the camera's frames as a labelled data set, with the true mass flows."""
 
 import csv
-import json
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,6 +8,7 @@ from tempfile import TemporaryDirectory
 import yaml
 
 from orthokeep.errors import InputError
+from orthokeep.io.coco import CocoImage, coco_json
 from orthokeep.io.files import StrPath, check_writable
 from orthokeep.plant.layout import Layout, read_layout
 from orthokeep.plant.simulator.camera import HEIGHT, WIDTH, Box, frames
@@ -102,25 +102,6 @@ def _write_yolo(root: Path, labels: dict[str, Labels], names: Sequence[str]) -> 
 def _write_coco(root: Path, labels: dict[str, Labels], names: Sequence[str]) -> None:
     (root / "annotations").mkdir()
     for split, images in labels.items():
-        objects = [(i, *one) for i, image in enumerate(images.values(), 1) for one in image]
-        content = {
-            "info": {"description": "Simulated by orthokeep"},
-            "categories": [{"id": i, "name": name} for i, name in enumerate(names, 1)],
-            "images": [
-                {"id": i, "file_name": image, "width": WIDTH, "height": HEIGHT}
-                for i, image in enumerate(images, 1)
-            ],
-            "annotations": [
-                {
-                    "id": i,
-                    "image_id": image,
-                    "category_id": names.index(name) + 1,
-                    "bbox": [x0, y0, x1 - x0, y1 - y0],
-                    "area": (x1 - x0) * (y1 - y0),
-                    "iscrowd": 0,
-                }
-                for i, (image, name, (x0, y0, x1, y1)) in enumerate(objects, 1)
-            ],
-        }
+        listed = [CocoImage(name, (WIDTH, HEIGHT), objects) for name, objects in images.items()]
         path = root / "annotations" / f"instances_{split}.json"
-        path.write_text(json.dumps(content), encoding="utf-8")
+        path.write_text(coco_json(listed, names, "Simulated by orthokeep"), encoding="utf-8")

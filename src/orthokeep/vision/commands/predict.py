@@ -2,30 +2,24 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 from threading import Event
-from typing import Any, NamedTuple
+from typing import Any
 
 from PIL import Image
 from typing_extensions import NotRequired, TypedDict
 
 from orthokeep.errors import InputError, extra, listing
 from orthokeep.io.files import StrPath, beside, replacing
-from orthokeep.progress import track
-from orthokeep.vision.data import accounting
-from orthokeep.vision.data.images import USUAL_SUFFIXES, RareImageError, images_in, open_image
-from orthokeep.vision.data.live_names import is_live, shown_name
+from orthokeep.vision.data.images import USUAL_SUFFIXES
+from orthokeep.vision.data.live_names import is_live
+from orthokeep.vision.data.sources import Source, SourceFrame, frames_of, is_video
 from orthokeep.vision.models.loading import ModelSource, name_of, open_model
 from orthokeep.vision.models.model import Model, Threshold
 from orthokeep.vision.runtime.found import Found
 from orthokeep.vision.runtime.mass_flow import Detected, Material, mass_flow
-
-Source = StrPath | int
-
-_VIDEOS = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv"}
-_VIDEOS |= {".3gp", ".asf", ".flv", ".h264", ".m2ts", ".mts", ".ogv", ".ts"}
 
 Prediction = TypedDict(
     "Prediction",
@@ -37,12 +31,6 @@ Prediction = TypedDict(
         "box": NotRequired[list[float]],
     },
 )
-
-
-class _Frame(NamedTuple):
-    name: str
-    time: float | None  # in a video or a stream
-    image: Image.Image
 
 
 def predict(
@@ -69,14 +57,14 @@ def predict(
     if is_live(source) and not (limit or report or stop):
         raise InputError("a camera or a stream has no end; give limit, report or stop")
     predictions: list[Prediction] = []
-    for number, (frame, found) in enumerate(_detected(loaded, source, out, threshold, limit, stop)):
+    for frame, found in _detected(loaded, source, out, threshold, limit, stop):
         own: list[Prediction] = []
         for name, score, box in zip(found.names, found.scores, found.boxes.tolist(), strict=True):
             own.append({"image": frame.name, "class": name, "score": round(float(score), 4)})
             if loaded.adapter.traits.has_boxes:
                 own[-1]["box"] = [round(side, 1) for side in box]
-            if frame.time is not None:
-                own[-1]["frame"] = number
+            if frame.number is not None:
+                own[-1]["frame"] = frame.number
         (report or predictions.extend)(own)
     return predictions
 
@@ -128,42 +116,7 @@ def frames(source: Source, *, stop: Event | None = None) -> Iterator[Image.Image
 
     Of a camera or a stream, each is the newest that has come, and a break is bridged.
     """
-    return (frame.image for frame in _frames(source, stop))
-
-
-def _frames(source: Source, stop: Event | None) -> Iterator[_Frame]:
-    if isinstance(source, int) or is_live(source):
-        with extra("video"):
-            from orthokeep.vision.data.live import live_frames
-        for time, image in live_frames(str(source), stop):
-            yield _Frame(shown_name(str(source)), time, image)
-    elif _is_video(path := Path(source)):
-        with extra("video"):
-            from orthokeep.vision.data.video import frames_in
-        for time, image in track(frames_in(path), "Detecting"):
-            yield _Frame(path.name, time, image)
-    elif path.is_dir():
-        yield from _frames_in_folder(path)
-    else:
-        yield _Frame(path.name, None, open_image(path))
-
-
-def _frames_in_folder(folder: Path) -> Iterator[_Frame]:
-    used = []
-    for path in track(images_in(folder), "Detecting"):
-        with suppress(RareImageError):
-            frame = _Frame(path.name, None, open_image(path))
-            used.append(path)
-            yield frame
-    unused = accounting.without(accounting.files_under(folder, labels=False), used)
-    if not used:
-        found = accounting.summary_of(folder, unused, "images in subfolders")
-        raise InputError(f"{folder}: has no images{found and f' to use. It has {found}'}")
-    accounting.warn_of_unused(folder, unused, "in subfolders")
-
-
-def _is_video(path: Path) -> bool:
-    return path.suffix.lower() in _VIDEOS and not path.is_dir()
+    return (frame.image for frame in frames_of(source, stop))
 
 
 def _detected(
@@ -173,7 +126,7 @@ def _detected(
     threshold: Threshold,
     limit: int | None,
     stop: Event | None,
-) -> Iterator[tuple[_Frame, Found]]:
+) -> Iterator[tuple[SourceFrame, Found]]:
     model.thresholds(threshold)  # a wrong one should not wait for the first frame
     if limit is not None and limit < 1:
         raise InputError(f"the limit must be at least 1, not {limit}")
@@ -185,7 +138,7 @@ def _detected(
         with extra("pictures"):
             from orthokeep.vision.runtime.drawing import annotated  # it is slow to import
     with writing(film) if film else nullcontext() as write:
-        for frame in islice(_frames(source, stop), limit):
+        for frame in islice(frames_of(source, stop), limit):
             found = model(frame.image, threshold=threshold)
             if out is not None:
                 drawn = annotated(frame.image, found)
@@ -203,7 +156,7 @@ def _annotated_video(source: Source, out: Path) -> Path | None:
     path = Path(source)
     if out.resolve() == (path if path.is_dir() else path.parent).resolve():
         raise InputError(f"{out}: annotated copies would replace the images; choose another folder")
-    return out / f"{path.stem}.mp4" if _is_video(path) else None
+    return out / f"{path.stem}.mp4" if is_video(path) else None
 
 
 def _save(image: Image.Image, path: Path) -> None:

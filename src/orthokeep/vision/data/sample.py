@@ -30,9 +30,13 @@ class Sample:
     boxes: tuple[Box, ...]
     skipped: int = 0  # boxes with no area inside the image
     repeated: int = field(default=0, repr=False)  # boxes that were given more than once
-    # Regions full of one class's objects, in which its detections are neither right nor wrong.
+    # Regions that may hold unlabelled objects of a class. There, its detections are neither right
+    # nor wrong, and a lesson learns nothing.
     crowds: tuple[tuple[str, Box], ...] = field(default=(), repr=False)
     label: Path | None = field(default=None, compare=False, repr=False)  # the file of its labels
+    refuted: tuple[Box, ...] = field(
+        default=(), repr=False
+    )  # detections that are known to be false
 
     def only(self, classes: Collection[str]) -> "Sample":
         """With the labels of these classes alone."""

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fractions import Fraction
 from pathlib import Path
 
@@ -42,6 +42,17 @@ def frames_in(path: Path) -> Iterator[tuple[float, Image.Image]]:
     if first is None or end + 1 / rate + _SHORTFALL < declared:
         found, whole = (max(one - (first or 0), 0) for one in (end, declared))
         raise InputError(f"{path}: cut off: it ends after {found:.1f} of {whole:.1f} seconds")
+
+
+def seconds_of(path: Path) -> float:
+    """As the file says, or 0. Whatever is wrong with it is left to `frames_in`."""
+    with (
+        suppress(OSError, av.FFmpegError),
+        path.open("rb") as file,
+        av.open(file, "r", metadata_errors="replace") as container,
+    ):
+        return (container.duration or 0) / av.time_base
+    return 0
 
 
 def _declared_end(

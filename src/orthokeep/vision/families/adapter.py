@@ -112,6 +112,14 @@ class Adapter(BaseAdapter):
     def detections(self, inputs: Any) -> Detections:
         return Detections(*map(to_numpy, self.detect(inputs)))
 
+    @torch.no_grad()
+    def appearance(self, inputs: Any, boxes: Floats) -> Floats:
+        return to_numpy(self.box_features(inputs, [to_torch(boxes).to(self.device)]))
+
+    def box_features(self, inputs: Any, boxes: Sequence[Tensor]) -> Tensor:
+        """A row for each box of each image. Only a class head's are asked for in batches."""
+        raise InputError(f"{type(self).__name__} has no features by which to compare objects")
+
     def name_outputs(self, names: Sequence[str]) -> None:
         for module in self.model.modules():
             if getattr(module, "num_classes", None) == len(self.classes):

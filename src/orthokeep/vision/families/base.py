@@ -89,6 +89,10 @@ class BaseAdapter(ABC):
     def detections(self, inputs: Any) -> Detections:
         """In one image, before any threshold."""
 
+    @abstractmethod
+    def appearance(self, inputs: Any, boxes: Floats) -> Floats:
+        """Features of these boxes in one image, in which like objects lie close together."""
+
     def thresholds(self) -> dict[str, float]:
         """For each class."""
         return dict.fromkeys(reported(self.classes), self.threshold) | dict(self.own_thresholds)
@@ -219,6 +223,9 @@ class Solvable(BaseAdapter):
     @abstractmethod
     def described(self, inputs: Any, boxes: Sequence[Floats]) -> Floats:
         """The class head's input for the boxes of every image."""
+
+    def appearance(self, inputs: Any, boxes: Floats) -> Floats:
+        return self.described(inputs, [boxes])
 
     def useful_features(self, across: float) -> int:
         """How many of those inputs tell of objects that are so many pixels across."""

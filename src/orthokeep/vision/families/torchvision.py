@@ -19,6 +19,7 @@ from orthokeep.io.tensorfile import Section
 from orthokeep.vision.families.adapter import Adapter
 from orthokeep.vision.families.base import output_names
 from orthokeep.vision.families.growing import ClassLayer, grow
+from orthokeep.vision.families.pooling import pooled_over
 from orthokeep.vision.families.rebuilding import same_network
 from orthokeep.vision.families.registry import register
 from orthokeep.vision.families.types import ClassRows, Transform
@@ -60,6 +61,13 @@ class _Torchvision(Adapter):
     def detect(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         (found,) = self.model(list(inputs))
         return found["boxes"], found["labels"], found["scores"]
+
+    def box_features(self, inputs: Tensor, boxes: Sequence[Tensor]) -> Tensor:
+        images, _ = self.model.transform(list(inputs))
+        maps = self.model.backbone(images.tensors)
+        levels = [*maps.values()][:3] if isinstance(maps, dict) else [maps]
+        scale = images.image_sizes[0][1] / inputs.shape[3]
+        return pooled_over(levels, images.tensors.shape[:1:-1], boxes[0] * scale)
 
     def network_summary(self) -> tuple[str, int]:
         return type(self.model).__name__, self.model.transform.max_size

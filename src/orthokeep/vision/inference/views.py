@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from PIL import Image, ImageEnhance
 from orthokeep.arrays import Floats
 from orthokeep.vision.data import Sample
 from orthokeep.vision.data.images import open_image
-from orthokeep.vision.data.scaling import Size, canvas_of, placed, scaled
+from orthokeep.vision.data.sample import Box
+from orthokeep.vision.data.scaling import PADDING, Size, canvas_of, placed, scaled
 from orthokeep.vision.families.base import BaseAdapter
 from orthokeep.vision.runtime.detections import Labels, areas, as_boxes, clipped
 
@@ -33,6 +34,13 @@ class View:
     corner: Size = (0, 0)
     light: float | None = None  # None for the image as it is
     mirrored: tuple[int, ...] = ()  # axes: 0 for x, 1 for y
+    hidden: tuple[Box, ...] = ()  # regions that are painted over
+    spared: tuple[Box, ...] = ()  # within those
+
+    def without_crowds(self) -> "View":
+        """No learner can then take an unlabelled object in one for the background."""
+        hidden = tuple(box for _, box in self.sample.crowds)
+        return replace(self, hidden=hidden, spared=self.sample.boxes) if hidden else self
 
     def picture(self) -> Image.Image:
         if self.light is None:
@@ -41,9 +49,19 @@ class View:
             image = open_image(self.sample.image, self.longer_side / max(self.sample.size))
             image = ImageEnhance.Brightness(image).enhance(self.light)
         size = scaled(self.sample.size, self.longer_side)
-        image = placed(image, size, self.canvas, self.corner)
+        image = placed(self._painted(image), size, self.canvas, self.corner)
         for axis in self.mirrored:
             image = image.transpose(MIRRORING[axis])
+        return image
+
+    def _painted(self, image: Image.Image) -> Image.Image:
+        if not self.hidden:
+            return image
+        mask, scale = Image.new("1", image.size), image.width / self.sample.size[0]
+        for boxes, painted in ((self.hidden, 1), (self.spared, 0)):
+            for box in boxes:
+                mask.paste(painted, tuple(round(side * scale) for side in box))
+        image.paste((PADDING,) * 3, mask=mask)
         return image
 
     def labels(self, classes: Sequence[str]) -> Labels:

@@ -149,9 +149,11 @@ class SolvingLearner(Learner):
             return False
         truth = replace(view, sample=image.pseudo_labelled).labels(self.new.classes)
         solving.count(self.new, self.parts[image.fold], inputs, [truth], len(image.views))
-        labelled = view.labels(self.new.classes)
+        # Only complete labels can say that a detection is false.
+        complete = self.complete or bool(view.sample.refuted)
+        labelled = truth if complete else view.labels(self.new.classes)
         return self.stepper.step(
-            lambda moving: moving.correction_of(inputs, self.old, labelled, self.complete)
+            lambda moving: moving.correction_of(inputs, self.old, labelled, complete)
         )
 
 

@@ -92,7 +92,8 @@ class Lesson:
     def see(self, sample: Sample) -> bool:
         """False if the loss is not finite."""
         old, learner, fold = self.old.adapter, self._learner, self.folds.of(sample)
-        views, plain, found, filled = self._augmentation.views(old, sample), None, None, sample
+        views = [one.without_crowds() for one in self._augmentation.views(old, sample)]
+        plain, found, filled = None, None, sample
         with self._cache:
             if self.unlabelled or self._reviewed or learner.cross_validates:
                 with old.exactly():

@@ -55,7 +55,9 @@ def pseudo_labelled(
 def with_detections(
     sample: Sample, found: Detections, classes: Sequence[str], unlabelled: Collection[str]
 ) -> Sample:
-    """With the detections of `unlabelled` classes added, except those of a labelled object."""
+    """With the detections of `unlabelled` classes added, unless its labels speak against them."""
+    doubtful = [*sample.refuted, *(box for _, box in sample.crowds)]
+    found = found.at((overlaps(found.boxes, doubtful) <= _SAME_IOU).all(1))
     boxes, indices, scores = without_objects(found, sample.boxes)
     # Some models give one object several names.
     best = unsuppressed(overlaps(boxes, boxes) > _TWICE_IOU, scores).tolist()

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -10,20 +9,14 @@ from orthokeep.io.files import StrPath
 from orthokeep.io.html import write_page
 from orthokeep.vision.data import class_names
 from orthokeep.vision.lesson.lesson import Lesson
-from orthokeep.vision.models.records import Review
 from orthokeep.vision.report.photos import Photo, worst_photos
 from orthokeep.vision.review.guard import falls
 from orthokeep.vision.review.review import Reviewed
+from orthokeep.vision.review.verdict import verdict_of
 from orthokeep.vision.runtime.outputs import reported
 from orthokeep.vision.runtime.scoring import IOU, Scorer, overlaps
 
-_GOOD, _FAIR = 0.8, 0.6  # F1
 _MOST_ROWS = 50  # of old classes, of which those that suffer most are shown
-
-
-class _Verdict(NamedTuple):
-    tone: str  # good, fair or bad
-    text: str
 
 
 def write_report(path: Path, lesson: Lesson, reviewed: Reviewed, data: StrPath) -> None:
@@ -38,7 +31,7 @@ def write_report(path: Path, lesson: Lesson, reviewed: Reviewed, data: StrPath) 
         path,
         __package__,
         "lesson.html.jinja",
-        verdict=_verdict(review, reviewed.refusal),
+        verdict=verdict_of(review, reviewed.refusal),
         review=review,
         data=str(data),
         images=len(lesson.seen),
@@ -54,20 +47,6 @@ def write_report(path: Path, lesson: Lesson, reviewed: Reviewed, data: StrPath) 
         held_out=bool(reviewed.held_out),
         photos=_photos(lesson, reviewed.held_out or reviewed.learned),
     )
-
-
-def _verdict(review: Review, refusal: str | None) -> _Verdict:
-    if refusal:
-        return _Verdict("bad", f"Refused, and no model was written. {refusal}.")
-    if review["doubts"]:
-        return _Verdict("bad", "Do not ship this yet: the lesson raises doubts.")
-    if not (known := [one["f1"] for one in review["quality"].values() if one]):
-        return _Verdict("fair", "Nothing looks wrong, but there is too little to judge it by.")
-    if min(known) >= _GOOD:
-        return _Verdict("good", "Learned well, and nothing looks wrong.")
-    if min(known) >= _FAIR:
-        return _Verdict("fair", "Learned fairly well, and nothing looks wrong.")
-    return _Verdict("bad", "Learned poorly, though nothing looks wrong with the labels.")
 
 
 def _photos(lesson: Lesson, scorer: Scorer | None) -> list[Photo]:

@@ -11,7 +11,7 @@ from orthokeep.vision.data import Sample, class_names
 from orthokeep.vision.data.images import open_image
 from orthokeep.vision.families.cells import STRIDES
 from orthokeep.vision.families.detector.backbones import Backbone
-from orthokeep.vision.families.detector.pooling import pooled
+from orthokeep.vision.families.pooling import pooled
 from orthokeep.vision.models.memory import spread
 
 _IMAGES = 64

@@ -15,7 +15,7 @@ from orthokeep.vision.defaults import LARGEST_IMAGE_SIZE
 from orthokeep.vision.families.adapter import SolvableAdapter
 from orthokeep.vision.families.detector.backbones import Backbone
 from orthokeep.vision.families.detector.export import detector_graph
-from orthokeep.vision.families.detector.pooling import pooled
+from orthokeep.vision.families.pooling import pooled
 from orthokeep.vision.families.types import Objects
 
 if TYPE_CHECKING:

@@ -6,10 +6,7 @@ import torch
 from torch import Tensor
 
 from orthokeep.vision.families.cells import STRIDES, Grid
-
-
-def cell_centres(count: int, stride: int, device: torch.device) -> Tensor:
-    return (torch.arange(count, dtype=torch.float32, device=device) + 0.5) * stride
+from orthokeep.vision.families.pooling import cell_centres
 
 
 def grid_of(maps: Sequence[Tensor], strides: Sequence[int] = STRIDES) -> Grid:

@@ -29,6 +29,7 @@ from orthokeep.vision.families.detr.loss import image_loss, output_probe, wanted
 from orthokeep.vision.families.detr.network import Network, Queries
 from orthokeep.vision.families.detr.original import Original
 from orthokeep.vision.families.detr.real_time import RealTime
+from orthokeep.vision.families.pooling import pooled_over
 from orthokeep.vision.families.registry import register
 from orthokeep.vision.families.traits import FOLDER, Schedule, Traits
 from orthokeep.vision.families.types import ClassRows, Example, Loss, Objects, Term, Transform
@@ -131,6 +132,10 @@ class Detr(Adapter):
         outputs = SimpleNamespace(logits=logits[None], pred_boxes=boxes[None])
         (found,) = self.processor.post_process_object_detection(outputs, 0, inputs[0].flip(1))
         return found["boxes"], found["labels"], found["scores"]
+
+    def box_features(self, inputs: Sequence[Tensor], boxes: Sequence[Tensor]) -> Tensor:
+        size = inputs[0][0].tolist()
+        return pooled_over(self.network.maps(inputs[1:], size), size, *boxes)
 
     def _queries(self, inputs: Sequence[Tensor]) -> Queries:
         return self.network.decode(inputs[1:])

@@ -38,6 +38,10 @@ class Network(ABC):
     def decode(self, encoded: Sequence[Tensor]) -> Queries:
         """The rest, for one image."""
 
+    def maps(self, encoded: Sequence[Tensor], size: Sequence[int]) -> Sequence[Tensor]:
+        """The encoder's feature maps, for an image of this width and height."""
+        return encoded
+
     def decode_for_learning(self, batch: Sequence[Sequence[Tensor]]) -> list[Queries]:
         """The same for each image of a step, where speed matters more than the last digits."""
         return [self.decode(encoded) for encoded in batch]

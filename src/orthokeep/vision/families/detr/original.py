@@ -28,6 +28,13 @@ class Original(Network):
     def decode(self, encoded: Sequence[Tensor]) -> Queries:
         return self._answers(self._through(self.learning_layers(), *encoded[:4])[-1])
 
+    def maps(self, encoded: Sequence[Tensor], size: Sequence[int]) -> list[Tensor]:
+        """Its cells are in one row, which is folded to about the image's shape."""
+        cells, (width, height) = encoded[1].shape[1], size
+        divisors = (rows for rows in range(1, cells + 1) if cells % rows == 0)
+        rows = min(divisors, key=lambda rows: abs(rows - (cells * height / width) ** 0.5))
+        return [encoded[1].transpose(1, 2).unflatten(2, (rows, -1))]
+
     def decode_for_learning(self, batch: Sequence[Sequence[Tensor]]) -> list[Queries]:
         padded = [pad_sequence([one[n][0] for one in batch], batch_first=True) for n in range(4)]
         with fast_arithmetic(batch[0][0].device):

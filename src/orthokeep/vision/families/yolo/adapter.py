@@ -13,6 +13,7 @@ from typing_extensions import Self
 from orthokeep.errors import InputError
 from orthokeep.vision.families.adapter import Adapter
 from orthokeep.vision.families.base import digest_of, output_names
+from orthokeep.vision.families.pooling import pooled
 from orthokeep.vision.families.pupils import Placement, Pupil
 from orthokeep.vision.families.registry import register
 from orthokeep.vision.families.traits import Schedule, Traits
@@ -21,7 +22,7 @@ from orthokeep.vision.families.yolo import checkpoint, losses
 from orthokeep.vision.families.yolo.branch import FLOOR
 from orthokeep.vision.families.yolo.checkpoint import Network
 from orthokeep.vision.families.yolo.grafting import graft, parted
-from orthokeep.vision.families.yolo.network import Extended
+from orthokeep.vision.families.yolo.network import Extended, letterbox_in
 from orthokeep.vision.families.yolo.unpickling import plain, starts_like_a_pickle
 from orthokeep.vision.families.yolo.widening import side_by_side
 from orthokeep.vision.runtime.outputs import library_names
@@ -136,6 +137,9 @@ class Yolo(Adapter):
 
     def detect(self, inputs: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         return self.model.detect(inputs)
+
+    def box_features(self, inputs: list[Tensor], boxes: Sequence[Tensor]) -> Tensor:
+        return pooled(inputs[:-1], self.model.strides, [letterbox_in(inputs).to_input(*boxes)])
 
     def loss(self, inputs: list[Tensor], boxes: Tensor, classes: Tensor) -> tuple[None, Tensor]:
         example = Example(inputs, Objects(boxes, classes), (), old_scene=False, notes={})

@@ -19,7 +19,7 @@ from orthokeep.vision.families.detector.basic.locator import Locator
 from orthokeep.vision.families.detector.basic.losses import locating_loss, weighted_outputs
 from orthokeep.vision.families.detector.common import FAINTEST, Header, OwnDetector, Proposals
 from orthokeep.vision.families.detector.export import MOST_DETECTIONS, MOST_PROPOSALS
-from orthokeep.vision.families.detector.pooling import jittered
+from orthokeep.vision.families.pooling import jittered
 from orthokeep.vision.families.probabilities import pooled_by_class
 from orthokeep.vision.families.registry import register
 from orthokeep.vision.families.traits import Traits

@@ -27,7 +27,6 @@ from orthokeep.vision.families.detector.backbones import Backbone, make_backbone
 from orthokeep.vision.families.detector.common import FAINTEST, Header, OwnDetector, Proposals
 from orthokeep.vision.families.detector.export import MOST_DETECTIONS, MOST_PROPOSALS
 from orthokeep.vision.families.detector.geometry import grid_of, overlap
-from orthokeep.vision.families.detector.pooling import jittered
 from orthokeep.vision.families.detector.tuned import describer as describers
 from orthokeep.vision.families.detector.tuned.finder_layer import FinderLayer
 from orthokeep.vision.families.detector.tuned.losses import correcting_term, objectness_term
@@ -40,6 +39,7 @@ from orthokeep.vision.families.detector.tuned.pyramid import (
     boxes_from,
 )
 from orthokeep.vision.families.detector.tuned.suppression import best_of_their_class, distinct
+from orthokeep.vision.families.pooling import jittered
 from orthokeep.vision.families.probabilities import pooling_of
 from orthokeep.vision.families.registry import register
 from orthokeep.vision.families.traits import Traits

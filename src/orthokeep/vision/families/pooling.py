@@ -1,4 +1,4 @@
-"""The class head's input: features averaged inside a box."""
+"""Features averaged inside a box, which are the class head's input."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from orthokeep.vision.families.cells import shifted
-from orthokeep.vision.families.detector.geometry import cell_centres
 
 
 def pooled(maps: Sequence[Tensor], strides: Sequence[int], boxes: Sequence[Tensor]) -> Tensor:
@@ -17,6 +16,17 @@ def pooled(maps: Sequence[Tensor], strides: Sequence[int], boxes: Sequence[Tenso
         for level, stride in zip(maps, strides, strict=True)
     ]
     return torch.cat(levels, 1)
+
+
+def pooled_over(maps: Sequence[Tensor], size: Sequence[int], boxes: Tensor) -> Tensor:
+    """For the maps of one image that has this width and height, however they are scaled."""
+    shares = boxes / boxes.new_tensor([*size, *size])
+    cells = (shares * boxes.new_tensor([*level.shape[:1:-1]] * 2) for level in maps)
+    return torch.cat([_pool(one[0], 1, own) for one, own in zip(maps, cells, strict=True)], 1)
+
+
+def cell_centres(count: int, stride: int, device: torch.device) -> Tensor:
+    return (torch.arange(count, dtype=torch.float32, device=device) + 0.5) * stride
 
 
 def jittered(boxes: Tensor) -> Tensor:

@@ -1,0 +1,12 @@
+"""The operator's page: notice what is new, tick look-alikes, learn, and accept or undo."""
+
+from typing import TYPE_CHECKING
+
+from orthokeep.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from orthokeep.page.server import serve
+
+__all__ = ["serve"]
+
+__getattr__, __dir__ = lazy_names(__name__, {"server": ["serve"]})

@@ -1,0 +1,112 @@
+"""The threads that bring frames to a station, and keep its index up to date."""
+
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from threading import Event, Thread
+from typing import Literal
+
+from PIL import Image
+
+from orthokeep.errors import InputError, printable, warn
+from orthokeep.page.station import Station
+from orthokeep.vision.data.images import as_image, images_in, open_image
+from orthokeep.vision.data.live_names import is_live, shown_name
+from orthokeep.vision.data.sources import Source, SourceFrame, distinct_frames
+
+_PAUSE = 0.5  # seconds
+_QUIET = 10.0  # seconds without a frame, after which the source counts as waiting
+_SETTLING = 1.0  # seconds for which an image file must be unchanged
+
+
+class Feed:
+    def __init__(self, source: Source | Iterable[Image.Image]) -> None:
+        self.frames, self.error, self.trouble = (
+            0,
+            "",
+            "",
+        )  # the last two: of the source and the rest
+        self._stop, self._ended, self._last = Event(), False, -_QUIET
+        self._threads: list[Thread] = []
+        if not isinstance(source, str | int | os.PathLike):
+            self.name, self._source = "frames", _numbered(source)
+        elif isinstance(source, int) or is_live(source):
+            self.name, self._source = shown_name(str(source)), distinct_frames(source, self._stop)
+        elif not (path := Path(source)).exists():
+            raise InputError(f"{path}: no such file or folder")
+        else:
+            self.name = printable(path.resolve().name)
+            self._source = self._arrivals(path) if path.is_dir() else distinct_frames(path)
+
+    @property
+    def status(self) -> Literal["waiting", "running", "ended", "failed"]:
+        if self.error or self._ended:
+            return "failed" if self.error else "ended"
+        return "running" if time.monotonic() - self._last < _QUIET else "waiting"
+
+    def start(self, station: Station) -> None:
+        for work in (self._feed, self._tidy):
+            self._threads.append(Thread(target=work, args=(station,), daemon=True))
+            self._threads[-1].start()
+
+    def stop(self) -> None:
+        self._stop.set()
+        for thread in self._threads:
+            thread.join(_QUIET)
+
+    def _feed(self, station: Station) -> None:
+        try:
+            for name, seconds, image, _ in self._source:
+                if self._stop.is_set():
+                    return
+                name = name if seconds is None else f"{name}, {_clock(seconds)}"
+                station.see(printable(name), image)
+                self.frames, self._last, self._ended = self.frames + 1, time.monotonic(), False
+            self._ended = True
+        except Exception as error:  # The page stays up, to say so and for the frames that it has.
+            self.error = printable(error) or type(error).__name__
+            if not isinstance(error, InputError | OSError):
+                raise
+            warn(self.error)
+
+    def _tidy(self, station: Station) -> None:
+        while not self._stop.is_set():
+            try:
+                busy, self.trouble = station.tidy(idle=self.status != "running"), ""
+            except (InputError, OSError) as error:  # such as a model that is half replaced
+                busy, self.trouble = False, printable(error)
+            self._stop.wait(0 if busy else _PAUSE)
+
+    def _arrivals(self, folder: Path) -> Iterator[SourceFrame]:
+        """A folder's images, and then those that are added or changed."""
+        seen: dict[Path, float] = {}
+        while not self._stop.is_set():
+            present = {}
+            for path in images_in(folder):
+                with suppress(FileNotFoundError):
+                    changed = path.stat().st_mtime
+                    if abs(time.time() - changed) < _SETTLING:
+                        continue
+                    present[path] = changed
+                    if seen.get(path) != changed:
+                        yield from _readable(path)
+            seen, self._ended = present, bool(self.frames)
+            self._stop.wait(2 * _PAUSE)
+
+
+def _readable(path: Path) -> Iterator[SourceFrame]:
+    try:
+        yield SourceFrame(path.name, None, open_image(path))
+    except InputError as error:
+        warn(f"skipped {error}")
+
+
+def _numbered(images: Iterable[Image.Image]) -> Iterator[SourceFrame]:
+    return (SourceFrame(f"Frame {n}", None, as_image(one)) for n, one in enumerate(images, 1))
+
+
+def _clock(seconds: float) -> str:
+    minutes, seconds = divmod(int(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"

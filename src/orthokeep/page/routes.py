@@ -1,0 +1,123 @@
+"""The page's files, and its JSON routes. No route takes a path from the client."""
+
+import shutil
+from collections.abc import Callable
+from importlib.resources import files
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, FiniteFloat, StrictBool
+from starlette.applications import Starlette
+from starlette.background import BackgroundTask
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import FileResponse, JSONResponse, Response
+from starlette.routing import Route
+
+from orthokeep.errors import InputError, printable, validating
+from orthokeep.page.errors import ConflictError, GoneError
+from orthokeep.page.feed import Feed
+from orthokeep.page.state import frame_view, lookalikes_view, state_of
+from orthokeep.page.station import Station
+from orthokeep.vision.data.writing import write_coco_archive
+
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_STATUSES = {ConflictError: 409, GoneError: 404}
+
+_Name = Annotated[str, Field(max_length=60)]
+_AnswerId = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+class _Nothing(BaseModel):
+    pass
+
+
+class _Named(BaseModel):
+    id: str
+
+
+class _Step(_Named):
+    step: int = 0
+
+
+class _Search(BaseModel):
+    name: _Name
+    count: Annotated[int, Field(ge=0, le=2000)] = 16
+
+
+class _Answer(BaseModel):
+    frame: str
+    box: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
+    name: _Name
+    right: StrictBool
+    replaces: _AnswerId | None = None
+
+
+class _Ids(BaseModel):
+    ids: list[_AnswerId]
+
+
+def app_for(station: Station, feed: Feed) -> Starlette:
+    def picture(id: str) -> Response:
+        cached = {"Cache-Control": "private, max-age=3600, immutable"}
+        return Response(station.frame(id).jpeg, headers=cached, media_type="image/jpeg")
+
+    def answer(**given: Any) -> object:
+        return {"id": station.answer(**given), "name": station.known_name(given["name"])}
+
+    routes: list[tuple[str, str, type[BaseModel], Callable[..., object]]] = [
+        ("GET", "state", _Nothing, lambda: state_of(station, feed)),
+        ("GET", "frames/{id}.jpg", _Named, picture),
+        ("GET", "frames/{id}", _Step, lambda id, step: frame_view(station, id, step)),
+        ("GET", "lookalikes", _Search, lambda name, count: lookalikes_view(station, name, count)),
+        ("GET", "answers.zip", _Nothing, lambda: _download(station)),
+        ("POST", "answers", _Answer, answer),
+        ("POST", "answers/withdraw", _Ids, station.store.withdraw),
+        ("POST", "lessons", _Nothing, lambda: {"id": station.learn()}),
+        ("POST", "lessons/{id}/accept", _Named, station.accept),
+        ("POST", "lessons/{id}/discard", _Named, station.lessons.end),
+        ("POST", "undo", _Named, station.undo),
+    ]
+    static = [
+        _static(one.name, one.read_bytes()) for one in (files(__package__) / "static").iterdir()
+    ]
+    return Starlette(routes=[*static, *(_route(*one) for one in routes)])
+
+
+def _static(name: str, content: bytes) -> Route:
+    kind = _TYPES.get(name.rpartition(".")[2])
+    path = "/" if name == "index.html" else f"/static/{name}"
+    return Route(path, lambda _: Response(content, media_type=kind))
+
+
+def _route(method: str, path: str, given: type[BaseModel], work: Callable[..., object]) -> Route:
+    async def endpoint(request: Request) -> Response:
+        try:
+            with validating("The request"):
+                if method == "POST" and not request.path_params:
+                    arguments = given.model_validate_json(await request.body() or b"{}")
+                else:
+                    arguments = given.model_validate(
+                        {**request.query_params, **request.path_params}
+                    )
+            result = await run_in_threadpool(work, **dict(arguments))
+        except (InputError, OSError) as error:
+            return JSONResponse({"error": printable(error)}, _STATUSES.get(type(error), 400))
+        return result if isinstance(result, Response) else JSONResponse(result or {})
+
+    return Route(f"/api/{path}", endpoint, methods=[method])
+
+
+def _download(station: Station) -> Response:
+    if not (answers := [*station.store.answers().values()]):
+        raise GoneError("There are no answers yet.")
+    folder = Path(mkdtemp())
+    try:
+        samples = station.samples(answers, folder / "frames")
+        write_coco_archive(archive := folder / "answers.zip", samples, "Answers on the page")
+    except BaseException:
+        shutil.rmtree(folder)
+        raise
+    cleaning = BackgroundTask(shutil.rmtree, folder)
+    return FileResponse(archive, filename=archive.name, background=cleaning)

@@ -1,0 +1,95 @@
+"""`serve`: the page, for one model and one source of frames."""
+
+import socket
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from ipaddress import ip_address
+from pathlib import Path
+from threading import Event, Thread
+from typing import Annotated
+
+import psutil
+import uvicorn
+from PIL import Image
+from pydantic import ByteSize, Field, TypeAdapter
+
+from orthokeep.errors import InputError, validating
+from orthokeep.io.files import StrPath, locked
+from orthokeep.page.access import Gate, token_in
+from orthokeep.page.feed import Feed
+from orthokeep.page.routes import app_for
+from orthokeep.page.station import Station
+from orthokeep.vision import defaults
+from orthokeep.vision.data.sources import Source
+
+_SIZES: TypeAdapter[int] = TypeAdapter(Annotated[ByteSize, Field(gt=0)])
+
+
+def serve(
+    model: StrPath,
+    source: Source | Iterable[Image.Image],
+    *,
+    host: str = defaults.HOST,
+    port: int = defaults.PORT,
+    keep: str | int = defaults.KEEP,
+    report: Callable[[str], object] = print,
+    stop: Event | None = None,
+    device: str | None = None,
+) -> None:
+    """Serve the operator's page, until Ctrl-C or `stop`. An accepted lesson is written to `model`.
+
+    Args:
+        source: A folder, a video, a camera's number, a stream's URL, or frames of your own.
+        host: Any address but loopback needs a token, which is made.
+        port: With 0, a free one.
+        keep: The most that the recent frames take in RAM, and the answered ones on disk.
+        report: Is given the page's URL, with any token, once it is open.
+    """
+    if not (path := Path(model)).exists():
+        raise InputError(
+            f"{path}: no such file or folder; the page needs a model that it can write"
+        )
+    with validating("keep"):
+        most_bytes = _SIZES.validate_python(keep)
+    feed, stop = Feed(source), stop or Event()
+    folder = (whole := path.resolve()).with_name(f"{whole.name}.page")
+    with ExitStack() as undo:
+        listener = undo.enter_context(_listening(host, port))
+        undo.enter_context(locked(folder))
+        station = Station(path, folder, most_bytes, device)
+        undo.callback(station.close)
+        token = None if ip_address(listener.getsockname()[0]).is_loopback else token_in(folder)
+        app = Gate(app_for(station, feed), host, token)
+        config = uvicorn.Config(
+            app, ws="none", lifespan="off", log_config=None, timeout_graceful_shutdown=5
+        )
+        server = uvicorn.Server(config)
+        thread = Thread(target=server.run, args=([listener],), daemon=True)
+        feed.start(station)
+        undo.callback(feed.stop)
+        thread.start()
+        undo.callback(thread.join)
+        undo.callback(setattr, server, "should_exit", True)
+        with suppress(KeyboardInterrupt):
+            report(_url(listener, token))
+            while thread.is_alive() and not stop.wait(0.2):
+                pass
+
+
+def _listening(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
+    except (OSError, OverflowError, TypeError) as error:
+        raise InputError(f"cannot listen on {host}, port {port}: {error}") from error
+
+
+def _url(listener: socket.socket, token: str | None) -> str:
+    address, port = listener.getsockname()[:2]
+    if ip_address(address).is_unspecified:
+        cards = (one for own in psutil.net_if_addrs().values() for one in own)
+        own = [ip_address(one.address) for one in cards if one.family == listener.family]
+        reachable = (one for one in own if not one.is_loopback and not one.is_link_local)
+        address = str(next(reachable, "localhost"))
+    host = f"[{address}]" if ":" in address else address
+    return f"http://{host}:{port}/{f'?token={token}' if token else ''}"

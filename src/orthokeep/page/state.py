@@ -1,0 +1,97 @@
+"""What the page shows, as JSON."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from orthokeep.errors import printable
+from orthokeep.page.errors import GoneError
+from orthokeep.page.feed import Feed
+from orthokeep.page.station import Station
+from orthokeep.page.views import objects_in, place
+from orthokeep.vision.discovery.groups import Group
+
+Json = dict[str, Any]
+
+_GROUPS, _OF_A_GROUP = 3, 10
+_HISTORY = 20
+
+
+def state_of(station: Station, feed: Feed) -> Json:
+    index, recent, lesson = station.index, station.recent, station.lessons.current
+    model, looks, found = index.model, index.looks, index.discovery
+    seen = [id for id in recent if id in looks]
+    return {
+        "model": {
+            "name": printable(station.path.resolve().name),
+            "classes": model.classes,
+            "has_boxes": model.adapter.traits.has_boxes,
+        },
+        "source": {
+            "name": feed.name,
+            "status": feed.status,
+            "frames": feed.frames,
+            "error": feed.error or None,
+        },
+        "trouble": feed.trouble or None,
+        "frame": frame_view(station, seen[-1]) if seen else None,
+        "indexed": len(seen),
+        "counts": Counter(name for id in seen for name in looks[id].found.names),
+        "new": bool(found and found.new),
+        "groups": found and [_group(station, one) for one in found.groups[:_GROUPS]],
+        "topics": [*_topics(station)],
+        "kept": {"bytes": station.store.nbytes(), "most": station.store.most_bytes},
+        "lesson": lesson and lesson.model_dump(exclude={"answers"}),
+        "history": [
+            {"id": one["id"], "time": one["time"], "text": one["text"]}
+            for one in model.history.entries[-_HISTORY:]
+        ],
+        "can_undo": bool(model.history.steps),
+    }
+
+
+def frame_view(station: Station, id: str, step: int = 0) -> Json:
+    """Of the frame that lies so many after this one, or of the nearest that is kept."""
+    if step:
+        if not (ids := [*station.recent]):
+            raise GoneError("There are no frames.")
+        number = ids.index(id) + step if id in ids else 0
+        id = ids[min(max(number, 0), len(ids) - 1)]
+    frame = station.frame(id)
+    objects = objects_in(station.index.look(frame).found)
+    return {"frame": id, "name": frame.name, "size": frame.size, "objects": objects}
+
+
+def lookalikes_view(station: Station, name: str, count: int) -> Json:
+    name, index = station.known_name(name), station.index
+    answers = {id: one for id, one in station.store.answers().items() if one.name == name}
+    return {
+        "objects": [place(*one[:3]) for one in islice(station.lookalikes(name), count)],
+        "answers": [
+            {"id": id, "right": one.right, **place(one.frame, index.look(one.frame).size, one.box)}
+            for id, one in answers.items()
+        ],
+    }
+
+
+def _group(station: Station, group: Group[str]) -> Json:
+    kept = (one for one in group.objects if one.frame in station.recent)
+    return {
+        "notable": group.notable,
+        "count": len(group.objects),
+        "taken_for": group.taken_for,
+        "objects": [place(*one[:3]) for one in islice(kept, _OF_A_GROUP)],
+    }
+
+
+def _topics(station: Station) -> Iterator[Json]:
+    answers, waiting = station.store.answers().values(), station.waiting().values()
+    for name in dict.fromkeys(one.name for one in answers):
+        right = [one.right for one in answers if one.name == name]
+        yield {
+            "name": name,
+            "right": sum(right),
+            "wrong": len(right) - sum(right),
+            "waiting": sum(one.name == name for one in waiting) * any(right),
+        }

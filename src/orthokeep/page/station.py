@@ -1,0 +1,231 @@
+"""A model, its frames, the operator's answers and a lesson: all that the page can do."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+from threading import Lock
+
+from PIL import Image
+
+from orthokeep.errors import InputError, about
+from orthokeep.io.files import locked
+from orthokeep.page.errors import ConflictError, GoneError
+from orthokeep.page.frames import KeptFrame, newest
+from orthokeep.page.index import Index
+from orthokeep.page.lessons import Lessons
+from orthokeep.page.store import Store
+from orthokeep.page.teaching import Request
+from orthokeep.vision.data import Sample
+from orthokeep.vision.data.sample import Box, class_name, spelling
+from orthokeep.vision.discovery import answers as answering
+from orthokeep.vision.discovery.answers import NOTHING, Answer
+from orthokeep.vision.discovery.groups import LEAST_FRAMES
+from orthokeep.vision.discovery.search import Match
+from orthokeep.vision.models import storage
+from orthokeep.vision.models.model import Model
+from orthokeep.vision.runtime.outputs import is_spare
+
+WINDOW = 150  # the last so many frames are searched for what is new
+_REGROUPING = 15  # frames
+_SHOWN = 3  # frames, before and after a lesson
+
+
+class Station:
+    """Any thread may call it. `folder` is for the store, and for a lesson's files."""
+
+    def __init__(self, path: Path, folder: Path, most_bytes: float, device: str | None) -> None:
+        self.path, self._device = path, device
+        self._stamp = self._file_stamp()
+        self.index = Index(Model.load(path, device), self.frame)
+        self.store = Store(folder / "answers.sqlite", most_bytes)
+        self.lessons = Lessons(folder, self.store)
+        self.recent: dict[str, KeptFrame] = {}  # It is replaced and never changed.
+        self._replacing = Lock()
+
+    def close(self) -> None:
+        self.lessons.stop()
+        self.store.close()
+
+    # Frames.
+
+    def see(self, name: str, image: Image.Image) -> KeptFrame:
+        frame = KeptFrame.of(name, image)
+        recent = newest([*self.recent.values(), frame], self.store.most_bytes)
+        self.index.look(frame)
+        self.recent = recent
+        return frame
+
+    def frame(self, id: str) -> KeptFrame:
+        if frame := self.recent.get(id) or self.store.frame(id):
+            return frame
+        raise GoneError("That frame is no longer kept.")
+
+    def tidy(self, *, idle: bool) -> bool:
+        """Do a little of what is due in the background, and say whether more is."""
+        with self._replacing:
+            self._follow_the_file()
+        index, answered = self.index, [one.frame for one in self.store.answers().values()]
+        wanted, window = (
+            dict.fromkeys([*answered, *reversed(self.recent)]),
+            [*self.recent][-WINDOW:],
+        )
+        if len(index.looks) > len(wanted) + _REGROUPING:
+            index.keep_only(wanted)
+        fresh = sum(id in index.looks and id not in index.grouped for id in window)
+        missing = [id for id in wanted if id not in index.looks]
+        enough = sum(id in index.looks for id in window) >= LEAST_FRAMES
+        if (fresh >= _REGROUPING and enough) or (fresh and idle and not missing):
+            index.regroup(window)
+            index.metric()  # so that no answer waits for it
+        for id in missing[:1]:
+            with suppress(GoneError):
+                index.look(id)
+        return bool(missing)
+
+    # Answers.
+
+    def answer(self, frame: str, box: Box, name: str, right: bool, replaces: int | None) -> int:
+        kept, name = self.frame(frame), self.known_name(name)
+        sides = zip(box, kept.size * 2, strict=True)
+        x0, y0, x1, y1 = (min(max(value, 0), side) for value, side in sides)
+        if x1 - x0 < 1 or y1 - y0 < 1:
+            raise InputError("The box has no area inside the frame.")
+        if not self.index.model.adapter.traits.has_boxes:
+            if name == NOTHING:
+                raise InputError("This model names whole frames, so each needs a name.")
+            x0, y0, x1, y1 = 0, 0, *kept.size
+        answer = Answer(frame, (x0, y0, x1, y1), name, right)
+        return self.store.add(answer, kept, replaces, self._history())
+
+    def known_name(self, given: str) -> str:
+        """As the model or an earlier answer spells it, so that "Can" adds no class beside "can"."""
+        if is_spare(name := class_name(given)) or (given and not name):
+            raise InputError(f"{given!r} cannot be a name.")
+        known = [*(one.name for one in self.store.answers().values()), *self.index.model.classes]
+        return {spelling(one): one for one in known}.get(spelling(name), name)
+
+    def lookalikes(self, name: str) -> Iterator[Match[str]]:
+        """The best to ask about come first."""
+        index, answers = self.index, self.store.answers().values()
+        likeness = index.likeness(answers, name)
+        return answering.to_ask(index.looks, likeness, answers, name) if likeness else iter(())
+
+    def waiting(self) -> dict[int, Answer]:
+        """The answers that the model has not learned."""
+        learned = self.store.learned(self._history())
+        return {id: one for id, one in self.store.answers().items() if id not in learned}
+
+    def samples(self, answers: list[Answer], folder: Path) -> list[Sample]:
+        """Their frames, written to `folder`, with all that has been said of them."""
+        index, everything = self.index, [*self.store.answers().values()]
+        frames = dict.fromkeys(one.frame for one in answers)
+        names = {one.name for one in everything if one.frame in frames} - {NOTHING}
+        likenesses = {n: own for n in sorted(names) if (own := index.likeness(everything, n))}
+        place = {id: number for number, id in enumerate(self.recent)}
+        return [
+            answering.sample_of(
+                self._written(id, folder / f"{number:04}-{id}.jpg"),
+                index.look(id),
+                [one for one in everything if one.frame == id],
+                likenesses,
+            )
+            for number, id in enumerate(sorted(frames, key=lambda id: place.get(id, -1)))
+        ]
+
+    def _written(self, frame: str, path: Path) -> Path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(self.frame(frame).jpeg)
+        return path
+
+    # Lessons.
+
+    def learn(self) -> str:
+        """Start a lesson, and return its id."""
+        waiting = self.waiting()
+        names = {one.name for one in self.store.answers().values() if one.right}
+        if not (useful := {id: one for id, one in waiting.items() if one.name in names}):
+            raise ConflictError("There is nothing to learn yet. Name an object first.")
+        return self.lessons.start(
+            [*useful], lambda folder: self._request([*useful.values()], folder)
+        )
+
+    def _request(self, waiting: list[Answer], folder: Path) -> tuple[Request, list[KeptFrame]]:
+        index, everything = self.index, self.store.answers().values()
+        adapter = index.model.adapter
+        taught = answering.taught_classes(waiting, index.look)
+        answers = [*waiting, *(one for one in everything if one.name in taught)]
+        samples = self.samples(answers, folder / "frames")
+        if not (samples := [one for one in samples if one.names or one.refuted]):
+            raise InputError(
+                "The model detects nothing in those places, so there is nothing to learn."
+            )
+        shown = [*map(self.frame, self._to_show(answers))]
+        request = Request(
+            model=self.path,
+            out=folder / storage.file_name(adapter, "model"),
+            device=self._device,
+            samples=samples,
+            unlabelled=[n for n in index.model.classes if n not in taught]
+            * adapter.traits.has_boxes,
+            shown={
+                one.id: Sample(self._written(one.id, folder / "frames" / one.id), one.size, (), ())
+                for one in shown
+            },
+        )
+        return request, shown
+
+    def _to_show(self, answers: list[Answer]) -> list[str]:
+        """Frames that the lesson does not learn from, where there are any with a look-alike."""
+        answered = dict.fromkeys(one.frame for one in answers if one.right)
+        each = [islice(self.lookalikes(name), 50) for name in {one.name for one in answers}]
+        found = (match.frame for own in zip(*each, strict=False) for match in own)
+        learned = {one.frame for one in answers}
+        return [*dict.fromkeys([*(id for id in found if id not in learned), *answered])][:_SHOWN]
+
+    def accept(self, id: str) -> None:
+        with self.lessons.lock, self._rewriting() as old:
+            if not (result := (lesson := self.lessons.named(id)).result):
+                raise ConflictError("That lesson is not ready.")
+            if (present := old.history.id_of(old.adapter)) not in (result.parent, result.id):
+                raise ConflictError("The model has changed since. Discard this, and learn again.")
+            if present != result.id:  # which it is after a kill just below
+                made = self.lessons.folder_of(lesson) / storage.file_name(old.adapter, "model")
+                learned = Model.load(made, self._device)
+                self.store.mark_learned(lesson.answers, result.id)
+                self._replace(learned)
+            self.lessons.end(id)
+
+    def undo(self, id: str) -> None:
+        """Take back the last entry of the history, if it has this id."""
+        with self.lessons.lock, self._rewriting() as model:
+            if self.lessons.current:
+                raise ConflictError("Accept or discard the open lesson first.")
+            if [one["id"] for one in model.history.entries[-1:]] != [id]:
+                raise ConflictError("That is no longer the model's last change.")
+            with about(self.path.name):
+                earlier = model.undone()
+            self._replace(earlier)
+
+    def _history(self) -> set[str]:
+        return {one["id"] for one in self.index.model.history.entries}
+
+    # The model's file, which other programs may write too.
+
+    @contextmanager
+    def _rewriting(self) -> Iterator[Model]:
+        with self._replacing, locked(self.path):
+            self._follow_the_file()
+            yield self.index.model
+
+    def _replace(self, model: Model) -> None:
+        model.save(self.path)
+        self._stamp, self.index = self._file_stamp(), Index(model, self.frame)
+
+    def _follow_the_file(self) -> None:
+        if (stamp := self._file_stamp()) != self._stamp:
+            self._stamp, self.index = stamp, Index(Model.load(self.path, self._device), self.frame)
+
+    def _file_stamp(self) -> tuple[int, int]:
+        status = self.path.stat()
+        return status.st_ino, status.st_mtime_ns

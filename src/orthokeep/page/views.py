@@ -1,0 +1,35 @@
+"""Frames and objects as the browser gets them."""
+
+from collections.abc import Sequence
+
+from typing_extensions import TypedDict
+
+from orthokeep.vision.data.scaling import Size
+from orthokeep.vision.runtime.found import Found
+
+
+class Detection(TypedDict):
+    name: str
+    score: float
+    box: list[float]
+
+
+class Place(TypedDict):
+    frame: str
+    size: Size
+    box: list[float]
+
+
+def objects_in(found: Found) -> list[Detection]:
+    return [
+        {"name": name, "score": round(float(score), 3), "box": _rounded(box)}
+        for name, score, box in zip(found.names, found.scores, found.boxes.tolist(), strict=True)
+    ]
+
+
+def place(frame: str, size: Size, box: Sequence[float]) -> Place:
+    return {"frame": frame, "size": size, "box": _rounded(box)}
+
+
+def _rounded(box: Sequence[float]) -> list[float]:
+    return [round(float(side), 1) for side in box]

@@ -1,0 +1,110 @@
+"""Everything in a frame that may be an object, whether or not the model detects it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from orthokeep.arrays import Floats
+from orthokeep.vision.data.scaling import Size
+from orthokeep.vision.families.base import BaseAdapter
+from orthokeep.vision.families.cells import Located
+from orthokeep.vision.inference.detection import detect_in
+from orthokeep.vision.inference.views import box_scale, plain_picture
+from orthokeep.vision.runtime.detections import Detections, as_boxes, clipped, unsuppressed
+from orthokeep.vision.runtime.found import Found
+from orthokeep.vision.runtime.scoring import overlaps
+
+MOST = 24  # proposals in a frame
+_CELLS, _CONSIDERED = 600, 60  # the likeliest, before and after suppression
+_SAME_IOU, _VOTING_IOU = 0.5, 0.6
+_MIDDLE = 0.7  # of a box's sides
+_USUAL_AGREEMENT, _AGREEMENT_WEIGHT = 0.7, 12.0
+_SMALLEST = 4  # pixels
+_SAME_BOX = 0.2  # pixels, to which the page rounds
+
+
+class Look(NamedTuple):
+    """One frame's proposals, the likeliest first, and the model's own detections."""
+
+    size: Size
+    boxes: Floats
+    odds: Floats  # roughly the log-odds that a box is an object
+    features: Floats  # in 16 bits
+    found: Found
+
+    def features_of(self, box: Sequence[float]) -> Floats | None:
+        """If it is one of the proposals."""
+        return next(iter(self.features[(abs(self.boxes - box) <= _SAME_BOX).all(1)]), None)
+
+    def taken_for(self, box: Sequence[float]) -> str | None:
+        """The class as which the model detects it."""
+        overlap = overlaps(self.found.boxes, box)[:, 0]
+        return self.found.names[overlap.argmax()] if (overlap > _SAME_IOU).any() else None
+
+
+def look_at(adapter: BaseAdapter, image: Image.Image) -> Look:
+    with adapter.exactly():
+        inputs, scale = _prepared(adapter, image)
+        found, solvable = detect_in(adapter, inputs, image.size), adapter.solvable()
+        if solvable and (finding := solvable.with_finder()):
+            boxes, odds = _of_cells(finding.cells(inputs))
+            boxes, odds = _with_added(
+                boxes / scale, odds, found.at(found.classes >= finding.trained)
+            )
+        else:
+            boxes, odds = _with_added(as_boxes([]), np.zeros(0, np.float32), found)
+        boxes = clipped(boxes, image.size)
+        kept = np.flatnonzero((boxes[:, 2:] - boxes[:, :2]).min(1) >= _SMALLEST)[:MOST]
+        whole = as_boxes([0, 0, *image.size])  # so that the batch is never empty
+        features = adapter.appearance(inputs, np.concatenate([boxes[kept], whole]) * scale)[:-1]
+    features = np.nan_to_num(features.astype(np.float16))
+    return Look(
+        image.size,
+        boxes[kept],
+        odds[kept],
+        features,
+        adapter.confident(found).named(adapter.classes),
+    )
+
+
+def features_in(adapter: BaseAdapter, image: Image.Image, box: Sequence[float]) -> Floats:
+    with adapter.exactly():
+        inputs, scale = _prepared(adapter, image)
+        return adapter.appearance(inputs, as_boxes(box) * scale)[0]
+
+
+def _prepared(adapter: BaseAdapter, image: Image.Image) -> tuple[Any, Floats]:
+    inputs = adapter.prepare_images([plain_picture(image, adapter)])
+    return inputs, box_scale(image.size, adapter.input_side(image.size))
+
+
+def _of_cells(cells: Located) -> tuple[Floats, Floats]:
+    """A locator gives almost no objectness to what had no label in its training. But the cells on
+    such an object still agree on its box, as those on the background do not.
+    """
+    likeliest = np.argsort(-cells.logits)[:_CELLS]
+    rivals = overlaps(cells.boxes[likeliest], cells.boxes[likeliest]) > _SAME_IOU
+    own = likeliest[unsuppressed(rivals, cells.logits[likeliest])[:_CONSIDERED]]
+    boxes, logits, (centres, strides) = cells.boxes[own], cells.logits[own], cells.grid
+    overlap = overlaps(boxes, cells.boxes)
+
+    reach = np.maximum(_MIDDLE * (boxes[:, 2:] - boxes[:, :2]) / 2, 0.75 * strides[own, None])
+    offsets = abs(centres - (boxes[:, None, :2] + boxes[:, None, 2:]) / 2)
+    inside = (offsets <= reach[:, None]).all(2) & (strides == strides[own, None])
+    agreement = (overlap * inside).sum(1) / inside.sum(1).clip(min=1)
+
+    votes = (overlap > _VOTING_IOU) * np.exp(2 * (cells.logits - logits[:, None]).clip(max=0))
+    voted = votes @ cells.boxes / votes.sum(1, keepdims=True).clip(min=1e-9)
+    odds = logits + _AGREEMENT_WEIGHT * (agreement - _USUAL_AGREEMENT)
+    return voted.astype(np.float32), odds.astype(np.float32)
+
+
+def _with_added(boxes: Floats, odds: Floats, found: Detections) -> tuple[Floats, Floats]:
+    """With these detections too, and one box for each object, the likeliest first."""
+    scores = found.scores[:_CELLS].clip(1e-6, 1 - 1e-4)
+    boxes = np.concatenate([boxes, found.boxes[:_CELLS]])
+    odds = np.concatenate([odds, np.log(scores / (1 - scores))])
+    kept = unsuppressed(overlaps(boxes, boxes) > _VOTING_IOU, odds)
+    return boxes[kept], odds[kept]

@@ -1,0 +1,85 @@
+"""Searching all proposals for what looks like a few examples."""
+
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from typing import Generic, TypeVar
+
+import numpy as np
+from typing_extensions import NamedTuple
+
+from orthokeep.arrays import Floats
+from orthokeep.core.memory.statistics import Head
+from orthokeep.vision.data.scaling import Size
+from orthokeep.vision.discovery.looks import Look
+
+Key = TypeVar("Key", bound=Hashable)  # of a frame
+
+_FITTED_ON = 150  # frames, at most
+_DAMPING = 2.0  # of the covariance, as a multiple of its mean eigenvalue
+_RIDGE = 1.0  # beside a typical proposal's squared length, which is 1
+_ODDS_WEIGHT, _LEAST_ODDS = 0.15, -8.0
+_TOO_ALIKE, _FAVOUR = 1.15, 0.5
+
+
+class Match(NamedTuple, Generic[Key]):
+    frame: Key
+    size: Size
+    box: Floats
+    score: float
+
+
+class Metric(NamedTuple):
+    """Whitens features, so that what most proposals vary in anyway counts for little."""
+
+    centre: Floats
+    precision: Floats
+
+    @classmethod
+    def of(cls, looks: Sequence[Look]) -> "Metric":
+        some = looks[:: len(looks) // _FITTED_ON + 1]
+        features = np.concatenate([one.features for one in some], dtype=np.float32)
+        centre, count = features.sum(0) / max(len(features), 1), max(len(features), 1)
+        features -= centre
+        covariance = features.T @ features / count
+        damped = covariance + np.float32(_DAMPING * covariance.diagonal().mean() + 1e-6) * np.eye(
+            len(centre), dtype=np.float32
+        )
+        precision = np.linalg.inv(damped)
+        return cls(centre, precision / max(np.vdot(precision, covariance), 1e-6))
+
+    def likeness(self, right: Sequence[Floats], wrong: Sequence[Floats]) -> Head:
+        """Ridge regression, scaled so that the right examples score 1 and the centre 0."""
+        examples = np.array([*right, *wrong], np.float32) - self.centre
+        directions, targets = examples @ self.precision, np.arange(len(examples)) < len(right)
+        gram = directions @ examples.T + _RIDGE * np.eye(len(examples))
+        weight = np.linalg.solve(gram, targets) @ directions
+        weight = (weight / max(examples[targets].mean(0) @ weight, 1e-9)).astype(np.float32)
+        return Head(weight[None], -(weight @ self.centre)[None])
+
+
+def scores_of(look: Look, likeness: Head) -> Floats:
+    return likeness(look.features.astype(np.float32))[:, 0]
+
+
+def matches(
+    looks: Mapping[Key, Look],
+    likeness: Head,
+    level: float = np.inf,
+    favoured: Collection[Key] = (),
+) -> Iterator[Match[Key]]:
+    """All proposals, the best first. One that is unlikely to be an object at all ranks lower.
+
+    Args:
+        level: The score that ranks best, in standard deviations. Higher ones rank a little lower.
+        favoured: Frames whose proposals rank higher.
+    """
+    frames = [key for key, look in looks.items() for _ in look.boxes]
+    if not frames:
+        return
+    scores = np.concatenate([scores_of(look, likeness) for look in looks.values()])
+    boxes = np.concatenate([look.boxes for look in looks.values()])
+    odds = np.concatenate([look.odds for look in looks.values()]).clip(_LEAST_ODDS, 0)
+    merit = scores / (scores.std() + 1e-9)
+    merit -= _TOO_ALIKE * (merit - level).clip(min=0)
+    merit += _ODDS_WEIGHT * odds + _FAVOUR * np.array([key in favoured for key in frames])
+    for row in np.argsort(-merit):
+        yield Match(frames[row], looks[frames[row]].size, boxes[row], float(scores[row]))
