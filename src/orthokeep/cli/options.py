@@ -55,6 +55,11 @@ Seed = Annotated[int, Option(metavar="N", help="Fixes every random choice.")]
 Device = Annotated[
     str | None, Option(metavar="NAME", help="Such as cpu or cuda:1. By default, CUDA if present.")
 ]
+Host = Annotated[
+    str,
+    Option("--host", metavar="HOST", help="Where to listen. Beyond loopback, it needs a token."),
+]
+Port = Annotated[int, Option(metavar="N", help="With 0, any free one.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Report = Annotated[
     Path | None, Option(metavar="FILE.html", help="Write a page that shows how it went.")

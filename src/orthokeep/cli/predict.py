@@ -1,11 +1,8 @@
 """The `predict` command, whose source may have no end."""
 
-import signal
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import nullcontext
 from json import dumps
 from pathlib import Path
-from threading import Event
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -13,6 +10,7 @@ from typer import Argument, Option
 from orthokeep import vision
 from orthokeep.cli import options
 from orthokeep.cli.printing import print_json, print_table, say
+from orthokeep.cli.stopping import until_interrupted
 
 if TYPE_CHECKING:
     from orthokeep.vision.commands.predict import Prediction
@@ -59,7 +57,7 @@ def predict(
     loaded = open_model(model, device, with_memory=False)
     if "" in scores:
         scores = dict.fromkeys(loaded.classes, scores.pop("")) | scores
-    with _until_interrupted() if is_live(source) else nullcontext() as stop:
+    with until_interrupted() if is_live(source) else nullcontext() as stop:
         shared: dict[str, Any] = {"out": out, "threshold": scores, "limit": limit, "stop": stop}
         if masses:
             flows = vision.weigh(loaded, source, masses, crossing=crossing, **shared)
@@ -70,16 +68,6 @@ def predict(
             vision.predict(loaded, source, report=report, **shared)
         else:
             (print_json if json else _print_all)(vision.predict(loaded, source, **shared))
-
-
-@contextmanager
-def _until_interrupted() -> Iterator[Event]:
-    """Ctrl-C and a service manager's stop end the frames, so that what is being written is kept."""
-    stop = Event()
-    with ExitStack() as undo:
-        for kind in (signal.SIGINT, signal.SIGTERM):
-            undo.callback(signal.signal, kind, signal.signal(kind, lambda *_: stop.set()))
-        yield stop
 
 
 def _print_all(found: list["Prediction"]) -> None:

@@ -1,14 +1,19 @@
 """The commands that simulate the plant and compare methods."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+import typer
 from typer import Option, Typer
 
 from orthokeep import study
 from orthokeep.cli import options
+from orthokeep.cli.noticing import say_url
 from orthokeep.cli.printing import print_table, say, size
+from orthokeep.cli.stopping import until_interrupted
 from orthokeep.study.comparison import catalogue
+from orthokeep.vision import defaults
 
 if TYPE_CHECKING:
     from orthokeep.study.comparison.results import Results
@@ -21,10 +26,22 @@ def demo(
     out: Annotated[Path, Option(metavar="DIR", help="For the data, model and report.")] = Path(
         "demo"
     ),
+    serve: Annotated[
+        bool, Option("--serve", help="Open the operator's page on the belt, and teach it yourself.")
+    ] = False,
+    host: options.Host = defaults.HOST,
+    port: options.Port = defaults.PORT,
     seed: options.Seed = 0,
     device: options.Device = None,
 ) -> None:
     """Watch a detector on a simulated belt learn cans from 30 frames, in about a minute."""
+    if serve:
+        from orthokeep.study.demonstration.belt import serve_the_belt
+
+        with until_interrupted() as stop:
+            return serve_the_belt(
+                out, seed, host=host, port=port, report=_open_page, stop=stop, device=device
+            )
     shown = study.demo(out, seed=seed, device=device)
     _print_results(shown["results"], {"auto": "protected"})
     say("", "The last minute of belt, as the protected model weighs it:", "")
@@ -113,6 +130,12 @@ def compare(
     advice = results["recommendation"]
     say("", advice["text"], *(["", f"    {advice['command']}"] if advice["command"] else []))
     say("", f"Report: {out / 'report.html'}")
+
+
+def _open_page(url: str) -> None:
+    say_url(url)
+    if sys.stdout.isatty():
+        typer.launch(url)
 
 
 def _print_results(results: "Results", labels: dict[str, str]) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from orthokeep import vision
-from orthokeep.cli import editing, options
+from orthokeep.cli import editing, noticing, options
 from orthokeep.cli.evaluate import evaluate
 from orthokeep.cli.learn import learn
 from orthokeep.cli.predict import predict
@@ -90,6 +90,8 @@ def remember(
 
 app.command()(evaluate)
 app.command()(predict)
+app.command()(noticing.discover)
+app.command()(noticing.serve)
 
 
 @app.command()

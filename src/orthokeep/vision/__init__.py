@@ -7,6 +7,7 @@ from orthokeep.lazy import lazy_names
 if TYPE_CHECKING:
     from orthokeep.vision.commands.add_classes import add_classes
     from orthokeep.vision.commands.classes import classes
+    from orthokeep.vision.commands.discover import discover
     from orthokeep.vision.commands.evaluate import evaluate
     from orthokeep.vision.commands.export import export
     from orthokeep.vision.commands.history import history
@@ -27,6 +28,7 @@ __all__ = [
     "Material",
     "add_classes",
     "classes",
+    "discover",
     "evaluate",
     "export",
     "frames",
@@ -49,6 +51,7 @@ __getattr__, __dir__ = lazy_names(
     {
         "commands.add_classes": ["add_classes"],
         "commands.classes": ["classes"],
+        "commands.discover": ["discover"],
         "commands.evaluate": ["evaluate"],
         "commands.export": ["export"],
         "commands.history": ["history"],

@@ -44,10 +44,8 @@ def demo(out: StrPath = "demo", *, seed: int = 0, device: str | None = None) -> 
     """Film a belt with cans, and teach them to a detector, with and without protection."""
     out, place = Path(out), choose_device(device)
     journal = Journal(out / "progress", {"seed": seed, "demo": repr(SIZE)})
-    base, task = Model.load(BASE, place), _film(out / "with-cans", seed)
+    base, task = base_model(place), _film(out / "with-cans", seed)
     settings = memory_settings("auto", None)
-    # Its budget is small only so that the file is.
-    base = replace(base, memory=retuned(base.required_memory, budget=settings.budget or 0))
     base.save(journal.folder / "base.safetensors")
     recipe = Recipe(*base.adapter.network_summary(), seed, place)
     experiment = Experiment(task, recipe, settings, journal)
@@ -63,6 +61,12 @@ def demo(out: StrPath = "demo", *, seed: int = 0, device: str | None = None) -> 
         results = experiment.publish(found, "simulated belt", "mixed", out)
         (weights,) = weigh_minutes(learner.adapter, task, out / "with-cans", task.test[-60:])
     return {"results": results, "minute": weights}
+
+
+def base_model(device: object) -> Model:
+    """With the usual budget. The stored one is small only so that the file is."""
+    base, budget = Model.load(BASE, device), memory_settings("auto", None).budget
+    return replace(base, memory=retuned(base.required_memory, budget=budget or 0))
 
 
 def _film(folder: Path, seed: int) -> Task:

@@ -1,22 +1,118 @@
+"""Groups of similar objects that neither the known classes nor the background explain.
+
+A single object that is far from every class is usually a poor box, so only groups count.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Generic
 
+import numpy as np
+from numpy.typing import NDArray
 from typing_extensions import NamedTuple
 
+from orthokeep.arrays import Floats
+from orthokeep.core.memory.statistics import Statistics, Tally
+from orthokeep.vision.discovery.looks import Look
+from orthokeep.vision.discovery.mixture import components
 from orthokeep.vision.discovery.search import Key, Match
+from orthokeep.vision.runtime.detections import areas
 
-LEAST_FRAMES = 30
+LEAST_FRAMES = 30  # for a verdict that something is new
+MOST_GROUPS = 5
+
+_NOTABLE_GAIN, _NOTABLE_WEIGHT = 0.011, 5.0
+_LEAST_MEMBERS = 8
+_MOST_POINTS = 2500
+_DAMPING = 1.0
+_BACKGROUND, _FAINT, _EVEN, _SURE = -5.0, -4.5, -2.5, 1.0  # a proposal's odds
+_ODDS_SCALE = 1.5
+_ENOUGH = 20  # proposals, for a mean
+_EDGE, _LARGE = 0.01, 0.15  # of the frame's width, and of its area
 
 
 class Group(NamedTuple, Generic[Key]):
-    objects: list[Match[Key]]
-    taken_for: str | None
+    objects: list[Match[Key]]  # the most typical first
+    taken_for: str | None  # by the model, most often
+    gain: float  # see `Component`
     notable: bool
 
 
 class Discovery(NamedTuple, Generic[Key]):
     new: bool
-    groups: list[Group[Key]]
+    groups: list[Group[Key]]  # the most notable first
 
 
-def discovery_in(looks, statistics):
-    return Discovery(False, [])
+def discovery_in(looks: Mapping[Key, Look], statistics: Statistics | None) -> Discovery[Key]:
+    """A model with no class statistics is judged by its own detections in these frames."""
+    keys, each = [*looks], [*looks.values()]
+    places = [(n, row) for n, look in enumerate(each) for row in np.flatnonzero(_whole(look))]
+    odds = np.array([each[n].odds[row] for n, row in places], np.float32)
+    background = _spread(np.flatnonzero(odds < _BACKGROUND))
+    if len(likely := _spread(np.flatnonzero(odds > _FAINT))) < 2 * _LEAST_MEMBERS:
+        return Discovery(False, [])
+
+    def features(rows: NDArray[np.int64]) -> Floats:
+        return np.array([each[places[n][0]].features[places[n][1]] for n in rows], np.float32)
+
+    objects = [
+        Match(keys[n], each[n].size, each[n].boxes[row], float(each[n].odds[row]))
+        for n, row in (places[one] for one in likely)
+    ]
+    names, own = [looks[one.frame].taken_for(one.box) for one in objects], features(likely)
+    known = statistics or _statistics_of(own, names)
+
+    def whitened(rows: Floats) -> Floats:
+        return known.whitened(rows[:, : known.size].astype(np.float32), _DAMPING)
+
+    points, sure = whitened(own), np.array([*map(bool, names)]) & (odds[likely] > _SURE)
+    means = _shifted(whitened(known.means[known.counts > 0]), points[sure])
+    if len(background) >= _ENOUGH:
+        means = np.concatenate([means, whitened(features(background).mean(0, keepdims=True))])
+    weights = 1 / (1 + np.exp((_EVEN - odds[likely]) / _ODDS_SCALE))
+    frames = np.array([places[one][0] for one in likely])
+    groups = [
+        Group(
+            [objects[n] for n in members],
+            commonest(names[n] for n in members),
+            gain,
+            gain >= _NOTABLE_GAIN and weight >= _NOTABLE_WEIGHT and len(looks) >= LEAST_FRAMES,
+        )
+        for members, gain, weight in islice(
+            components(points, means, weights, frames, _LEAST_MEMBERS), MOST_GROUPS
+        )
+    ]
+    groups.sort(key=lambda group: not group.notable)
+    return Discovery(any(group.notable for group in groups), groups)
+
+
+def commonest(names: Iterable[str | None]) -> str | None:
+    return next((name for name, _ in Counter(names).most_common(1)), None)
+
+
+def _whole(look: Look) -> NDArray[np.bool_]:
+    """Objects that the frame's edge cuts look strange, and alike. Large ones are cut anyway."""
+    (width, height), margin = look.size, _EDGE * look.size[0]
+    inside = (look.boxes[:, :2] > margin) & (look.boxes[:, 2:] < np.array(look.size) - margin)
+    return np.logical_or(inside.all(1), areas(look.boxes) > _LARGE * width * height)
+
+
+def _spread(rows: NDArray[np.int64]) -> NDArray[np.int64]:
+    return rows[np.linspace(0, len(rows) - 1, min(len(rows), _MOST_POINTS)).astype(int)]
+
+
+def _shifted(means: Floats, sure: Floats) -> Floats:
+    """By what other light, or another camera, does to all the objects that the model is sure of."""
+    nearest = (np.square(means).sum(1) - 2 * sure @ means.T).argmin(1)
+    return means + (sure - means[nearest]).sum(0) / (len(sure) + _ENOUGH)
+
+
+def _statistics_of(features: Floats, names: Sequence[str | None]) -> Statistics:
+    """If it detects next to nothing, all proposals are taken as one class."""
+    detected = np.array([*map(bool, names)])
+    enough = detected.sum() >= _ENOUGH
+    kinds, classes = np.unique([str(name) * int(enough) for name in names], return_inverse=True)
+    tally, rows = Tally(len(kinds), features.shape[1]), detected | ~enough
+    tally.add(features[rows], classes[rows])
+    return tally.statistics()
