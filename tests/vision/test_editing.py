@@ -185,7 +185,9 @@ def test_merging_is_learning_in_turn_with_the_base_counted_once(run, frozen, pup
     assert vision.inspect(out)["tasks"] == vision.inspect(in_turn)["tasks"] == 4
     merged, chained = (statistics_in(orthokeep.load(one)) for one in (out, in_turn))
     torch.testing.assert_close(merged.counts, chained.counts, atol=0, rtol=0.1)
-    assert (merged.covariance() - chained.covariance()).norm() < 0.15 * chained.covariance().norm()
+    assert np.linalg.norm(
+        merged.covariance() - (wanted := chained.covariance())
+    ) < 0.15 * np.linalg.norm(wanted)
     assert vision.evaluate(out, scenes)["f1"] > vision.evaluate(in_turn, scenes)["f1"] - 0.1
     assert vision.history(out)[-1]["objects"] == {"cross": 32, "pea": 16}
     vision.undo(out, out)

@@ -182,7 +182,7 @@ def test_a_classifier_goes_into_8_bits_without_a_memory(classifier, tmp_path):
         classifier / "base.safetensors", path := tmp_path / "m.onnx", int8=classifier / "old"
     )
     assert not state_of(path).exists()
-    assert vision.evaluate(path, classifier / "old", split="train")["f1"] > 0.7
+    assert vision.evaluate(path, classifier / "old")["f1"] > 0.7
     with pytest.raises(InputError, match="has no memory beside it"):
         vision.learn(path, classifier / "new", path)
     vision.remember(path, classifier / "old", path)

@@ -110,7 +110,7 @@ def _example(like: str, images: Path) -> tuple[Path, list[float]]:
     x0, y0, x1, y1 = max(x0, 0), max(y0, 0), min(x1, width), min(y1, height)
     if not (x1 - x0 >= 2 and y1 - y0 >= 2):
         raise InputError(
-            f"{path}: is {width}×{height}, and the box has no area in it; give two corners, in pixels"
+            f"{path}: is {width}×{height}, and the box has no area in it; give its corners"
         )
     return path, [x0, y0, x1, y1]
 

@@ -43,8 +43,9 @@ def count(
 
 
 def _chances(boxes: Floats) -> Floats:
-    """They depend on the boxes alone, so that every machine and runtime draws the same."""
-    return np.random.default_rng(crc32(boxes.tobytes())).random(boxes.shape, np.float32)
+    """They depend on the first box alone, and only roughly, so every runtime draws the same."""
+    seed = crc32(boxes[:1].round().tobytes())
+    return np.random.default_rng(seed).random(boxes.shape, np.float32)
 
 
 def tally_of(
