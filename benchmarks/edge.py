@@ -4,7 +4,8 @@
 
 DATA holds real-belt, trashnet-boxes and ppe. It installs orthokeep-edge under DIR, and resumes.
 Every command runs on one thread. The parts that start with "time" need the machine to themselves.
-`--seeds` are the draws of a lesson's images.
+`--seeds` are the draws of a lesson's images. In 32 bits, ONNX gives PyTorch's lesson, so it gets
+only the first draw.
 """
 
 import json
@@ -61,7 +62,7 @@ class Benchmark:
             for kind in ("torch", "int8"):
                 yield f"f1/{name}/before/{kind}", partial(self.before, case, kind)
             for draw in draws:
-                for kind in KINDS:
+                for kind in KINDS if draw == 0 else ("torch", "int8"):
                     yield f"f1/{name}/{draw}/{kind}", partial(self.after, case, kind, draw)
             yield f"time/{name}", partial(self.times, case)
         for images, kinds in ((150, KINDS), (1500, KINDS[1:])):
@@ -73,7 +74,7 @@ class Benchmark:
         if not (folder := self.out / "edge-venv").exists():
             subprocess.run([sys.executable, "-m", "venv", folder], check=True)
             package = Path(__file__).resolve().parents[1] / "edge"
-            subprocess.run([folder / "bin" / "pip", "install", "--quiet", package], check=True)
+            subprocess.run([folder / "bin" / "pip", "install", "-qq", package], check=True)
         return folder
 
     def sizes(self) -> dict:

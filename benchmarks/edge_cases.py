@@ -1,4 +1,4 @@
-"""The three data sets of `edge.py`, each with a base model that lacks one class."""
+"""The three data sets of `edge.py` and `noticing.py`, each with a base model that lacks one class."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,10 +18,15 @@ class Case:
     name: str
     data: Path
     out: Path
+    other: str | None = None  # a class to lack in place of the usual one; its base gets less data
+
+    @property
+    def new(self) -> str:
+        return self.other or NEW[self.name]
 
     @property
     def folder(self) -> Path:
-        return self.out / self.name
+        return self.out / (f"{self.name}-{self.other}" if self.other else self.name)
 
     @property
     def dataset(self) -> DataSet:
@@ -29,12 +34,16 @@ class Case:
 
     def parts(self) -> tuple[list[Sample], list[Sample], list[Sample]]:
         """For training, for lessons, and for scoring."""
-        dataset, new = self.dataset, NEW[self.name]
+        dataset, new = self.dataset, self.new
         if "val" in dataset.splits:
             return dataset.read("train"), dataset.read("val"), dataset.read("test")
         photos = dataset.read("train")  # of one object each, so the base sees none of the new class
         old = [one for one in photos if new not in one.names]
-        return old[::3], [one for one in photos if new in one.names], dataset.read("test")[::2]
+        return (
+            old[:: 12 if self.other else 3],
+            [one for one in photos if new in one.names],
+            dataset.read("test")[::2],
+        )
 
     def base(self) -> Path:
         """Trained with `--quick`."""
@@ -44,7 +53,7 @@ class Case:
 
     def old_data(self) -> Path:
         old = self.parts()[0]
-        names = [name for name in class_names(old) if name != NEW[self.name]]
+        names = [name for name in class_names(old) if name != self.new]
         return write_dataset(self.folder / "old", names, train=old).parent
 
     def model(self, kind: str) -> Path:
@@ -58,8 +67,8 @@ class Case:
 
     def lesson(self, draw: int) -> Path:
         """With the labels of the new class alone."""
-        chosen = choose_stream(self.parts()[1], NEW[self.name], LESSON, draw)
-        return write_dataset(self.folder / f"lesson-{draw}", [NEW[self.name]], train=chosen).parent
+        chosen = choose_stream(self.parts()[1], self.new, LESSON, draw)
+        return write_dataset(self.folder / f"lesson-{draw}", [self.new], train=chosen).parent
 
     def test_data(self) -> Path:
         test = self.parts()[2]

@@ -24,8 +24,10 @@ def print_tables(folder: Path) -> None:
             ("old classes, after", "[0-9]*", "old"),
             (new, "[0-9]*", "new"),
         ):
-            rows.append([f"`{name}`", title, *(cell(f"f1/{name}/{when}/{k}", key) for k in KINDS)])
-    print_table(["data", "F1 of", *_TITLES], rows)
+            all_draws = (cell(f"f1/{name}/{when}/{kind}", key) for kind in ("torch", "int8"))
+            first = [cell(f"f1/{name}/0/{kind}", key) for kind in ("torch", "onnx")]
+            rows.append([f"`{name}`", title, *all_draws, " / ".join(first) * (when != "before")])
+    print_table(["data", "F1 of", *_TITLES[::2], "first draw: PyTorch / ONNX"], rows)
 
     rows = []
     for key, title in (("start", "first detection, s"), ("learn", "`learn`, s")):
