@@ -5,8 +5,10 @@ This is all that the twin is given. `layout` adds what only the simulator may kn
 
 from collections.abc import Mapping
 from graphlib import CycleError, TopologicalSorter
+from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from zoneinfo import ZoneInfo, available_timezones
 
 from pydantic import (
     BaseModel,
@@ -17,6 +19,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     PrivateAttr,
+    field_validator,
     model_validator,
 )
 from typing_extensions import Self
@@ -26,6 +29,16 @@ PAPER = Path(__file__).with_name("paper.toml")
 # Names become column headers and class names, so none may look like a formula or a path.
 Name = Annotated[str, Field(pattern=r"^\w([\w -]*\w)?$")]
 Fraction = Annotated[float, Field(ge=0, le=1)]
+Unit = Literal["kg/s", "kg/min", "kg/h", "t/h"]
+
+KG_PER_SECOND = {"kg/s": 1.0, "kg/min": 1 / 60, "kg/h": 1 / 3600, "t/h": 1 / 3.6}
+_ROUNDING = 0.011  # by which shares may miss 1
+
+
+class Signal(NamedTuple):
+    node: str
+    field: str  # of a reading
+    key: str  # within that
 
 
 class Table(BaseModel):
@@ -33,9 +46,9 @@ class Table(BaseModel):
 
 
 class Material(Table):
-    length: PositiveFloat
-    width: PositiveFloat
-    mass: PositiveFloat
+    length: PositiveFloat | None = None  # with the width, for the simulator and the built-in siever
+    width: PositiveFloat | None = None
+    mass: PositiveFloat = 0.02  # of one object
     spread: Annotated[float, Field(ge=0, le=0.3)] = 0.1  # of the size, and twice that of the mass
     magnetic: Fraction = 0
 
@@ -60,7 +73,7 @@ class PositiveSetPoint(SetPoint):
 class Scale(Table):
     """It weighs all that enters its node."""
 
-    noise: Annotated[float, Field(ge=1e-4)]  # of one reading, in kg/s
+    noise: Annotated[float, Field(ge=1e-4)] | None = None  # of one reading; by default estimated
     every: PositiveInt = 1  # the seconds that a reading averages over
 
 
@@ -91,6 +104,45 @@ class Separator(Node):
     options: dict[str, JsonValue] = {}  # its keyword arguments
     weights: str | None = None  # a safetensors file of its state
     learn: bool = False  # from the residuals
+    # A table in place of a model: by material and by exit, a share, or one for each value in `over`.
+    splits: dict[str, dict[str, Fraction | list[Fraction]]] = {}
+    over: Annotated[dict[str, list[float]], Field(max_length=1)] = {}  # by set-point
+    model_error: PositiveFloat | None = None  # of its log-odds; by default estimated
+
+    @model_validator(mode="after")
+    def _has_a_sound_table(self) -> Self:
+        if self.splits and (self.model or self.weights):
+            raise ValueError("splits: give either a table or a model")
+        for key, values in self.over.items():
+            if not self.splits or key not in self.points():
+                raise ValueError(f"over.{key}: needs splits, and a set-point of that name")
+            if len(values) < 2 or any(a >= b for a, b in pairwise(values)):
+                raise ValueError(f"over.{key}: needs two or more values, which rise")
+        for material in self.splits:
+            self.shares(material)
+        return self
+
+    def shares(self, material: str) -> list[list[float]]:
+        """From its table: (values in `over`, exits). One exit that is left out gets the rest."""
+        given, exits = self.splits[material], [*self.routes()]
+        count = max(map(len, self.over.values()), default=1)
+        if unknown := given.keys() - {*exits}:
+            raise ValueError(f"splits.{material}: has no exit {min(unknown)!r}")
+        if any(isinstance(one, list) and len(one) != count for one in given.values()):
+            raise ValueError(f"splits.{material}: a list needs a share for each value in over")
+        rows = []
+        for index in range(count):
+            own = {k: one[index] if isinstance(one, list) else one for k, one in given.items()}
+            rest = 1 - sum(own.values())
+            if rest < -_ROUNDING or (rest > _ROUNDING and len(own) != len(exits) - 1):
+                raise ValueError(
+                    f"splits.{material}: the shares add up to {1 - rest:.3g}, not 1; only one exit "
+                    "may be left out, to take the rest"
+                )
+            rows.append(
+                [own.get(key, max(rest, 0) * (len(own) == len(exits) - 1)) for key in exits]
+            )
+        return rows
 
     @model_validator(mode="after")
     def _has_something_to_learn(self) -> Self:
@@ -101,10 +153,18 @@ class Separator(Node):
         return self
 
 
+class Wander(Table):
+    """Standard deviations, as shares of a flow. By default they are estimated."""
+
+    total: PositiveFloat | None = None  # of all materials together
+    materials: PositiveFloat | None = None  # of each by itself
+
+
 class Feed(Node):
     exits = ("to",)
     type: Literal["feed"]
     expected: dict[str, NonNegativeFloat] = {}  # kg/s by material, as the twin first guesses
+    wander: Wander = Wander()
     to: str
 
 
@@ -165,10 +225,15 @@ class Custom(Separator):
     """A machine that only the twin knows."""
 
     type: Literal["custom"]
-    model: str
     to: Annotated[dict[Name, str], Field(min_length=1)]  # by exit
     set_points: Mapping[Name, SetPoint] = {}
     delay: NonNegativeFloat = 0
+
+    @model_validator(mode="after")
+    def _is_described(self) -> Self:
+        if not self.model and not self.splits:
+            raise ValueError("needs splits or a model")
+        return self
 
     def routes(self) -> dict[str, str]:
         return self.to
@@ -182,6 +247,17 @@ class Outlet(Node):
     wants: list[str] = []  # materials
     purity: NonNegativeFloat = 1  # this and the next are weights in the loss
     recovery: NonNegativeFloat = 1
+    price: float | None = None  # of a tonne, and negative for a fee. With any, the loss is money.
+    min_purity: Fraction | None = None
+    off_spec_price: float = 0  # below that purity
+
+    @model_validator(mode="after")
+    def _has_a_price_to_lose(self) -> Self:
+        if self.min_purity is None:
+            return self
+        if not self.wants or self.price is None or self.price <= self.off_spec_price:
+            raise ValueError("min_purity: needs wants, and a price above off_spec_price")
+        return self
 
 
 AnyNode = Annotated[
@@ -195,18 +271,71 @@ class TwinSettings(Table):
     weighing_noise: Annotated[float, Field(gt=0, le=1)] = 0.05  # of a hand-sorted mass
     topic: Annotated[str, Field(pattern=r"^[\w-]+(/[\w-]+)*$")] = "orthokeep"
     timeout: PositiveFloat = 5  # seconds that a period may take over MQTT
+    unit: Unit = "kg/s"  # of the plant file, of readings that name none, and of the report
+    timezone: str | None = None  # of times that name none, and of the report
+    currency: Annotated[str, Field(max_length=10)] = ""
+
+    @field_validator("timezone")
+    @classmethod
+    def _is_a_zone(cls, name: str | None) -> str | None:
+        if name is not None and name not in available_timezones():
+            raise ValueError(f"{name!r} is not a time zone such as Europe/Berlin")
+        return name
+
+    @property
+    def zone(self) -> ZoneInfo | None:
+        return ZoneInfo(self.timezone) if self.timezone else None
 
 
 class Description(Table):
     materials: Annotated[Mapping[Name, Material], Field(min_length=1)]
     nodes: Mapping[Name, AnyNode]
     twin: TwinSettings = TwinSettings()
+    tags: dict[str, str] = {}  # what the plant's own systems call each signal
     _path: Path = PrivateAttr(PAPER)
 
     @property
     def path(self) -> Path:
         """Of its file, beside which the files that it names are looked for."""
         return self._path
+
+    def signals(self) -> dict[str, Signal]:
+        """All that can be read, by names such as NODE.scale."""
+        signals = {}
+        for name, node in self.nodes.items():
+            if node.scale:
+                signals[f"{name}.scale"] = Signal(name, "scale", "")
+            signals |= {f"{name}.{key}": Signal(name, "set_points", key) for key in node.points()}
+            for material in self.materials if isinstance(node, Conveyor) and node.camera else ():
+                signals[f"{name}.camera.{material}"] = Signal(name, "camera", material)
+        return signals
+
+    def prices(self) -> dict[str, float]:
+        outlets = ((name, one) for name, one in self.nodes.items() if isinstance(one, Outlet))
+        return {name: one.price for name, one in outlets if one.price is not None}
+
+    @field_validator("tags", mode="before")
+    @classmethod
+    def _with_dotted_keys(cls, tags: Any) -> Any:
+        """TOML reads the key feed.scale as a table in a table."""
+        while isinstance(tags, dict) and any(isinstance(one, dict) for one in tags.values()):
+            tags = {
+                f"{name}.{key}".removesuffix("."): value
+                for name, one in tags.items()
+                for key, value in (one if isinstance(one, dict) else {"": one}).items()
+            }
+        return tags
+
+    @model_validator(mode="after")
+    def _machines_know_the_materials(self) -> Self:
+        sizeless = [name for name, one in self.materials.items() if not (one.length and one.width)]
+        for name, node in self.nodes.items():
+            if isinstance(node, Siever) and sizeless and not (node.model or node.splits):
+                raise ValueError(f"materials.{sizeless[0]}: {name} needs its length and width")
+            if isinstance(node, Separator) and node.splits:
+                if missing := self.materials.keys() - node.splits.keys():
+                    raise ValueError(f"nodes.{name}.splits: lacks {min(missing)}")
+        return self
 
     @model_validator(mode="after")
     def _scales_fit_the_step(self) -> Self:

@@ -7,6 +7,7 @@ simulator may read. `describe` takes those keys out again, for the twin.
 import json
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -160,11 +161,18 @@ class Layout(Description):
                 named[f"nodes.{name}.expected"] = [*node.expected]
             elif isinstance(node, Outlet):
                 named[f"nodes.{name}.wants"] = node.wants
+            elif isinstance(node, description.Separator):
+                named[f"nodes.{name}.splits"] = [*node.splits]
         for key, names in named.items():
             if unknown := set(names) - self.materials.keys():
                 raise ValueError(f"{key}: no material is named {min(unknown)!r}")
         if not self.materials.keys() - set(self.twin.unknown):
             raise ValueError("twin.unknown: leaves the twin no material")
+        for signal, tag in self.tags.items():
+            if signal not in self.signals():
+                raise ValueError(f"tags.{signal}: is not one of {listing(self.signals())}")
+            if [*self.tags.values()].count(tag) > 1:
+                raise ValueError(f"tags.{signal}: {tag!r} is given twice")
         for index, sampling in enumerate(self.samples):
             if sampling.node not in self.nodes:
                 raise ValueError(f"samples.{index}.node: no node is named {sampling.node!r}")
@@ -209,7 +217,18 @@ def read_layout(path: StrPath | None = None) -> Layout:
     if (version := content.pop("version", None)) != _VERSION:
         given = "missing" if version is None else json.dumps(version, default=str)
         raise InputError(f"{path}: version is {given}; this orthokeep reads version = {_VERSION}")
-    return _checked(content, path)
+    return _checked(_in_kg_per_second(content), path)
+
+
+def _in_kg_per_second(content: dict[str, Any]) -> dict[str, Any]:
+    """The file's flows are in its own unit. What is malformed is left for the check."""
+    with suppress(AttributeError, KeyError, TypeError):
+        factor = description.KG_PER_SECOND[content["twin"]["unit"]]
+        for node in content["nodes"].values():
+            scale, expected = node.get("scale", {}), node.get("expected", {})
+            for table, keys in ((node, ["capacity"]), (scale, ["noise"]), (expected, expected)):
+                table.update({key: table[key] * factor for key in keys if key in table})
+    return content
 
 
 def describe(plant: StrPath | Description | None = None) -> Description:

@@ -8,18 +8,25 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+import torch
+
 from orthokeep.errors import InputError, validating
 from orthokeep.io.files import read_text, write_text
-from orthokeep.plant.description import Description
+from orthokeep.plant.description import Description, Feed
+from orthokeep.twin.calibration.lead import LeadState
+from orthokeep.twin.calibration.relay import RelayState
 from orthokeep.twin.camera.state import CameraLearningState, CameraSensorState, CameraState
 from orthokeep.twin.control.set_points import ControlState
 from orthokeep.twin.estimate.cusum import Cusum, CusumState
 from orthokeep.twin.estimate.estimator import EstimatorState, first_estimate
+from orthokeep.twin.estimate.feeds import FeedLevels
 from orthokeep.twin.estimate.hand_samples import HandSamplesState
 from orthokeep.twin.estimate.history import HistoryState
 from orthokeep.twin.estimate.model_drift import MODEL, DriftState
-from orthokeep.twin.estimate.parameters import ParametersState, first_parameters
+from orthokeep.twin.estimate.offsets import USUAL_ERROR, ModelOffsets, contrasts
+from orthokeep.twin.estimate.parameters import ParametersState
 from orthokeep.twin.estimate.sensors import SensorsState
+from orthokeep.twin.gaussians import Gaussian, identity, zeros
 from orthokeep.twin.learning.model_update import ModelUpdateState
 from orthokeep.twin.materials import MaterialsState, catalogue
 from orthokeep.twin.messages import Record
@@ -52,6 +59,8 @@ class Checkpoint:
     unseen: CusumState = field(default_factory=CusumState)
     camera: CameraState | None = None
     model_update: ModelUpdateState | None = None
+    relay: RelayState = field(default_factory=RelayState)
+    lead: LeadState | None = None
 
     @classmethod
     def fresh(cls, plant: Description, topology: Topology, name: str) -> "Checkpoint":
@@ -59,20 +68,30 @@ class Checkpoint:
         node, declared = plant.nodes[name], catalogue(plant)
         known, points = [*declared.values()], node.points()
         setup = [topology.inlets[name], topology.exits[name], [*points], vars(topology.window)]
+        nothing = ParametersState(slow_mean=zeros(0), slow_covariance=zeros(0, 0))
+        slow = FeedLevels(nothing, node) if isinstance(node, Feed) else ModelOffsets(nothing, node)
+        mean, covariance = slow.prior(known)
         return cls(
             Progress(setup=json.dumps(setup)),
             MaterialsState(materials=[*declared]),
             first_estimate(topology, name, known),
-            first_parameters(node, known),
+            ParametersState(slow_mean=mean, slow_covariance=covariance),
             ControlState(set_points={key: point.value for key, point in points.items()}),
         )
 
     @classmethod
-    def load(cls, path: Path, setup: str) -> "Checkpoint":
+    def load(cls, path: Path, fresh: "Checkpoint") -> "Checkpoint":
+        """`fresh` is that of the same node."""
         text = read_text(path)
         with validating(f"{path}: damaged or of a newer orthokeep; remove it to start afresh"):
             file = _File.model_validate_json(text)
-        if json.loads(file.setup) != json.loads(setup):
+        if file.version == 1:
+            _migrate(file, fresh)
+        slots = [
+            len(a.slow_mean) // len(b.materials)
+            for a, b in ((file, file), (fresh.parameters, fresh.materials))
+        ]
+        if json.loads(file.setup) != json.loads(fresh.progress.setup) or slots[0] != slots[1]:
             raise InputError(
                 f"{path}: is the state of a node with other exits, set-points or time steps; "
                 "remove it to start afresh"
@@ -96,14 +115,18 @@ class Checkpoint:
             CusumState(watches=unseen),
             camera,
             file.practice,
+            _part(RelayState, file),
+            file.lead,
         )
 
     def save(self, path: Path) -> None:
         parts = self.progress, self.materials, self.estimator, self.parameters, self.control
-        keys = _keys(*parts, self.history, self.sensors, self.drift, self.samples)
+        keys = _keys(*parts, self.history, self.sensors, self.drift, self.samples, self.relay)
         keys["watches"] = self.sensors.watches | self.drift.watches | self.unseen.watches
         sight = _StoredCamera.model_construct(**_keys(*self.camera)) if self.camera else None
-        file = _File.model_construct(**keys, sight=sight, practice=self.model_update)
+        file = _File.model_construct(
+            **keys, sight=sight, practice=self.model_update, lead=self.lead
+        )
         write_text(path, file.model_dump_json())
 
     def flagged(self) -> list[str]:
@@ -115,6 +138,7 @@ class _StoredCamera(CameraSensorState, CameraLearningState):
 
 
 class _File(
+    RelayState,
     HandSamplesState,
     HistoryState,
     DriftState,
@@ -125,9 +149,38 @@ class _File(
     MaterialsState,
     Progress,
 ):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     sight: _StoredCamera | None = None
     practice: ModelUpdateState | None = None
+    lead: LeadState | None = None
+
+
+def _migrate(file: _File, fresh: Checkpoint) -> None:
+    """In version 1, the window reached into the future, and offsets were the same at all settings."""
+    *others, window = json.loads(file.setup)
+    window.pop("future", None)
+    file.setup, steps, count = (
+        json.dumps([*others, window]),
+        2 * window["lag"] + 1,
+        len(file.materials),
+    )
+    file.flows = file.flows[:steps]
+    for one in file.forecasts:
+        one.vector, one.matrix = Gaussian(*one.arrays()).part(
+            torch.arange(steps * len(one.materials))
+        )
+    if file.forecasts:  # so it is no feed
+        exits, slots = (
+            len(file.slow_mean) // count,
+            len(fresh.parameters.slow_mean) // len(fresh.materials.materials),
+        )
+        ways = torch.einsum("ew,mn->wmen", contrasts(exits), identity(count)).flatten(2).flatten(0, 1)
+        constant = Gaussian(file.slow_mean, file.slow_covariance).through(ways)
+        others = zeros(max(slots * count - len(ways), 0))
+        file.slow_mean = torch.cat([constant.mean, others])
+        file.slow_covariance = torch.block_diag(
+            constant.covariance, (others + USUAL_ERROR**2).diag()
+        )
 
 
 def _part(kind: type[Part], whole: Record, **instead: object) -> Part:

@@ -38,10 +38,10 @@ class Likelihood(NamedTuple):
         return cls(zeros(size), zeros(size, size))
 
     @classmethod
-    def of(cls, rows: Tensor, values: Tensor, variances: Tensor) -> "Likelihood":
-        """Of independent readings of rows · x."""
-        weighted = rows.T / variances
-        return cls(weighted @ values, weighted @ rows)
+    def of(cls, rows: Tensor, values: Tensor, covariance: Tensor) -> "Likelihood":
+        """Of readings of rows · x."""
+        weighted = torch.linalg.solve(covariance, rows).T
+        return cls(weighted @ values, _symmetric(weighted @ rows))
 
     @classmethod
     def side_by_side(cls, parts: Sequence["Likelihood"]) -> "Likelihood":
@@ -56,6 +56,8 @@ class Likelihood(NamedTuple):
 
     def against(self, other: "Gaussian") -> "Likelihood":
         """What it says of z, where x is z plus the `other`."""
+        if not self.precision.any():
+            return self
         both = torch.column_stack([self.information - self.precision @ other.mean, self.precision])
         both = torch.linalg.solve(identity(len(both)) + self.precision @ other.covariance, both)
         return Likelihood(both[:, 0], _symmetric(both[:, 1:]))
@@ -80,7 +82,13 @@ class Gaussian(NamedTuple):
         return Gaussian(self.mean[indices], self.covariance[indices][:, indices])
 
     def given(self, evidence: Likelihood) -> "Gaussian":
-        return self.informed(self, self.covariance, evidence)
+        return self.informed(self, self.covariance, evidence) if evidence.precision.any() else self
+
+    def mean_given(self, evidence: Likelihood) -> Tensor:
+        """The mean of `given`, for a tenth of the work."""
+        information, precision = evidence
+        system = identity(len(precision)) + self.covariance @ precision
+        return torch.linalg.solve(system, self.mean + self.covariance @ information)
 
     def informed(self, seen: "Gaussian", cross: Tensor, evidence: Likelihood) -> "Gaussian":
         """Given evidence about another quantity, whose covariance with this one is `cross`."""
@@ -88,15 +96,13 @@ class Gaussian(NamedTuple):
         return Gaussian(self.mean + news.information, _symmetric(self.covariance - news.precision))
 
 
-def intersection_weights(estimates: Sequence[Gaussian], judged: slice) -> list[float]:
+def intersection_weights(estimates: Sequence[Gaussian]) -> list[float]:
     """Weights ω for the covariance intersection of estimates whose errors may be correlated.
 
     Whatever that correlation, the covariances P/ω taken as independent bound the true ones. These
-    weights give their sum the least trace over the `judged` elements.
+    weights give their sum the least trace.
     """
-    sizes = [
-        float(one.covariance.detach().diag()[judged].sum() + 1e-18) ** 0.5 for one in estimates
-    ]
+    sizes = [float(one.covariance.trace() + 1e-18) ** 0.5 for one in estimates]
     return [size / sum(sizes) for size in sizes]
 
 

@@ -23,6 +23,7 @@ from orthokeep.plant import description
 from orthokeep.plant.description import Description, Separator
 from orthokeep.twin.gaussians import tensor
 from orthokeep.twin.materials import Properties
+from orthokeep.twin.tables import SplitTable
 
 Machine = Callable[[Tensor, Mapping[str, Tensor], Sequence[Properties]], Tensor]
 
@@ -79,7 +80,7 @@ class MagneticSorter(nn.Module):
         field, load = set_points["field"][:, None].log(), _log_load(flows, self.capacity)
         pull = field + tensor([one.magnetic or 1e-6 for one in materials]).log()
         lifted = _surface(self.lifting, pull, load, load**2)
-        lifted = lifted.where(torch.tensor([one.magnetic is not None for one in materials]), 0.5)
+        lifted = lifted.where(torch.tensor([one.declared for one in materials]), 0.5)
         masses = tensor([one.mass / 0.01 for one in materials]).log()
         metal = lifted + (1 - lifted) * _surface(self.dragging, field, field**2, load, masses)
         return torch.stack([metal, 1 - metal], 1)
@@ -119,6 +120,8 @@ def load_weights(machine: Machine, path: Path) -> None:
 
 
 def _made(node: Separator, plant: Description) -> Machine:
+    if node.splits:
+        return SplitTable(node)
     if node.model:
         home, _, name = node.model.rpartition(":")
         in_a_file = home.endswith(".py")

@@ -1,19 +1,24 @@
 """The materials that a node knows. A sample or a camera may add one during a run."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from torch import Tensor
+
 from orthokeep.errors import warn
-from orthokeep.plant.description import Description
+from orthokeep.plant.description import Description, Material
+from orthokeep.twin.gaussians import tensor
 from orthokeep.twin.messages import Record
 from orthokeep.twin.topology import MOST_UNKNOWNS, Topology
+
+_LEAST_OBJECTS = 0.1  # in a step: even a flow that is thought to be zero may bring one
 
 
 @dataclass(frozen=True)
 class Properties:
-    """Of a material. For one that was added during a run, the size and `magnetic` are None."""
+    """Of a material. For one that was added during a run, `magnetic` is None."""
 
     name: str
     mass: float  # of one object, in kg
@@ -21,22 +26,36 @@ class Properties:
     spread: float = 0.1  # of the size
     magnetic: float | None = None
 
+    @property
+    def declared(self) -> bool:
+        return self.magnetic is not None
+
 
 Catalogue = Mapping[str, Properties]  # the materials that the plant file declares
 
 
 def catalogue(plant: Description) -> Catalogue:
     return {
-        name: Properties(
-            name, one.mass, math.sqrt(one.length * one.width), one.spread, one.magnetic
-        )
+        name: Properties(name, one.mass, _size(one), one.spread, one.magnetic)
         for name, one in plant.materials.items()
     }
+
+
+def _size(material: Material) -> float | None:
+    return (
+        math.sqrt(material.length * material.width) if material.length and material.width else None
+    )
 
 
 def properties_of(name: str, declared: Catalogue) -> Properties:
     """A material that is not declared is taken to weigh as much as the average one."""
     return declared.get(name, Properties(name, fmean(one.mass for one in declared.values())))
+
+
+def lumpiness(flows: Tensor, materials: Sequence[Properties], seconds: float) -> Tensor:
+    """The variance of flows that are made of single objects, each averaged over `seconds`."""
+    lumps = tensor([one.mass * (1 + 4 * one.spread**2) for one in materials]) / seconds
+    return (flows + _LEAST_OBJECTS * lumps) * lumps
 
 
 class MaterialsState(Record):

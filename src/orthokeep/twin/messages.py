@@ -86,6 +86,15 @@ class Event(Record):
 Report = Callable[[Event], None]  # how a part of a node tells what has happened
 
 
+class Outlook(Record):
+    """What an outlet would get in the long run, of the present feed."""
+
+    flow: float
+    purity: float | None
+    recovery: float | None
+    revenue: float | None  # in an hour
+
+
 class Status(Record):
     """A node after a period. Flows are those that entered it in the step that begins at `time`."""
 
@@ -100,17 +109,51 @@ class Status(Record):
     set_points: dict[str, float]
     loss: float | None  # an outlet's own, as forecast
     events: list[Event]
+    gain: Band | None = None  # of its scale: what it reads of a true 1
+    noise: float | None = None  # of one reading of its scale
+    suspects: list[str] = []  # the nodes of which one has a faulty scale, if it is not known which
+    as_run: dict[str, float] = {}  # its set-points, as the plant last reported them
+    benefits: dict[str, float] = {}  # by how much the advice for each lowers the loss
+    held: str | None = None  # why its advice does not move
+    outlooks: list[Outlook] = []  # of an outlet: as run, and as advised
 
 
 class Gradient(Record):
-    """Of a loss in an edge's flows over a span of time, as (parts of the span, materials)."""
+    """Of a loss in an edge's flows, as (rows, materials).
+
+    A sample's has one row, for its span of time. The goal's has one for each row of `steady`.
+    """
 
     source: str  # "goal", or a sample's name
     start: float
     end: float
     slope: Array
     curvature: Array  # the diagonal
-    spread: Array | None = None  # the gradient in the flows' covariance
+    spread: Array | None = None  # only version 0.1 sent one
+
+
+class Block(Record):
+    """A node's means over about a minute of material, for the calibration."""
+
+    node: str
+    number: int
+    materials: list[Name]
+    scale: Band | None = None
+    camera: dict[Name, Band] = {}
+    shares: Array | None = None  # (exits, materials): by its model alone
+    basis: Array | None = None  # the gradient of its log-odds in their offsets' coefficients
+    model: str = ""  # which changes when the model has learned
+
+
+class Calibration(Record):
+    """What the calibration has found for one node."""
+
+    materials: list[Name]
+    mean: Array | None = None  # a feed's composition, or the coefficients of a model's offsets
+    covariance: Array | None = None
+    gain: Band = (1, 0)
+    faulty: bool = False  # its scale
+    suspects: list[str] = []
 
 
 class Message(Record):
@@ -127,9 +170,15 @@ class Message(Record):
     materials: Annotated[list[Name], Field(min_length=1)]
     vector: Array | None = None
     matrix: Array | None = None
-    supply: dict[str, dict[str, Amount]] = {}  # each feed's forecast flows
+    supply: dict[str, dict[str, Amount]] = {}  # each feed's levels
+    steady: Array | None = None  # (PATH, materials): the flows in the long run
+    idle: bool = False  # every feed upstream
     gradients: list[Gradient] = []
     complete: bool = True  # false if a node further on was not heard from
+    # Any kind of message may pass these on, toward the lead or away from it.
+    blocks: list[Block] = []
+    samples: list[Sample] = []
+    calibrations: dict[str, Calibration] = {}  # by node
 
     @property
     def key(self) -> tuple[str, str, str, int]:
@@ -148,12 +197,13 @@ class Message(Record):
         if len(set(self.materials)) < count:
             raise ValueError("names a material twice")
         for one in self.gradients:
-            rows, spread = (steps, (size, size)) if one.source == GOAL else (1, None)
-            shapes = one.slope.shape, one.curvature.shape, getattr(one.spread, "shape", None)
-            if shapes != ((rows, count), (rows, count), spread) or one.curvature.min() < 0:
+            shape = (PATH if one.source == GOAL else 1), count
+            if {one.slope.shape, one.curvature.shape} != {shape} or one.curvature.min() < 0:
                 raise ValueError("a gradient does not fit the window")
             if one.end <= one.start:
                 raise ValueError("a gradient has no span")
+        if self.steady is not None and self.steady.shape != (PATH, count):
+            raise ValueError("its steady flows do not fit")
         if self.kind == "gradients":
             return
         if vector is None or matrix is None or (*vector.shape, *matrix.shape) != (size,) * 3:
@@ -165,3 +215,4 @@ class Message(Record):
 
 
 GOAL = "goal"
+PATH = 5  # sets of set-points, evenly spaced from those as run to those advised

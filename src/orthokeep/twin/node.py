@@ -1,35 +1,41 @@
 """One machine's node: it builds its parts, and hands what each gives to those that need it."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from orthokeep.plant.description import Conveyor, Description, Outlet, Separator
+from orthokeep.plant.description import Conveyor, Description, Feed, Outlet, Separator
+from orthokeep.twin.calibration.lead import Lead, LeadState
+from orthokeep.twin.calibration.relay import Relay
+from orthokeep.twin.calibration.unknowns import Unknowns
 from orthokeep.twin.checkpoint import Checkpoint
-from orthokeep.twin.control.objective import outlet_loss
-from orthokeep.twin.control.set_points import Controller, Sensitivity, Trajectory
+from orthokeep.twin.control.objective import TONNES_AN_HOUR, Objective
+from orthokeep.twin.control.set_points import Controller, Sensitivity
 from orthokeep.twin.estimate.estimator import Estimator, LinearModel
+from orthokeep.twin.estimate.feeds import FeedLevels
 from orthokeep.twin.estimate.fusion import Fusion, in_one_step
 from orthokeep.twin.estimate.hand_samples import Finding, HandSamples
 from orthokeep.twin.estimate.history import History
 from orthokeep.twin.estimate.horizon import Horizon
 from orthokeep.twin.estimate.model_drift import DriftDetector
-from orthokeep.twin.estimate.parameters import FeedLevels, parameters_of
+from orthokeep.twin.estimate.offsets import ModelOffsets
 from orthokeep.twin.estimate.sensors import Sensors
 from orthokeep.twin.gaussians import Gaussian, Likelihood
 from orthokeep.twin.learning.model_update import ModelUpdater, ModelUpdateState
 from orthokeep.twin.machines import machine_of
 from orthokeep.twin.materials import Materials, catalogue
-from orthokeep.twin.messages import Event, Gradient, Reading, Sample, Status
+from orthokeep.twin.messages import Band, Block, Event, Gradient, Reading, Sample, Status
 from orthokeep.twin.topology import Topology
 
 if TYPE_CHECKING:
     from orthokeep.twin.camera.learning import LearningCamera
 
 _FORMER_RUNS = 100  # that are remembered
+_MONEY_SCALE = 0.1  # of what the inlet would fetch at the best price
 
 
 class Node:
@@ -49,23 +55,32 @@ class Node:
         self._events: list[Event] = []
         self.report = self._events.append
         state = Checkpoint.fresh(plant, topology, name)
-        self.resume(
-            Checkpoint.load(self.path, state.progress.setup) if self.path.exists() else state
-        )
+        self.resume(Checkpoint.load(self.path, state) if self.path.exists() else state)
 
     def resume(self, state: Checkpoint) -> None:
         """Build the parts, each on its own share of `state`."""
         spec, name, window, report = self.spec, self.name, self.window, self.report
         self.checkpoint, self.progress = state, state.progress
         self.materials = Materials(state.materials, catalogue(self.plant), self.topology)
-        self.parameters = parameters_of(spec, state.parameters)
+        self.parameters: FeedLevels | ModelOffsets = (
+            FeedLevels(state.parameters, spec)
+            if isinstance(spec, Feed)
+            else ModelOffsets(state.parameters, spec)
+        )
         self.estimator = Estimator(state.estimator, self.parameters, self.topology, name)
         self.history = History(state.history, window.seconds)
-        self.sensors = Sensors(state.sensors, name, spec.scale, self._camera_spec, report)
+        kept = self.topology.block + window.seconds
+        self.sensors = Sensors(state.sensors, name, spec.scale, self._camera_spec, kept, report)
         self.samples = HandSamples(
             state.samples, name, window, self.history, self.materials, report
         )
-        self.controller = Controller(state.control, spec.points(), window)
+        self.controller = Controller(
+            state.control, name, spec, window, kept // window.seconds, report
+        )
+        self.relay, self.lead = Relay(state.relay, self.topology, name), None
+        if self.topology.leads[name] == name:
+            state.lead = state.lead or LeadState()
+            self.lead = Lead(state.lead, Unknowns(self.plant, self.topology, name), report)
         self.camera, self.updater = self._make_camera(state), self._make_updater(state)
         self.drift = DriftDetector(
             state.drift, name, len(spec.routes()), report, learns=bool(self.updater)
@@ -91,9 +106,9 @@ class Node:
             self.sensors.take(item, self.camera.read(item.time, item.frame))
         else:
             self.sensors.take(item, {})
-        self.controller.take(item)
+        self.controller.take(item, first=self.progress.age <= 1)
 
-    def begin(self, period: int) -> tuple[LinearModel, Trajectory]:
+    def begin(self, period: int) -> LinearModel:
         """Move the window on, and linearise the model at the last estimate."""
         progress = self.progress
         elapsed = 0 if progress.period is None else period - progress.period
@@ -101,11 +116,17 @@ class Node:
         while self.materials.pending:
             self.materials.take_up_next(progress.age)
             self.estimator.add_material(self.materials.properties)
+        if found := self.relay.own_calibration():
+            self.parameters.take(found, self.materials.names)
+            self.sensors.calibrate(found)
+            self.controller.state.suspects = found.suspects
         at = self.estimator.advance(period, elapsed, progress.age, self.materials.properties)
         self.sensors.begin(at)
-        trajectory = self.controller.trajectory(at.first)
-        set_points = trajectory.over_window()
-        return self.estimator.linearise(self._machine, self.spec.lag(), at, set_points), trajectory
+        self.controller.forget_before(at.first)
+        model = self.estimator.linearise(self._machine, self.spec.lag(), at, self._past(at))
+        if due := self.relay.due_block(at.now):
+            self.relay.add(self._blocks(model, *due))
+        return model
 
     def fusion(self, model: LinearModel, exits: Sequence[Likelihood]) -> Fusion:
         sensors, doubt = self.sensors.evidence(model.horizon), self.drift.doubt(model.horizon.flows)
@@ -114,81 +135,136 @@ class Node:
     def conclude(
         self,
         model: LinearModel,
-        trajectory: Trajectory,
         fusion: Fusion,
         prior: Gaussian,
         belief: Gaussian,
         sent: Sequence[Gaussian],
     ) -> None:
         """Keep the estimate, and test the sensors and the model against the rest of the plant."""
-        at = model.horizon
+        at, final = model.horizon, self.window.lag
         self.history.add(at.final, self.estimator.conclude(fusion, belief, sent, at))
-        self.sensors.compare(prior.given(fusion.downstream), at)
+        self.sensors.compare(prior, fusion.downstream, at, idle=self.estimator.idle)
         if self.camera:
             self.camera.compare(prior.given(fusion.sensors), fusion.downstream, at)
-        if not (self._machine and model.routing):
+        if not (self._machine and model.routing and at.warmed_up) or self.estimator.idle:
             return
-        error, final = fusion.model_residual(prior), self.window.lag
-        if not self.updater:  # a model that learns must not have its errors hidden by offsets
-            weight = self.window.reading_weight
-            self.parameters.correct(error.through(model.routing.bias).weighted(weight))
-        if at.warmed_up:
-            flows = prior.given(fusion.sensors).mean.view(at.flows.shape)[final].clamp(min=0)
-            self.drift.observe(in_one_step(error, final, at.flows.shape), flows)
-            if self.updater:
-                drifting = self.drift.cusum.flagged
-                self.updater.collect(error, flows, model, trajectory.past, drifting=drifting)
+        # A model that learns is judged by itself, so that its offsets do not hide its errors.
+        routing = (
+            model.router.without_offsets().about(self._past(at)) if self.updater else model.routing
+        )
+        error = fusion.model_residual(prior, routing)
+        flows = prior.mean_given(fusion.sensors).view(at.flows.shape)[final].clamp(min=0)
+        self.drift.observe(in_one_step(error, final, at.flows.shape), flows)
+        if self.updater:
+            drifting, own = self.drift.cusum.flagged, model._replace(routing=routing)
+            self.updater.collect(error, flows, own, self._past(at), drifting=drifting)
 
-    def loss(self, belief: Gaussian, at: Horizon) -> tuple[Tensor, Tensor] | None:
-        """For an outlet that wants materials: its loss in the last step, and the curvature."""
-        if not (isinstance(self.spec, Outlet) and self.spec.wants):
+    def objective(self, at: Horizon) -> Objective | None:
+        if not isinstance(self.spec, Outlet):
             return None
-        flows = belief.mean[-len(at.materials) :]
-        return outlet_loss(self.spec, flows, at.names, self.estimator.fed(at))
+        return Objective(
+            self.spec, at.names, self.estimator.fed(at), money=bool(self.plant.prices())
+        )
+
+    def scale_of_the_loss(self, steady: Tensor) -> float:
+        if not (prices := self.plant.prices().values()):
+            return 1
+        return _MONEY_SCALE * max(map(abs, prices)) * TONNES_AN_HOUR * float(steady[-1].sum())
 
     def own_samples(self, at: Horizon) -> list[Gradient]:
         """The gradients, in the inlet's flows, of the samples that are due at this node."""
         findings = self.samples.due(at.age, self.plant.twin.weighing_noise)
         return [self._apply(finding, at) for finding in findings]
 
-    def pass_on_sample(self, gradient: Gradient, exit: int, at: Horizon) -> list[Gradient]:
+    def pass_on_sample(self, gradient: Gradient, exit: int, model: LinearModel) -> list[Gradient]:
         """Apply a sample's gradient in an exit's flows, and give the one in the inlet's, if any."""
-        offsets = self.parameters.estimate if self._machine else None
+        offsets = model.offsets if self._machine else None
         finding = self.samples.trace_back(gradient, exit, self.spec.lag(), offsets)
-        return [self._apply(finding, at)] if finding else []
+        return [self._apply(finding, model.horizon)] if finding else []
 
-    def steer(self, model: LinearModel, trajectory: Trajectory, loss: Sensitivity) -> None:
-        self.controller.steer(trajectory, model.exits, loss)
+    def steer(
+        self,
+        model: LinearModel,
+        path: Mapping[str, Tensor],
+        flows: Tensor,
+        loss: Sensitivity,
+        silent: str,
+    ) -> None:
+        """`flows` come in the long run under the advice. `silent` names who was not heard from."""
+        controller = self.controller
+        controller.assess(path, loss)
+        if silent:
+            controller.hold(f"nothing came from {silent}")
+        elif self.estimator.idle:
+            controller.hold("the feed has stopped")
+        elif controller.state.suspects:
+            controller.hold("the scales disagree, and it is not known which is wrong")
+        else:
+            controller.steer(
+                path, lambda points: model.router.steady(flows, points).flatten(), loss
+            )
 
-    def finish(self, at: Horizon, belief: Gaussian, loss: float | None) -> Status:
+    def finish(self, at: Horizon, belief: Gaussian, steady: Tensor) -> Status:
         """Give any lesson that is due, and report on the step that has become final."""
+        as_run = self.controller.as_run(at.period)
         if not self.advisory:
             self.controller.assume_applied(at.period)
         if self.updater:
             self.updater.learn_if_due(at.materials)
         if self.camera:
             self.camera.learn_if_due(at)
+        if self.lead:
+            self.lead.take(*self.relay.collected())
+            self.relay.distribute(self.lead.calibrations(at))
         count = len(at.materials)
-        final = belief.part(self.window.lag * count + torch.arange(count))
-        mean, covariance = final.mean.detach(), final.covariance.detach()
-        bands = zip(mean.tolist(), covariance.diag().clamp(min=0).sqrt().tolist(), strict=True)
+        total, flows = _not_negative(belief.part(self.window.lag * count + torch.arange(count)))
+        # At first, the outlook rests on guesses.
+        objective = self.objective(at) if at.age > self.window.steps else None
         events, self._events[:] = [*self._events], []
         return Status(
             node=self.name,
             period=at.period,
             time=at.final * self.window.seconds,
-            flows=dict(zip(at.names, bands, strict=True)),
-            total=(float(mean.sum()), float(covariance.sum().clamp(min=0).sqrt())),
+            flows=dict(zip(at.names, flows, strict=True)),
+            total=total,
             residuals=self.sensors.residuals,
             flagged=self.checkpoint.flagged(),
             set_points=self.controller.values,
-            loss=loss if at.age > self.window.past else None,  # before, it rests on guesses
+            loss=float(objective.loss(steady)[-1]) if objective and objective.counts else None,
             events=events,
+            gain=self.sensors.gain,
+            noise=self.sensors.noise,
+            suspects=self.controller.state.suspects,
+            as_run=as_run,
+            benefits=self.controller.benefits,
+            held=self.controller.state.held,
+            outlooks=objective.outlooks(steady[[0, -1]]) if objective else [],
         )
 
+    def _past(self, at: Horizon) -> dict[str, Tensor]:
+        return self.controller.over(at.first, self.window.steps)
+
+    def _blocks(self, model: LinearModel, number: int, start: float, end: float) -> list[Block]:
+        at, seconds = model.horizon, self.window.seconds
+        block = Block(
+            node=self.name,
+            number=number,
+            materials=at.names,
+            scale=self.sensors.scale_over(start, end),
+            camera=self.sensors.camera_over(start, end, at),
+        )
+        if self._machine and isinstance(self.parameters, ModelOffsets):
+            first, count = math.floor(start / seconds + 0.5), self.topology.block // seconds
+            points = self.controller.over(first, count)
+            flows = at.flows[(torch.arange(count) + first - at.first).clamp(0, len(at.flows) - 1)]
+            block.shares = model.router.own_shares(flows, points).mean(0)
+            block.basis = self.parameters.basis(points).mean(0)
+            block.model = own.weights if (own := self.checkpoint.model_update) else ""
+        return [block] if self.spec.scale or self._camera_spec or self._machine else []
+
     def _apply(self, finding: Finding, at: Horizon) -> Gradient:
-        if finding.offsets:
-            self.parameters.correct(finding.offsets)
+        if finding.sample:
+            self.relay.add(samples=[finding.sample])
         if isinstance(self.parameters, FeedLevels):
             self.parameters.follow_sample(finding.target, finding.end - finding.start, at)
         if self.camera:
@@ -216,3 +292,12 @@ class Node:
         own = state.model_update or ModelUpdateState(weights=first.name, base=first.name)
         state.model_update = own
         return ModelUpdater(own, self.name, self._machine, first, self.spec.points(), self.report)
+
+
+def _not_negative(flows: Gaussian) -> tuple[Band, list[Band]]:
+    """The total and each material. What is cut off below zero is taken from the others."""
+    total, each = flows.mean.sum().clamp(min=0), flows.mean.clamp(min=0)
+    each = each * total / (each.sum() + 1e-18)
+    deviations = flows.covariance.diag().clamp(min=0).sqrt()
+    bands = zip(each.tolist(), deviations.tolist(), strict=True)
+    return (float(total), float(flows.covariance.sum().clamp(min=0).sqrt())), [*bands]

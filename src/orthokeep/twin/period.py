@@ -10,7 +10,7 @@ from orthokeep.twin.control.set_points import Sensitivity
 from orthokeep.twin.estimate.aligning import aligned
 from orthokeep.twin.estimate.fusion import Fusion
 from orthokeep.twin.gaussians import Gaussian, Likelihood, zeros
-from orthokeep.twin.messages import GOAL, Event, Gradient, Message, Status
+from orthokeep.twin.messages import GOAL, Gradient, Message, Status
 from orthokeep.twin.node import Node
 from orthokeep.twin.topology import Edge
 
@@ -27,54 +27,42 @@ class Wait(NamedTuple):
 Waiting = Generator[Wait, Message | None, T]
 
 
-class _Round(NamedTuple):
-    fusion: Fusion
-    received: list[Gaussian]  # by inlet; the leaves of this round's graph
-    prior: Gaussian
-    sent: list[Gaussian]  # by exit
-
-
 class Period:
-    """Information goes upstream and then downstream, in rounds. Gradients then retrace the rounds.
+    """Information goes upstream and then downstream, in rounds. Gradients then go upstream.
 
-    A message that closes a loop is used one round after it was sent.
+    A message that closes a loop is used one round after it was sent, or in the next period.
     """
 
     def __init__(self, node: Node, number: int, send: Send) -> None:
         self.node, self.number, self.send = node, number, send
         self.topology, self.window = node.topology, node.topology.window
         self.inlets, self.exits = self.topology.inlets[node.name], self.topology.exits[node.name]
-        self.sweep = 0
+        self.sweep, self.last = 0, self.topology.rounds - 1
         self.unheard: set[str] = set()  # neighbours
         self.complete = True
-        self.loss: float | None = None
-        self.slopes: dict[str, float] = {}  # of the whole plant's loss, in each set-point
+        self.slopes: dict[str, float] = {}  # of the whole plant's loss, in each advised set-point
 
     def run(self) -> Waiting[Status]:
         node = self.node
-        self.model, self.trajectory = node.begin(self.number)
-        rounds = []
+        self.model = node.begin(self.number)
+        self.path = node.controller.path(self.number)
         for index in range(self.topology.rounds):
             fusion = yield from self._collect(index)
-            rounds.append((yield from self._distribute(index, fusion)))
-        for edge in self.topology.returns.intersection(self.inlets):
-            yield from self._forecast(edge, len(rounds) - 1)  # for the next period
-        last = rounds[-1]
-        belief = last.fusion.belief(last.prior)
-        with torch.no_grad():
-            node.conclude(self.model, self.trajectory, last.fusion, last.prior, belief, last.sent)
-        self.slopes = dict.fromkeys(self.trajectory.future, 0.0)
-        at_exits = zeros(2, len(self.exits) * len(belief.mean))
-        for index in reversed(range(len(rounds))):
-            own = belief if rounds[index] is last else None
-            at_exits += yield from self._backpropagate(index, rounds[index], own)
-        if self.complete and not self.unheard:
-            node.steer(self.model, self.trajectory, Sensitivity(self.slopes, *at_exits))
-        elif self.trajectory.future:
-            cause = ", ".join(sorted(self.unheard)) or "a node further on"
-            text = f"{node.name} holds its set-points: nothing came from {cause}"
-            node.report(Event(kind="held", text=text))
-        return node.finish(self.model.horizon, belief, self.loss)
+            prior, sent = yield from self._distribute(index, fusion)
+        for edge in self.inlets:
+            if edge in self.topology.returns:
+                yield from self._forecast(edge, self.last)
+        belief = fusion.belief(prior)
+        node.conclude(self.model, fusion, prior, belief, sent)
+        sensitivity = yield from self._backpropagate()
+        for place, edge in enumerate(self.exits):
+            if edge in self.topology.returns:
+                if message := (yield from self._receive("gradients", edge, 0)):
+                    node.controller.state.returned[place] = message
+        node.relay.end_period(self.unheard)
+        silent = ", ".join(sorted(self.unheard)) or ("" if self.complete else "a node further on")
+        node.steer(self.model, self.path, self.steady.detach()[-1:], sensitivity, silent)
+        return node.finish(self.model.horizon, belief, self.steady.detach())
 
     def _collect(self, index: int) -> Waiting[Fusion]:
         evidence = []
@@ -85,85 +73,77 @@ class Period:
             )
             flat = Likelihood.flat(self.model.horizon.flows.numel())
             evidence.append(Likelihood(*message.arrays()) if message else flat)
-        fusion = self.node.fusion(self.model, evidence)
-        inlets = self.node.estimator.merged(self.node.estimator.forecasts)
+        fusion, inlets = self.node.fusion(self.model, evidence), self.node.estimator.merged()
         for place, edge in enumerate(self.inlets):
-            vector, matrix = inlets.evidence_for(place, fusion.evidence)
-            self._send("evidence", edge, index, vector=vector, matrix=matrix)
+            if index < self.last or edge not in self.topology.returns:
+                vector, matrix = inlets.evidence_for(place, fusion.evidence)
+                self._send("evidence", edge, index, vector=vector, matrix=matrix)
         self.sweep += 1
         return fusion
 
-    def _distribute(self, index: int, fusion: Fusion) -> Waiting[_Round]:
-        estimator, horizon = self.node.estimator, self.model.horizon
+    def _distribute(self, index: int, fusion: Fusion) -> Waiting[tuple[Gaussian, list[Gaussian]]]:
+        """Returns the prior of the inlet, and the forecast for each exit."""
+        estimator, at = self.node.estimator, self.model.horizon
         for edge in self.inlets:
             if (sent_in := index - (edge in self.topology.returns)) >= 0:
                 yield from self._forecast(edge, sent_in)
-        received = [
-            Gaussian(*(part.detach().requires_grad_() for part in forecast))
-            for forecast in estimator.forecasts
-        ]
-        prior = estimator.prior(received, horizon)
-        sent, supply = fusion.forecasts(prior), estimator.supply(fusion, prior, horizon)
-        for edge, (vector, matrix) in zip(self.exits, sent, strict=True):
-            self._send("forecast", edge, index, vector=vector, matrix=matrix, supply=supply)
+        prior = estimator.prior(fusion.evidence, at)
+        sent, about = (
+            fusion.forecasts(prior),
+            {"supply": estimator.supply(at), "idle": estimator.idle},
+        )
+        if index == 0:  # The steady flows go once round a loop in each period.
+            self.steady = estimator.steady(at).requires_grad_()
+            with torch.enable_grad():
+                self.leaving = self.model.router.steady(self.steady, self.path)
+        for edge, (vector, matrix), steady in zip(self.exits, sent, self.leaving, strict=False):
+            self._send(
+                "forecast", edge, index, vector=vector, matrix=matrix, steady=steady, **about
+            )
         self.sweep += 1
-        return _Round(fusion, received, prior, sent)
+        return prior, sent
 
-    def _backpropagate(self, index: int, own: _Round, belief: Gaussian | None) -> Waiting[Tensor]:
-        """Returns the goal's slope and curvature at the exits."""
-        node, horizon, size = self.node, self.model.horizon, len(own.prior.mean)
-        total, at_exits, samples = zeros(), zeros(2, len(self.exits), size), []
-        for place, (edge, sent) in enumerate(zip(self.exits, own.sent, strict=True)):
-            if belief and edge in self.topology.returns:
-                continue  # the last round's forecast is used only in the next period
-            message = yield from self._receive("gradients", edge, index)
-            self.complete &= bool(message and message.complete)
+    def _backpropagate(self) -> Waiting[Sensitivity]:
+        node, at, samples = self.node, self.model.horizon, []
+        slopes, curvatures = zeros(2, *self.leaving.shape)
+        for place, edge in enumerate(self.exits):
+            if edge in self.topology.returns:
+                kept = node.controller.state.returned.pop(place, None)
+                message = kept and aligned(kept, at.names, self.window.steps)
+            else:
+                message = yield from self._receive("gradients", edge, 0)
+                self.complete &= bool(message and message.complete)
             for one in message.gradients if message else ():
-                if one.spread is None:
-                    samples += node.pass_on_sample(one, place, horizon)
-                    continue
-                total = total + one.slope.flatten() @ sent.mean
-                total = total + (one.spread * sent.covariance).sum()
-                at_exits[:, place] += torch.stack([one.slope, one.curvature]).flatten(1)
-        curvature = zeros(size)
-        if routing := own.fusion.routing:
-            curvature = at_exits[1].flatten() @ routing.matrix.detach().square()
-        if belief:
-            samples += node.own_samples(horizon)
-            if found := node.loss(belief, horizon):
-                total, curvature[-len(horizon.materials) :] = found
-                self.loss = total.item()
-        self._pass_upstream(index, own, total, curvature, samples)
+                if one.source == GOAL:
+                    slopes[place], curvatures[place] = one.slope, one.curvature
+                else:
+                    samples += node.pass_on_sample(one, place, self.model)
+        samples += node.own_samples(at)
+        with torch.enable_grad():
+            total = (slopes * self.leaving).sum()
+            curvature = (curvatures * (self.leaving / (self.steady + 1e-12)).square()).sum(0)
+            if (objective := node.objective(at)) and objective.counts:
+                total, curvature = (
+                    objective.loss(self.steady).sum(),
+                    objective.curvature(self.steady),
+                )
+            leaves = [self.steady, *self.path.values()]
+            slope, *own = torch.autograd.grad(total, leaves, materialize_grads=True)
+        self._pass_upstream(slope, curvature, samples)
         self.sweep += 1
-        return at_exits.flatten(1)
+        by_key = dict(zip(self.path, own, strict=True))
+        self.slopes = {key: float(one[-1]) for key, one in by_key.items()}
+        scale = node.scale_of_the_loss(self.steady.detach())
+        return Sensitivity(by_key, slopes[:, -1].flatten(), curvatures[:, -1].flatten(), scale)
 
-    def _pass_upstream(
-        self, index: int, own: _Round, total: Tensor, curvature: Tensor, samples: list[Gradient]
-    ) -> None:
-        future = self.trajectory.future
-        leaves = [*future.values(), *(part for one in own.received for part in one)]
-        found: list[Tensor] = []
-        if total.requires_grad:
-            found += torch.autograd.grad(total, leaves, retain_graph=True, materialize_grads=True)
-            for key in future:
-                self.slopes[key] += float(found.pop(0))
-        shape, seconds = self.model.horizon.flows.shape, self.window.seconds
-        start = self.model.horizon.first * seconds
+    def _pass_upstream(self, slope: Tensor, curvature: Tensor, samples: list[Gradient]) -> None:
+        now, forecasts = self.model.horizon.now, self.node.estimator.forecasts
+        end = now + self.window.seconds
+        goal = Gradient(source=GOAL, start=now, end=end, slope=slope, curvature=curvature)
         for place, edge in enumerate(self.inlets):
             heard = edge.source not in self.unheard
-            gradients = self.node.samples.for_inlet(samples, own.received, place, heard=heard)
-            if found:
-                goal = Gradient(
-                    source=GOAL,
-                    start=start,
-                    end=start + self.window.steps * seconds,
-                    slope=found[2 * place].view(shape),
-                    curvature=curvature.view(shape),
-                    spread=found[2 * place + 1],
-                )
-                gradients.append(goal)
-            if (sent_in := index - (edge in self.topology.returns)) >= 0:
-                self._send("gradients", edge, sent_in, gradients=gradients, complete=self.complete)
+            gradients = self.node.samples.for_inlet(samples, forecasts, place, heard=heard)
+            self._send("gradients", edge, 0, gradients=[*gradients, goal], complete=self.complete)
 
     def _forecast(self, edge: Edge, sent_in: int) -> Waiting[None]:
         if message := (yield from self._receive("forecast", edge, sent_in)):
@@ -173,16 +153,17 @@ class Period:
         """Nodes give up in the order of the sweep, so one silent node costs only its own word."""
         depth, deepest = self.topology.depths[self.node.name], self.topology.depth
         place = self.sweep * (deepest + 1) + (depth if kind == "forecast" else deepest - depth)
-        turn = (place + 1) / (3 * self.topology.rounds * (deepest + 1) + 1)
+        sweeps = 2 * self.topology.rounds + 1 + bool(self.topology.returns)
+        turn = (place + 1) / (sweeps * (deepest + 1) + 1)
         message = yield Wait((kind, edge.source, edge.exit, sent_in), turn)
         if message is None:
             self.unheard.add(edge.source if kind == "forecast" else edge.target)
             return None
         self.node.materials.hear_of(message.materials)
-        return aligned(message, self.node.materials.names, self.window.steps)
+        return aligned(self.node.relay.take(message), self.node.materials.names, self.window.steps)
 
     def _send(self, kind: str, edge: Edge, index: int, **content: object) -> None:
         address = {"kind": kind, "source": edge.source, "exit": edge.exit, "round": index}
-        materials = {"materials": self.node.materials.names}
-        message = Message.model_validate(address | materials | content)
+        content |= {"materials": self.node.materials.names} | self.node.relay.cargo(edge)
+        message = Message.model_validate(address | content)
         self.send(edge.target if kind == "forecast" else edge.source, message)

@@ -26,7 +26,7 @@ class Scales:
 
     def _shown(self, name: str, scale: Scale, flow: float, time: int) -> float:
         fault = scale.fault if scale.fault and time >= scale.fault.at else None
-        value = flow * (fault.gain if fault else 1) + self.rng.normal(0, scale.noise)
+        value = flow * (fault.gain if fault else 1) + self.rng.normal(0, scale.noise or 0)
         if not (fault and fault.stuck and name in self.last):
             self.last[name] = value
         elif fault.reads is not None:

@@ -20,6 +20,8 @@ class Item:
     @classmethod
     def draw(cls, name: str, material: Material, rng: Generator) -> "Item":
         """One object. Sizes and masses are log-normal, and the mass has the material's mean."""
+        assert material.length
+        assert material.width
         size, slimness = rng.normal(0, material.spread, 2).clip(-0.35, 0.35) * (1, 0.5)
         return cls(
             name,

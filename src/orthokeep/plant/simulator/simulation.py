@@ -34,9 +34,11 @@ def _check(layout: Layout) -> None:
             raise InputError(
                 f"{layout.path}: nodes.{name}.type: a custom machine cannot be simulated"
             )
+        if node.scale and node.scale.noise is None:
+            raise InputError(f"{layout.path}: nodes.{name}.scale.noise: the simulator needs it")
     for name, material in layout.materials.items():
         for key in ("length", "width"):
-            if not _SIDES[0] <= getattr(material, key) <= _SIDES[1]:
+            if not _SIDES[0] <= (getattr(material, key) or 0) <= _SIDES[1]:
                 raise InputError(
                     f"{layout.path}: materials.{name}.{key}: the simulator takes "
                     f"{_SIDES[0]} to {_SIDES[1]} metres"

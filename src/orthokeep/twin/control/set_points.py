@@ -1,119 +1,165 @@
 """A node's set-points: what they have been, and their step down the gradient of the loss."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from orthokeep.plant.description import SetPoint
+from orthokeep.plant.description import Node, Separator, SetPoint
 from orthokeep.twin.gaussians import tensor
-from orthokeep.twin.messages import Reading, Record
+from orthokeep.twin.messages import PATH, Event, Message, Reading, Record, Report
 from orthokeep.twin.topology import Window
 
 _CROSSING_SECONDS = 200  # for a set-point's whole range, where it has no rate limit of its own
 _NEWTON_SHARE = 0.4  # all nodes move at once, each as if the others stood still
 _LEAST_CURVATURE = 0.05  # over the whole range, so that it does not wander where the loss is flat
 _NUDGE = 0.01  # of a set-point's range, for the model's curvature in it
+_SHORTER, _LONGER, _SHORTEST = 0.5, 1.3, 0.01  # for a stride, after it turns back or goes on
+_SIMPSON = tensor([1, 4, 2, 4, 1]) / 12
+
+Exits = Callable[[Mapping[str, Tensor]], Tensor]  # the steady flows for set-points of one row
 
 
 class ControlState(Record):
     set_points: dict[str, float] = {}  # as the node wants them
     applied: dict[int, dict[str, float]] = {}  # as they were, by step
-
-
-class Trajectory(NamedTuple):
-    """Each set-point over one period's window."""
-
-    past: dict[str, Tensor]  # a value for each step
-    future: dict[str, Tensor]  # one value for all steps, in which the loss is differentiated
-    future_steps: int
-
-    def over_window(self) -> dict[str, Tensor]:
-        steps = self.future_steps
-        return {key: torch.cat([self.past[key], u.expand(steps)]) for key, u in self.future.items()}
-
-    def with_future(self, key: str, value: float) -> "Trajectory":
-        return self._replace(future=self.future | {key: tensor(value)})
+    strides: dict[str, float] = {}  # the last move's sign, times the share of its limit allowed
+    held: str | None = None
+    suspects: list[str] = []
+    returned: dict[int, Message] = {}  # by exit: gradients that came back round a loop
 
 
 class Sensitivity(NamedTuple):
     """How the whole plant's loss depends on one node."""
 
-    slopes: dict[str, float]  # in each set-point
-    exit_slopes: Tensor  # in the flows at the exits
+    slopes: dict[str, Tensor]  # in each set-point, along the path
+    exit_slopes: Tensor  # in the flows at the exits, under the advised set-points
     exit_curvatures: Tensor
+    scale: float  # of the loss, beside that of purity and recovery
 
 
 class Controller:
-    def __init__(self, state: ControlState, points: Mapping[str, SetPoint], window: Window) -> None:
-        self._state, self._points, self._window = state, points, window
-        for key, point in points.items():  # its bounds may have changed since the state was saved
+    """`kept` is the number of steps before the window for which it remembers the set-points."""
+
+    def __init__(
+        self, state: ControlState, name: str, node: Node, window: Window, kept: int, report: Report
+    ) -> None:
+        self.state, self._name, self._report = state, name, report
+        self._points, self._window, self._kept = node.points(), window, kept
+        self._known = _known_ranges(node)
+        self.benefits: dict[str, float] = {}
+        for key, point in self._points.items():  # its bounds may have changed since it was saved
             state.set_points[key] = bounded(point, state.set_points[key])
 
     @property
     def values(self) -> dict[str, float]:
-        return self._state.set_points
+        return self.state.set_points
 
-    def take(self, reading: Reading) -> None:
-        """Note the set-points that the plant reports."""
+    def take(self, reading: Reading, *, first: bool) -> None:
+        """Note the set-points that the plant reports. The `first` ones are where advice starts."""
         step = int(reading.time // self._window.seconds)
         for key in self._points.keys() & reading.set_points.keys():
             value = bounded(self._points[key], reading.set_points[key])
-            self._state.applied.setdefault(step, {})[key] = value
+            self.state.applied.setdefault(step, {})[key] = value
+            if first:
+                self.values[key] = value
 
     def assume_applied(self, step: int) -> None:
-        self._state.applied[step] = dict(self.values)
+        self.state.applied[step] = dict(self.values)
 
-    def trajectory(self, first: int) -> Trajectory:
-        """From the step `first`. A set-point that was not reported has stayed as it was."""
-        applied, rows = self._state.applied, []
+    def forget_before(self, first: int) -> None:
+        first -= self._kept
+        earlier = {key: float(own[0]) for key, own in self.over(first - 1, 1).items()}
+        later = {step: own for step, own in self.state.applied.items() if step >= first}
+        self.state.applied = {first - 1: earlier} | later
+
+    def over(self, first: int, steps: int) -> dict[str, Tensor]:
+        """As they were in these steps. One that was not reported has stayed as it was."""
+        applied, rows = self.state.applied, []
         now = {key: point.value for key, point in self._points.items()}
         for step in sorted(step for step in applied if step < first):
-            now |= applied.pop(step)
-        applied[first - 1] = now
-        for step in range(first, first + self._window.past):
+            now = now | applied[step]
+        for step in range(first, first + steps):
             rows.append(now := now | applied.get(step, {}))
-        past = {key: tensor([row[key] for row in rows]) for key in now}
-        future = {key: tensor(u).requires_grad_() for key, u in self.values.items()}
-        return Trajectory(past, future, self._window.future)
+        return {key: tensor([row[key] for row in rows]) for key in now}
+
+    def as_run(self, period: int) -> dict[str, float]:
+        return {key: float(own[0]) for key, own in self.over(period - 1, 1).items()}
+
+    def path(self, period: int) -> dict[str, Tensor]:
+        """From the set-points as run to the advised ones. The loss is differentiated in these."""
+        return {
+            key: torch.linspace(now, self.values[key], PATH, dtype=torch.float64).requires_grad_()
+            for key, now in self.as_run(period).items()
+        }
+
+    def hold(self, reason: str | None) -> None:
+        if self._points and reason and reason != self.state.held:
+            self._report(Event(kind="held", text=f"{self._name} holds its set-points: {reason}"))
+        self.state.held = reason if self._points else None
 
     @torch.no_grad()
-    def steer(
-        self,
-        trajectory: Trajectory,
-        exits: Callable[[Mapping[str, Tensor]], Tensor],
-        loss: Sensitivity,
-    ) -> None:
-        """Move each set-point. `exits` gives the flows at the exits for set-points over the window.
+    def assess(self, path: Mapping[str, Tensor], loss: Sensitivity) -> None:
+        """Each set-point's share of the fall in the loss is its slope's integral along the path."""
+        self.benefits = {
+            key: float((own[0] - own[-1]) * (_SIMPSON @ loss.slopes[key]))
+            for key, own in path.items()
+        }
+
+    @torch.no_grad()
+    def steer(self, path: Mapping[str, Tensor], exits: Exits, loss: Sensitivity) -> None:
+        """Move each set-point, as far as its machine is known.
 
         The curvature has two parts: the model's own, and that of the loss in the exits.
         """
+        advised, reasons = {key: own[-1:] for key, own in path.items()}, []
         for key, point in self._points.items():
             if not (nudge := _NUDGE * (point.max - point.min)):
                 continue
-            now = float(trajectory.future[key].detach())
-            middle = min(max(now, point.min + nudge), point.max - nudge)
-            low, here, high = (
-                exits(trajectory.with_future(key, u).over_window())
+            now, (low, high), as_run = self.values[key], self._known[key], float(path[key][0])
+            if low >= high or not low - 2 * nudge <= as_run <= high + 2 * nudge:
+                self.values[key] = as_run
+                reasons.append(
+                    f"its table does not say what a change of {key} from {as_run:.3g} does"
+                )
+                continue
+            middle = min(max(now, low + nudge), high - nudge)
+            below, here, above = (
+                exits(advised | {key: tensor([u])})
                 for u in (middle - nudge, middle, middle + nudge)
             )
-            of_model = loss.exit_slopes @ (low + high - 2 * here)
-            of_loss = loss.exit_curvatures @ ((high - low) / 2).square()
-            curvature = float(of_model + of_loss) / nudge**2
-            self.values[key] = stepped(
-                point, now, loss.slopes[key], curvature, self._window.seconds
-            )
+            of_model = loss.exit_slopes @ (below + above - 2 * here)
+            of_loss = loss.exit_curvatures @ ((above - below) / 2).square()
+            curvature = abs(float(of_model + of_loss)) / nudge**2
+            curvature += loss.scale * _LEAST_CURVATURE / (point.max - point.min) ** 2
+            wanted = bounded(point, now + self._move(key, float(loss.slopes[key][-1]), curvature))
+            self.values[key] = min(max(wanted, low), high)
+            if not low <= wanted <= high:
+                reasons.append(f"its table ends at {key} = {self.values[key]:.3g}")
+        self.hold("; ".join(reasons) or None)
+
+    def _move(self, key: str, slope: float, curvature: float) -> float:
+        """A damped Newton step. Its limit shrinks while it swings, as across a purity limit."""
+        if not (curvature > 0 and math.isfinite(move := -_NEWTON_SHARE * slope / curvature)):
+            return 0
+        point, last = self._points[key], self.state.strides.get(key, math.copysign(1, move))
+        stride = min(max(abs(last) * (_SHORTER if last * move < 0 else _LONGER), _SHORTEST), 1)
+        self.state.strides[key] = math.copysign(stride, move)
+        most = self._window.seconds * (point.rate or (point.max - point.min) / _CROSSING_SECONDS)
+        return math.copysign(min(abs(move), stride * most), move)
 
 
-def stepped(point: SetPoint, value: float, slope: float, curvature: float, seconds: int) -> float:
-    """A damped Newton step, within the rate limit and the bounds."""
-    span = point.max - point.min
-    if not span or not tensor([slope, curvature]).isfinite().all():
-        return value
-    most = seconds * (point.rate or span / _CROSSING_SECONDS)
-    move = -_NEWTON_SHARE * slope / (abs(curvature) + _LEAST_CURVATURE / span**2)
-    return bounded(point, value + min(max(move, -most), most))
+def _known_ranges(node: Node) -> dict[str, tuple[float, float]]:
+    """A table says nothing beyond its rows, which `twin fit` writes only where the logs have been."""
+    ranges = {key: (point.min, point.max) for key, point in node.points().items()}
+    if not isinstance(node, Separator) or not node.splits:
+        return ranges
+    own = {key: node.over.get(key, [math.inf, -math.inf]) for key in ranges}
+    return {
+        key: (max(low, own[key][0]), min(high, own[key][-1])) for key, (low, high) in ranges.items()
+    }
 
 
 def bounded(point: SetPoint, value: float) -> float:

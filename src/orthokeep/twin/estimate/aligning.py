@@ -16,7 +16,7 @@ def aligned(message: Message, materials: Sequence[str], steps: int) -> Message:
     """With these materials. One that the sender lacks has no flow, evidence or gradient."""
     if message.materials == materials:
         return message
-    own = tensor([[ours == theirs for theirs in message.materials] for ours in materials])
+    own = matching(materials, message.materials)
     whole = torch.kron(identity(steps), own)
 
     def square(matrix: Tensor | None) -> Tensor | None:
@@ -24,16 +24,22 @@ def aligned(message: Message, materials: Sequence[str], steps: int) -> Message:
 
     def gradient(one: Gradient) -> Gradient:
         parts = {"slope": one.slope @ own.T, "curvature": one.curvature @ own.T}
-        return one.model_copy(update=parts | {"spread": square(one.spread)})
+        return one.model_copy(update=parts)
 
     return message.model_copy(
         update={
             "materials": list(materials),
             "vector": None if message.vector is None else whole @ message.vector,
             "matrix": square(message.matrix),
+            "steady": None if message.steady is None else message.steady @ own.T,
             "gradients": [*map(gradient, message.gradients)],
         }
     )
+
+
+def matching(ours: Sequence[str], theirs: Sequence[str]) -> Tensor:
+    """The matrix that puts values from their order into ours."""
+    return tensor([[one == other for other in theirs] for one in ours])
 
 
 def later_steps(steps: int, by: int) -> Tensor:

@@ -14,13 +14,13 @@ class Cusum(Record):
     below: float = 0
     flagged: bool = False
 
-    def after(self, residual: Band | None, *, stuck: bool = False) -> "Cusum":
+    def after(self, residual: Band | None) -> "Cusum":
         """With one more residual. A flag stays until both sums are back at zero."""
         above, below = self.above, self.below
         if residual:
             z = min(max(residual[0] / residual[1], -_LARGEST_RESIDUAL), _LARGEST_RESIDUAL)
             above, below = (min(max(s - _SLACK, 0), 1.25 * _ALARM) for s in (above + z, below - z))
-        flagged = stuck or max(above, below) > (0 if self.flagged else _ALARM)
+        flagged = max(above, below) > (0 if self.flagged else _ALARM)
         return Cusum(above=above, below=below, flagged=flagged)
 
     def event(self, source: str, cause: str) -> Event:

@@ -1,37 +1,39 @@
 """A node's estimate of the flows into it, carried from one period to the next."""
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from orthokeep.twin.estimate import priors
 from orthokeep.twin.estimate.aligning import aligned, later_steps, moved_on, widened
+from orthokeep.twin.estimate.feeds import FeedLevels, usual_flows
 from orthokeep.twin.estimate.fusion import Fusion, Inlets
 from orthokeep.twin.estimate.history import Step
 from orthokeep.twin.estimate.horizon import Horizon
-from orthokeep.twin.estimate.parameters import FeedLevels, Parameters
+from orthokeep.twin.estimate.offsets import ModelOffsets
 from orthokeep.twin.estimate.routing import Router, Routing
-from orthokeep.twin.gaussians import Gaussian, identity, zeros
+from orthokeep.twin.gaussians import Gaussian, Likelihood, identity, zeros
 from orthokeep.twin.machines import Machine
 from orthokeep.twin.materials import Properties
-from orthokeep.twin.messages import Array, Message, Record
+from orthokeep.twin.messages import PATH, Array, Message, Record
 from orthokeep.twin.topology import Topology
 
-Supply = dict[str, dict[str, float]]  # forecast kg/s, by feed and by material
+Supply = dict[str, dict[str, float]]  # kg/s in the long run, by feed and by material
+
+_PEAK_SECONDS = 3600
 
 
 class EstimatorState(Record):
     flows: Array  # (steps, materials): the last estimate of the inlet
     forecasts: list[Message] = []  # the last from each inlet, moved on to this period
+    peak: Array | None = None  # see `Horizon`
 
 
 def first_estimate(topology: Topology, name: str, known: Sequence[Properties]) -> EstimatorState:
     """The state before any reading, in which every inlet brings a vague guess."""
-    window, guess = topology.window, priors.level_prior({}, known)
-    vague = guess.through(priors.over_steps(window, len(known)))
-    vague = vague.plus(priors.about_level(guess.mean, window, known))
+    steps, usual = topology.window.steps, usual_flows({}, known)
     forecasts = [
         Message(
             kind="forecast",
@@ -39,12 +41,12 @@ def first_estimate(topology: Topology, name: str, known: Sequence[Properties]) -
             exit=edge.exit,
             round=0,
             materials=[one.name for one in known],
-            vector=vague.mean * (edge not in topology.returns),
-            matrix=vague.covariance,
+            vector=usual.repeat(steps) * (edge not in topology.returns),
+            matrix=torch.kron(identity(steps) / 4 + 1, usual.square().diag()),
         )
         for edge in topology.inlets[name]
     ]
-    return EstimatorState(flows=guess.mean.repeat(window.steps, 1), forecasts=forecasts)
+    return EstimatorState(flows=usual.repeat(steps, 1), forecasts=forecasts)
 
 
 class LinearModel(NamedTuple):
@@ -53,22 +55,24 @@ class LinearModel(NamedTuple):
     horizon: Horizon
     router: Router
     routing: Routing | None  # None for an outlet
-    offsets: Gaussian
-
-    def exits(self, set_points: Mapping[str, Tensor]) -> Tensor:
-        """The expected flows at the exits, under other set-points."""
-        return self.router.exits(self.horizon.flows, set_points)
+    offsets: Gaussian  # in the order (exit, material)
 
 
 class Estimator:
     def __init__(
-        self, state: EstimatorState, parameters: Parameters, topology: Topology, name: str
+        self,
+        state: EstimatorState,
+        parameters: FeedLevels | ModelOffsets,
+        topology: Topology,
+        name: str,
     ) -> None:
         self._state, self._parameters = state, parameters
+        self._feed = parameters if isinstance(parameters, FeedLevels) else None
         self._name, self._window = name, topology.window
         inlets = topology.inlets[name]
         self._looped = len(inlets) > 1 and any(map(topology.on_a_loop, inlets))
         self._has_exits = bool(topology.exits[name])
+        self._onward = [edge not in topology.returns for edge in inlets]
 
     def add_material(self, materials: Sequence[Properties]) -> None:
         """The last of the `materials` is new."""
@@ -84,19 +88,29 @@ class Estimator:
         state.forecasts = [
             moved_on(aligned(one, names, window.steps), window.steps, by) for one in state.forecasts
         ]
-        self._parameters.forget(by * window.seconds, materials)
+        if self._feed:
+            self._feed.forget(by * window.seconds, materials)
         flows = state.flows[later_steps(window.steps, by)].clamp(min=0)
-        return Horizon(window, period, age, materials, flows)
+        peak = flows.mean(0)
+        if state.peak is not None and age > window.steps:
+            kept = 1 - window.seconds / _PEAK_SECONDS
+            peak = peak.maximum(kept * widened(state.peak, len(materials)))
+        state.peak = peak
+        return Horizon(window, period, age, materials, flows, peak)
 
     def linearise(
         self, machine: Machine | None, delay: float, at: Horizon, set_points: Mapping[str, Tensor]
     ) -> LinearModel:
-        count, offsets = len(at.materials), self._parameters.estimate
-        if isinstance(self._parameters, FeedLevels):  # it has one exit, so no offset matters
+        count, own = len(at.materials), self._parameters
+        if isinstance(own, ModelOffsets):
+            router = Router(machine, delay, at, lambda points: own.mean_at(points, count))
+            offsets = own.at(set_points, count)
+        else:  # A feed has one exit, so no offset matters.
+            router = Router(None, delay, at, lambda _: zeros(1))
             offsets = Gaussian(zeros(count), identity(count))
-        router = Router(machine, delay, self._window, at.materials, offsets.mean.view(-1, count))
-        routing = router.about(at.flows, set_points) if self._has_exits else None
-        return LinearModel(at, router, routing, offsets)
+        return LinearModel(
+            at, router, router.about(set_points) if self._has_exits else None, offsets
+        )
 
     @property
     def forecasts(self) -> list[Gaussian]:
@@ -106,38 +120,46 @@ class Estimator:
     def keep_forecast(self, inlet: int, forecast: Message) -> None:
         self._state.forecasts[inlet] = forecast
 
-    def merged(self, forecasts: Sequence[Gaussian]) -> Inlets:
-        past = slice(self._window.past * self._state.flows.shape[1])
-        return Inlets(forecasts, looped=self._looped, past=past)
+    def merged(self) -> Inlets:
+        return Inlets(self.forecasts, looped=self._looped)
 
-    def prior(self, forecasts: Sequence[Gaussian], at: Horizon) -> Gaussian:
+    def prior(self, evidence: Likelihood, at: Horizon) -> Gaussian:
         """What is known of the flows before the node's own sensors and its exits are heard."""
-        if isinstance(self._parameters, FeedLevels):
-            return self._parameters.flows(at)
-        return self.merged(forecasts).total()
+        return self._feed.flows(evidence, at) if self._feed else self.merged().total()
 
-    def supply(self, fusion: Fusion, prior: Gaussian, at: Horizon) -> Supply:
-        """The forecasts of the feeds upstream, against which an outlet measures its recovery."""
-        if not isinstance(self._parameters, FeedLevels):
-            return self._supply_upstream()
-        flows = fusion.belief(prior).mean[-len(at.materials) :].clamp(0, 1e6)
-        return {self._name: dict(zip(at.names, flows.tolist(), strict=True))}
+    def steady(self, at: Horizon) -> Tensor:
+        """(PATH, materials): what comes in the long run, on the way to the advised set-points."""
+        inlets = (one.steady for one in self._state.forecasts if one.steady is not None)
+        own = self._feed.levels if self._feed else 0
+        return sum(inlets, zeros(PATH, len(at.materials)) + own).clamp(min=0)
+
+    def supply(self, at: Horizon) -> Supply:
+        """The levels of the feeds upstream, against which an outlet measures its recovery."""
+        if self._feed:
+            levels = self._feed.levels.clamp(max=1e6).tolist()
+            return {self._name: dict(zip(at.names, levels, strict=True))}
+        return {feed: own for one in self._state.forecasts for feed, own in one.supply.items()}
 
     def fed(self, at: Horizon) -> dict[str, float]:
-        """Each material's forecast flow from all the feeds upstream."""
-        feeds = self._supply_upstream().values()
+        """Each material's flow from all the feeds upstream."""
+        feeds = self.supply(at).values()
         return {name: sum(own.get(name, 0) for own in feeds) for name in at.names}
+
+    @property
+    def idle(self) -> bool:
+        inlets = compress(self._state.forecasts, self._onward)
+        return self._feed.idle if self._feed else all(one.idle for one in inlets)
 
     def conclude(
         self, fusion: Fusion, belief: Gaussian, sent: Sequence[Gaussian], at: Horizon
     ) -> Step:
         """Keep the period's estimate, and give the step of it that is final."""
         shape, final = at.flows.shape, self._window.lag
-        flows = self._state.flows = belief.mean.detach().view(shape)
-        if isinstance(self._parameters, FeedLevels):
-            self._parameters.follow(fusion.evidence, at)
+        flows = self._state.flows = belief.mean.view(shape)
+        if self._feed:
+            self._feed.follow(fusion.evidence, at)
         exits = [
-            one.given(seen).mean.view(shape) for one, seen in zip(sent, fusion.exits, strict=True)
+            one.mean_given(seen).view(shape) for one, seen in zip(sent, fusion.exits, strict=True)
         ]
         return Step(
             inlet=flows[final],
@@ -145,6 +167,3 @@ class Estimator:
             exits=torch.stack(exits or [flows])[:, final],
             shares=fusion.routing.shares[final] if fusion.routing else zeros(1, shape[1]) + 1,
         )
-
-    def _supply_upstream(self) -> Supply:
-        return {feed: own for one in self._state.forecasts for feed, own in one.supply.items()}

@@ -16,8 +16,8 @@ from orthokeep.twin.gaussians import Gaussian, Likelihood, intersection_weights
 
 
 class Inlets:
-    def __init__(self, messages: Sequence[Gaussian], *, looped: bool, past: slice) -> None:
-        self.weights = intersection_weights(messages, past) if looped else [1.0] * len(messages)
+    def __init__(self, messages: Sequence[Gaussian], *, looped: bool) -> None:
+        self.weights = intersection_weights(messages) if looped else [1.0] * len(messages)
         self.parts = [
             Gaussian(one.mean, one.covariance / weight)
             for one, weight in zip(messages, self.weights, strict=True)
@@ -46,10 +46,8 @@ class Fusion:
         """What the exits' evidence says of the inlet."""
         if self.routing is None:
             return Likelihood.flat(len(self.sensors.information))
-        noise = self._noise  # which is kept, with its gradient
-        with torch.no_grad():  # it is all about the past, which no set-point can change
-            evidence = Likelihood.side_by_side(self.exits)
-            return evidence.against(noise).through(self.routing.matrix)
+        evidence = Likelihood.side_by_side(self.exits)
+        return evidence.against(self._noise).through(self.routing.matrix)
 
     @property
     def evidence(self) -> Likelihood:
@@ -75,10 +73,9 @@ class Fusion:
             forecasts.append(joint.part(own).informed(joint.part(seen), cross, evidence))
         return forecasts
 
-    def model_residual(self, prior: Gaussian) -> Likelihood:
-        """What the exits' evidence says of an error that is added to the model's output."""
-        assert self.routing
-        joint = prior.given(self.sensors).through(self.routing.matrix).plus(self.routing.rest)
+    def model_residual(self, prior: Gaussian, routing: Routing) -> Likelihood:
+        """What the exits' evidence says of an error that is added to that model's output."""
+        joint = prior.given(self.sensors).through(routing.matrix).plus(routing.rest)
         return Likelihood.side_by_side(self.exits).against(joint)
 
     @cached_property
@@ -86,12 +83,6 @@ class Fusion:
         assert self.routing
         noise = self.routing.besides_inlet(self.offsets)
         return noise.plus(self.doubt) if self.doubt else noise
-
-
-def moved(estimate: Gaussian, evidence: Likelihood) -> Gaussian:
-    """The estimate, given evidence about its distance from its own mean."""
-    change, covariance = Gaussian(0 * estimate.mean, estimate.covariance).given(evidence)
-    return Gaussian(estimate.mean + change, covariance)
 
 
 def in_one_step(error: Likelihood, step: int, shape: torch.Size) -> Likelihood:

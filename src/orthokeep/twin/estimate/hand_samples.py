@@ -9,7 +9,7 @@ from orthokeep.twin.estimate import targets
 from orthokeep.twin.estimate.aligning import widened
 from orthokeep.twin.estimate.history import History, Step
 from orthokeep.twin.estimate.targets import Target
-from orthokeep.twin.gaussians import Gaussian, Likelihood
+from orthokeep.twin.gaussians import Gaussian
 from orthokeep.twin.materials import Materials
 from orthokeep.twin.messages import Event, Gradient, Record, Report, Sample
 from orthokeep.twin.topology import Window
@@ -31,7 +31,7 @@ class Finding(NamedTuple):
     end: float
     target: Target
     estimate: Tensor  # the flows as the node had estimated them
-    offsets: Likelihood | None = None  # what it says of a change in the offsets of the model
+    sample: Sample | None = None  # if it was taken at this node
 
     def gradient(self) -> Gradient:
         return self.target.gradient(self.source, self.start, self.end, self.estimate)
@@ -78,7 +78,7 @@ class HandSamples:
                 self._report(Event(kind="sample", text=_compared(sample, estimate, names)))
                 self._mark_used(sample.name)
                 target = targets.weighed(sample, names, weighing_noise)
-                yield Finding(sample.name, sample.start, sample.end, target, estimate.inlet)
+                yield Finding(sample.name, sample.start, sample.end, target, estimate.inlet, sample)
             waiting.remove(sample)
 
     def trace_back(
@@ -97,12 +97,12 @@ class HandSamples:
             text = f"{gradient.source} ends at {self._node}, which has no estimates for that time"
             self._report(Event(kind="refused", text=text))
             return None
-        target, evidence = Target.of(gradient, leaving.exits[exit]), None
+        target = Target.of(gradient, leaving.exits[exit])
         if offsets:
-            target, evidence = targets.upstream(
+            target = targets.upstream(
                 target, entering, exit, offsets, self._materials.properties, end - start
             )
-        return Finding(gradient.source, start, end, target, entering.inlet, evidence)
+        return Finding(gradient.source, start, end, target, entering.inlet)
 
     def for_inlet(
         self, gradients: Sequence[Gradient], inlets: Sequence[Gaussian], place: int, *, heard: bool

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from orthokeep.twin.estimate.routing import lumpiness
-from orthokeep.twin.materials import Properties
+from orthokeep.twin.materials import Properties, lumpiness
 from orthokeep.twin.topology import Window
 
 
@@ -16,11 +15,12 @@ class Horizon(NamedTuple):
     age: int  # the periods that the node has run, with this one
     materials: Sequence[Properties]
     flows: Tensor  # (steps, materials), as expected before this period's readings
+    peak: Tensor  # (materials,): about the most that has flowed lately, and may come again
 
     @property
     def first(self) -> int:
         """The number of the window's first step."""
-        return self.period - self.window.past
+        return self.period - self.window.steps
 
     @property
     def final(self) -> int:
@@ -35,7 +35,7 @@ class Horizon(NamedTuple):
     @property
     def warmed_up(self) -> bool:
         """The first estimates rest on guesses, and are no ground for a flag."""
-        return self.age > 2 * self.window.past
+        return self.age > 2 * self.window.steps
 
     @property
     def names(self) -> list[str]:

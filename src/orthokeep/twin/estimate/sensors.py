@@ -1,35 +1,66 @@
 """A node's scale and camera: their recent readings, and the detection of their faults."""
 
 from collections.abc import Mapping
+from itertools import pairwise
+from statistics import median
 
 from orthokeep.plant.description import Camera, Scale
 from orthokeep.twin.estimate import observations
 from orthokeep.twin.estimate.cusum import Cusum, CusumState
 from orthokeep.twin.estimate.horizon import Horizon
+from orthokeep.twin.estimate.spreads import Spread
 from orthokeep.twin.gaussians import Gaussian, Likelihood
-from orthokeep.twin.messages import Band, Reading, Report
+from orthokeep.twin.messages import Band, Calibration, Reading, Report
 
 _MOST_READINGS = 10_000  # that wait for a period, of one sensor
+_LEAST_GAIN = 0.3  # below which a scale is of no use
+_FINEST = 1e-4  # kg/s
+_FIRST_NOISE = 0.05  # of the first reading
+_LEAST_NOISE = 0.25  # of the readings' roughness
 
 
 class SensorsState(CusumState):
     scale: dict[float, float] = {}  # readings, by time
     camera: dict[float, dict[str, float]] = {}
+    gain: Band = (1, 0)  # of the scale, as are the rest
+    faulty: bool = False
+    roughness: float | None = None  # the usual change from one reading to the next
+    noise: Spread = Spread()
+
+    def flagged(self) -> list[str]:
+        return [*dict.fromkeys(super().flagged() + ["scale"] * self.faulty)]
 
 
 class Sensors:
+    """A scale's gain comes from the calibration. `kept` is the seconds for which readings stay."""
+
     def __init__(
         self,
         state: SensorsState,
         node: str,
         scale: Scale | None,
         camera: Camera | None,
+        kept: float,
         report: Report,
     ) -> None:
         self._state, self._node, self._report = state, node, report
-        self._scale, self._camera = scale, camera
+        self._scale, self._camera, self._kept = scale, camera, kept
         self._rows: dict[str, list[observations.Row]] = {}  # this period's, by sensor
+        self._evidence: dict[str, Likelihood] = {}  # the same
         self.residuals: dict[str, Band] = {}  # the same
+
+    @property
+    def gain(self) -> Band | None:
+        return self._state.gain if self._scale else None
+
+    @property
+    def noise(self) -> float | None:
+        """Of one reading of the scale. Its roughness is an upper bound, as the flow changes too."""
+        if not self._scale or self._scale.noise:
+            return self._scale.noise if self._scale else None
+        first = _FIRST_NOISE * max(map(abs, self._state.scale.values()), default=0)
+        rough = max(self._state.roughness or first, _FINEST)
+        return min(self._state.noise.deviation(0.7 * rough, _LEAST_NOISE * rough), rough)
 
     def take(self, reading: Reading, counted: Mapping[float, dict[str, float]]) -> None:
         """`counted` has the flows, by time, that the camera's detector found in the frame."""
@@ -43,41 +74,99 @@ class Sensors:
             if len(readings) > _MOST_READINGS:
                 del readings[next(iter(readings))]
 
+    def calibrate(self, found: Calibration) -> None:
+        state, (gain, _) = self._state, found.gain
+        if self._scale and found.faulty != state.faulty:
+            cause = f"disagrees with the plant: it reads {abs(gain - 1):.0%} "
+            cause += "more" if gain > 1 else "less"
+            self._report(Cusum(flagged=found.faulty).event(f"{self._node}.scale", cause))
+        state.gain, state.faulty = found.gain, found.faulty
+
     def begin(self, at: Horizon) -> None:
-        """Drop the readings that the window has left, and turn the others into observations."""
-        state, start = self._state, at.first * at.window.seconds
-        state.camera = {time: one for time, one in state.camera.items() if time >= start}
-        self._rows = {}
+        """Drop the readings that are too old, and turn the others into observations."""
+        state, oldest = self._state, at.first * at.window.seconds - self._kept
+        state.camera = {time: one for time, one in state.camera.items() if time >= oldest}
+        self._rows, self._evidence = {}, {}
         if self._scale:
-            oldest = start - observations.STUCK_READINGS * self._scale.every
+            oldest -= observations.STUCK_READINGS * self._scale.every
             state.scale = {time: one for time, one in state.scale.items() if time >= oldest}
-            self._rows["scale"] = observations.scale_rows(state.scale, self._scale, at)
+            gain = max(state.gain[0], _LEAST_GAIN)
+            corrected = {time: one / gain for time, one in state.scale.items()}
+            rows = observations.scale_rows(
+                corrected, self._scale.every, (self.noise or 0) / gain, at
+            )
+            self._rows["scale"] = rows
+            if state.gain[0] >= _LEAST_GAIN:
+                self._evidence["scale"] = observations.likelihood(rows, at, state.gain[1] / gain)
         if self._camera:
             self._rows["camera"] = observations.camera_rows(state.camera, self._camera, at)
+            self._evidence["camera"] = observations.likelihood(self._rows["camera"], at)
 
     def evidence(self, at: Horizon, without: str = "") -> Likelihood:
-        """A flagged sensor is left out, until it agrees with the others again."""
-        left_out = {without, *self._state.flagged()}
-        rows = [row for name, own in self._rows.items() if name not in left_out for row in own]
-        return observations.likelihood(rows, at)
+        """A stuck scale and a flagged camera are left out, until they are sound again."""
+        used = (
+            one for name, one in self._evidence.items() if name != without and self._is_sound(name)
+        )
+        return Likelihood.flat(at.flows.numel()).times(*used)
 
-    def compare(self, without_sensors: Gaussian, at: Horizon) -> None:
+    def scale_over(self, start: float, end: float) -> Band | None:
+        """As it reads, with no correction."""
+        if not (self._scale and self._is_sound("scale")):
+            return None
+        readings, every = self._state.scale, self._scale.every
+        return observations.mean_over(readings, every, self.noise or 0, start, end)
+
+    def camera_over(self, start: float, end: float, at: Horizon) -> dict[str, Band]:
+        means = {}
+        for name, lumps in zip(at.names, at.lumps().mean(0).tolist(), strict=True):
+            own = {time: one[name] for time, one in self._state.camera.items() if name in one}
+            if self._camera and self._is_sound("camera"):
+                noise = (self._camera.noise * lumps * at.window.seconds) ** 0.5
+                if mean := observations.mean_over(own, 1, noise, start, end):
+                    means[name] = mean
+        return means
+
+    def compare(self, prior: Gaussian, downstream: Likelihood, at: Horizon, *, idle: bool) -> None:
         """Find each sensor's residual against what the rest of the plant says."""
         self.residuals = {}
         for name, rows in self._rows.items():
-            others = without_sensors
-            if name == "camera" and "scale" in self._rows:  # a camera cannot outvote a scale
-                others = others.given(self.evidence(at, without=name))
+            # A camera cannot outvote a scale.
+            own = [self.evidence(at, without=name)] if name == "camera" else []
+            others = prior.given(downstream.times(*own))
             if found := observations.residual(rows, others, at.window.lag):
                 self.residuals[name] = found
+            if name == "scale" and not idle:
+                self._estimate_noise(found, at)
             if at.warmed_up:
-                self._test(name, found)
+                self._test(name, found, idle=idle)
 
-    def _test(self, sensor: str, residual: Band | None) -> None:
-        stuck = sensor == "scale" and observations.is_stuck(self._state.scale)
+    def _is_sound(self, sensor: str) -> bool:
+        return not self._state.watches.get(sensor, Cusum()).flagged
+
+    def _estimate_noise(self, residual: Band | None, at: Horizon) -> None:
+        state, noise = self._state, self.noise or 0
+        values = [value for _, value in sorted(state.scale.items())]
+        if len(values) > 3 and self._is_sound("scale"):
+            rough = median(abs(b - a) for a, b in pairwise(values)) / 0.95  # of Gaussian noise
+            share = max(1 / at.age, at.window.seconds / 600)
+            state.roughness = (1 - share) * (state.roughness or rough) + share * rough
+        if residual and at.warmed_up and self._is_sound("scale"):
+            count = sum(row.readings for row in self._rows["scale"] if row.last == at.window.lag)
+            surprise = min(residual[0] ** 2, 9 * residual[1] ** 2) - residual[1] ** 2
+            precision = 0.5 / (count * residual[1] ** 2) ** 2
+            state.noise.add(noise**2 + count * surprise, precision, at.window.seconds)
+
+    def _test(self, sensor: str, residual: Band | None, *, idle: bool) -> None:
+        """An idle belt's scale may well show the same small tare all the time."""
         before = self._state.watches.get(sensor, Cusum())
-        now = self._state.watches[sensor] = before.after(residual, stuck=stuck)
+        if sensor == "scale":
+            stuck = observations.is_stuck(self._state.scale) and (before.flagged or not idle)
+            now, cause = Cusum(flagged=stuck), "is stuck"
+        else:
+            now = before.after(residual)
+            cause = (
+                f"disagrees with the plant: it reads {'more' if now.above > now.below else 'less'}"
+            )
+        self._state.watches[sensor] = now
         if now.flagged != before.flagged:
-            way = "more" if now.above > now.below else "less"
-            cause = "is stuck" if stuck else f"disagrees with the plant: it reads {way}"
             self._report(now.event(f"{self._node}.{sensor}", cause))

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from orthokeep.twin.estimate.history import Step
-from orthokeep.twin.estimate.routing import by_offsets, lumpiness
+from orthokeep.twin.estimate.routing import by_offsets
 from orthokeep.twin.gaussians import Gaussian, Likelihood, identity, tensor
-from orthokeep.twin.materials import Properties
+from orthokeep.twin.materials import Properties, lumpiness
 from orthokeep.twin.messages import Gradient, Sample
 
 _FINEST_MASS = 0.002  # kg, that a balance tells
@@ -72,18 +72,12 @@ def upstream(
     offsets: Gaussian,
     materials: Sequence[Properties],
     seconds: float,
-) -> tuple[Target, Likelihood]:
-    """What a target for an exit says of the inlet, and of a change in the model's offsets."""
+) -> Target:
+    """What a target for an exit says of the inlet, given how far off the model may be."""
     share, count = estimate.shares[exit], len(materials)
     inlet = (target.flows / share.clamp(min=1e-3)).clamp(min=0)
     target = target.blurred(share * (1 - share) * lumpiness(inlet, materials, seconds))
-
-    def rows(flows: Tensor) -> Tensor:
-        slopes = by_offsets(estimate.shares[None], flows[None])[0, exit]
-        return torch.einsum("fm,mn->mfn", slopes, identity(count)).flatten(1)
-
-    for_offsets = target.blurred((share * estimate.deviation).square()).likelihood(
-        rows(estimate.inlet.clamp(min=0)), share * estimate.inlet
-    )
-    unsure = target.blurred(offsets.through(rows(inlet)).covariance.diag())
-    return Target(inlet, unsure.precision * share.square()), for_offsets
+    slopes = by_offsets(estimate.shares[None], inlet[None])[0, exit]
+    rows = torch.einsum("fm,mn->mfn", slopes, identity(count)).flatten(1)
+    unsure = target.blurred(offsets.through(rows).covariance.diag())
+    return Target(inlet, unsure.precision * share.square())

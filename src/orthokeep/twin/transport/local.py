@@ -49,7 +49,7 @@ class Twin:
             if item.node not in self._nodes:
                 raise InputError(f"the plant has no node {item.node!r}")
             self._nodes[item.node].take(item)
-        with torch.enable_grad():
+        with torch.no_grad():
             statuses = self._exchange(period)
         return {name: statuses[name] for name in self._nodes}
 

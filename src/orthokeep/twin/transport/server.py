@@ -92,7 +92,7 @@ class _Server:
         if len(self.mail) > _MOST_MAIL:
             del self.mail[next(iter(self.mail))]
 
-    @torch.enable_grad()
+    @torch.no_grad()
     def _period(self, number: int) -> Status:
         node, run, start = self.node, self.node.progress.run, time.monotonic()
 
