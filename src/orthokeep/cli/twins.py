@@ -1,13 +1,15 @@
 """The commands of the twin."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from time import localtime, strftime
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option, Typer
 
 from orthokeep import study, twin
 from orthokeep.cli import options
-from orthokeep.cli.printing import print_table, say
+from orthokeep.cli.printing import print_json, print_table, say
+from orthokeep.cli.stopping import until_interrupted
 from orthokeep.progress import console
 
 if TYPE_CHECKING:
@@ -36,9 +38,9 @@ def run(
         int | None, Option(metavar="N", help="Of plant time. By default, the plant file's.")
     ] = None,
     readings: Annotated[
-        Path | None, Option(metavar="CSV", help="Recorded readings, in place of the simulator.")
+        Path | None, Option(metavar="FILE", help="Recorded readings, in place of the simulator.")
     ] = None,
-    quality: Annotated[Path | None, Option(metavar="CSV", help="Hand-sorted masses.")] = None,
+    quality: Annotated[Path | None, Option(metavar="FILE", help="Hand-sorted masses.")] = None,
     advisory: Advisory = False,
     broker: Annotated[
         str | None, Option(metavar="URL", help=f"Play the plant for `twin node`s: {_BROKER}")
@@ -64,14 +66,76 @@ def run(
     )
     say(f"Ran {result['seconds']} seconds of plant time.")
     if result["loss"]:
-        say("The forecast loss went from {:.3f} to {:.3f}.".format(*result["loss"]), "")
+        say("")
         title = "advice" if advisory or readings else "value"
         print_table(["set-point", title], result["set_points"].items())
+    if result["to_do"]:
+        say("", *result["to_do"])
     say(
         "",
         f"Flagged: {', '.join(result['flagged']) or 'nothing'}",
         f"Report:  {out / 'report.html'}",
     )
+
+
+@app.command()
+def fit(
+    plant: Annotated[
+        Path, Argument(metavar="PLANT.toml", help="With a first guess of the splits.")
+    ],
+    readings: Annotated[Path, Option(metavar="FILE", help="The logs, as CSV or a workbook.")],
+    out: Annotated[Path, Option(metavar="FITTED.toml", help="The plant file to write.")],
+    quality: Annotated[Path | None, Option(metavar="FILE", help="Hand-sorted masses.")] = None,
+    json: options.Json = False,
+) -> None:
+    """Learn each machine's splits from logs and hand sorts."""
+    result = study.fit_twin(plant, out, readings=readings, quality=quality)
+    if json:
+        return print_json(result)
+    say(
+        f"Used {result['minutes']} minutes of steady running, and {result['hand_sorts']} hand sorts."
+    )
+    for name, ranges in result["machines"].items():
+        over = "".join(
+            f", for {key} from {low:g} to {high:g}" for key, (low, high) in ranges.items()
+        )
+        say(f"Fitted {name}{over}.")
+    if result["unknown"]:
+        say("", "What the data cannot tell:", *(f"  {text}" for text in result["unknown"]))
+    say("", f"Wrote {out}.")
+
+
+@app.command()
+def live(
+    plant: Annotated[Path, Argument(metavar="PLANT.toml", help="Its [tags] name the signals.")],
+    url: Annotated[
+        str, Argument(metavar="URL", help="opc.tcp://HOST:PORT, or mqtt:// or mqtts://HOST[:PORT].")
+    ],
+    apply: Annotated[bool, Option("--apply", help="Write the set-points to the plant.")] = False,
+    out: Annotated[Path, Option(metavar="DIR", help="For the report and the state.")] = Path(
+        "twin"
+    ),
+    quality: Annotated[
+        Path | None, Option(metavar="FILE", help="Hand-sorted masses, read again as it changes.")
+    ] = None,
+    ca_file: CaFile = None,
+    security: Annotated[
+        str | None, Option(metavar="POLICY,MODE,CERT,KEY", help="To sign or encrypt OPC UA.")
+    ] = None,
+) -> None:
+    """Follow a running plant, and keep its report current. It only advises, unless told to apply."""
+    _use_one_thread()
+
+    def tell(time: int, status: "Status") -> None:
+        when = strftime("%H:%M:%S", localtime(time))
+        _tell(when, status, advise=time % _ADVICE_SECONDS < time / status.period)
+
+    say(f"The report will be {out / 'report.html'}. Stop with Ctrl-C.")
+    with until_interrupted() as stop:
+        secure: dict[str, Any] = {"ca_file": ca_file, "security": security}
+        study.run_live(
+            plant, url, out, apply=apply, quality=quality, report=tell, stop=stop, **secure
+        )
 
 
 @app.command()

@@ -1,20 +1,20 @@
-"""CSV files as spreadsheets save them."""
+"""CSV files as spreadsheets save them, and workbooks."""
 
 import csv
 import io
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime, timezone
+from datetime import tzinfo
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
-from dateutil import parser as dates
-
 from orthokeep.errors import InputError, listing
-from orthokeep.io.files import read_text, replacing
+from orthokeep.io import times
+from orthokeep.io.files import read_text, replacing, sized
 
 _DELIMITERS = ",;\t"
 _TITLE_ROWS = 20  # the most that may stand above the header
@@ -26,11 +26,10 @@ _GROUPED = re.compile(
     r"(?![+-]?\d+[.,]\d+$)[+-]?[1-9]\d{0,2}(?P<mark>[.,'\u2019\s])\d{3}((?P=mark)\d{3})*"
     r"((?!(?P=mark))[.,]\d+)?"
 )
-_YEAR_FIRST = re.compile(r"\d{4}")
-_WITH_DOTS = re.compile(r"\d+\.\s?\d+\.")
 _DATE_AS_A_NUMBER = re.compile(r"[45]\d{4}[.,]\d{5,10}")  # days since 1900
 _DAY = 86_400
-_NO_DATE = datetime(1970, 1, 1)
+
+Lines = Iterator[tuple[int, list[str]]]  # each with its number
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,7 @@ class Table:
     columns: list[str]
     rows: list[Row]
     delimiter: str
+    units: dict[str, str]  # of the columns that name one
 
     def error(self, row: Row, cause: str) -> InputError:
         return InputError(f"{self.path}: line {row.line}: {cause}")
@@ -64,8 +64,13 @@ class Table:
             raise self.error(row, f"{column} is {text!r}, in which {text[-4]!r} may mark thousands")
         return float(text.replace(",", "."))
 
-    def seconds(self, columns: Sequence[str]) -> tuple[list[list[float]], bool]:
-        """Each row's times, and whether they were dates or clock times, counted from 1970."""
+    def seconds(
+        self, columns: Sequence[str], zone: tzinfo | None = None
+    ) -> tuple[list[list[float]], bool]:
+        """Each row's times, and whether they were dates or clock times, counted from 1970.
+
+        `zone` is that of the times which name none.
+        """
         texts = [self.text(row, column) for row in self.rows for column in columns]
         if all(map(_NUMBER.fullmatch, texts)):
             if serial := next(filter(_DATE_AS_A_NUMBER.fullmatch, texts), None):
@@ -73,11 +78,13 @@ class Table:
                     f"{self.path}: {serial} may be seconds or a spreadsheet's date; format it as a "
                     "date, or round it to milliseconds"
                 )
-            return [[self.number(row, column) for column in columns] for row in self.rows], False
+            numbers = [[self.number(row, column) for column in columns] for row in self.rows]
+            tick = times.epoch_tick(min(map(min, numbers)))
+            return [[one / (tick or 1) for one in row] for row in numbers], bool(tick)
         readings, errors = [], []
         for day_first in (True, False):
             try:
-                readings.append([[self._date(r, c, day_first) for c in columns] for r in self.rows])
+                readings.append(self._dates(columns, day_first, zone))
             except InputError as error:
                 errors.append(error)
         if not readings:
@@ -87,27 +94,34 @@ class Table:
                 f"{self.path}: in dates like {texts[0]!r}, the day or the month may come first; "
                 "write them as 2026-03-04"
             )
-        times = [time for row in readings[0] for time in row]
-        if any(earlier - later > _DAY / 2 and earlier < _DAY for earlier, later in pairwise(times)):
+        flat = [time for row in readings[0] for time in row]
+        if any(earlier - later > _DAY / 2 and earlier < _DAY for earlier, later in pairwise(flat)):
             raise InputError(
                 f"{self.path}: its clock times may pass midnight; write their dates too"
             )
         return readings[0], True
 
-    def _date(self, row: Row, column: str, day_first: bool) -> float:
-        text = row.cells[column]
-        day_first = bool(_WITH_DOTS.match(text) or day_first) and not _YEAR_FIRST.match(text)
-        try:
-            if _NUMBER.fullmatch(text):
-                raise ValueError("a number among dates")
-            when = dates.parse(text, default=_NO_DATE, dayfirst=day_first)
-            # dateutil swaps day and month where the order that it was given is impossible.
-            first = re.match(r"(\d{1,2})[/-]\d", text)
-            if first and int(first[1]) != (when.day if day_first else when.month):
-                raise ValueError("day and month are in another order than above")
-        except (ValueError, OverflowError) as error:
-            raise self.error(row, f"{column} is {text!r}, not seconds or a time") from error
-        return when.replace(tzinfo=when.tzinfo or timezone.utc).timestamp()
+    def own_zone(self, column: str, zone: tzinfo | None) -> tzinfo | None:
+        """That which its first time names, if any."""
+        for day_first in (True, False):
+            with suppress(ValueError):
+                return times.parsed(self.rows[0].cells[column], day_first, zone).tzinfo
+        return None
+
+    def _dates(
+        self, columns: Sequence[str], day_first: bool, zone: tzinfo | None
+    ) -> list[list[float]]:
+        result, last = [], -math.inf
+        for row in self.rows:
+            result.append(own := [])
+            for column in columns:
+                try:
+                    when = times.parsed(row.cells[column], day_first, zone)
+                except ValueError as error:
+                    raise self.error(row, f"{column} is {row.cells[column]!r}, {error}") from error
+                own.append(times.seconds_of(when, zone, own[-1] if own else last))
+            last = own[0]
+        return result
 
     @cached_property
     def _decimal_mark(self) -> str:
@@ -117,30 +131,78 @@ class Table:
         return sure.pop() if len(sure) == 1 else "," if self.delimiter == ";" else "."
 
 
-def read_table(path: Path, required: Sequence[str], spelled: Callable[[str], str] = str) -> Table:
+def is_number(text: str) -> bool:
+    return bool(_NUMBER.fullmatch(text) or _GROUPED.fullmatch(text))
+
+
+def read_table(
+    path: Path,
+    required: Sequence[str],
+    spelled: Callable[[str], str] = str,
+    *,
+    any_unit: bool = False,
+) -> Table:
     """The header is the first row with the `required` names, in any letter case.
 
-    Columns are given in lower case, unless `spelled` knows another way.
+    Columns are given in lower case, unless `spelled` knows another way. A caller that asks for
+    `any_unit` after their names has to heed the table's `units`.
     """
-    text = read_text(path)
-    for delimiter in _DELIMITERS:
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        try:
-            for cells in reader:
-                names = [spelled(_UNIT.sub("", cell.strip()).lower()) for cell in cells]
-                if set(required) <= set(names):
-                    lines = [(reader.line_num, [c.strip() for c in cells]) for cells in reader]
-                    return _table(path, names, lines, delimiter)
-                if reader.line_num > _TITLE_ROWS:
-                    break
-        except csv.Error as error:
-            raise InputError(f"{path}: line {reader.line_num}: {error}") from error
+
+    def named(cell: str) -> tuple[str, str]:
+        whole = cell.strip().lower()
+        unit = (_ANY_UNIT if any_unit else _UNIT).search(whole)
+        if not unit or (any_unit and spelled(whole) != whole):
+            return spelled(whole), ""
+        return spelled(whole[: unit.start()]), unit[1].strip()
+
+    for delimiter, lines in _sheets(path) if path.suffix.lower() in _WORKBOOKS else _parsings(path):
+        for line, cells in lines:
+            names = [*map(named, cells)]
+            if set(required) <= {name for name, _ in names}:
+                below = [(number, [one.strip() for one in own]) for number, own in lines]
+                return _table(path, names, below, delimiter)
+            if line > _TITLE_ROWS:
+                break
     raise InputError(f"{path}: found no header row with the columns {listing(required)}")
 
 
+def _parsings(path: Path) -> Iterator[tuple[str, Lines]]:
+    def lines(delimiter: str) -> Lines:
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        try:
+            yield from ((reader.line_num, cells) for cells in reader)
+        except csv.Error as error:
+            raise InputError(f"{path}: line {reader.line_num}: {error}") from error
+
+    text = read_text(path)
+    return ((delimiter, lines(delimiter)) for delimiter in _DELIMITERS)
+
+
+def _sheets(path: Path) -> Iterator[tuple[str, Lines]]:
+    from python_calamine import CalamineError, CalamineWorkbook  # which orthokeep-edge lacks
+
+    def text(cell: object) -> str:
+        """A number gets an exponent, so that its point cannot be taken to mark thousands."""
+        if isinstance(cell, float):
+            return str(int(cell)) if cell.is_integer() else _with_an_exponent(repr(cell))
+        return str(cell)
+
+    try:
+        with CalamineWorkbook.from_path(sized(path)) as book:
+            sheets = [book.get_sheet_by_name(one).to_python(False) for one in book.sheet_names]
+    except CalamineError as error:
+        raise InputError(f"{path}: cannot be read as a workbook: {error}") from error
+    return ((",", enumerate(([*map(text, row)] for row in rows), 1)) for rows in sheets)
+
+
+def _with_an_exponent(number: str) -> str:
+    return f"{number}e0" if _MAYBE_THOUSANDS.fullmatch(number) else number
+
+
 def _table(
-    path: Path, names: list[str], lines: list[tuple[int, list[str]]], delimiter: str
+    path: Path, header: list[tuple[str, str]], lines: list[tuple[int, list[str]]], delimiter: str
 ) -> Table:
+    names = [name for name, _ in header]
     columns = [name for name in names if name]
     if twice := [name for name in columns if columns.count(name) > 1]:
         raise InputError(f"{path}: has two columns named {twice[0]}")
@@ -152,7 +214,7 @@ def _table(
             rows.append(Row(line, dict(zip(names, cells, strict=False))))
     if not rows:
         raise InputError(f"{path}: has no rows below its header")
-    return Table(path, columns, rows, delimiter)
+    return Table(path, columns, rows, delimiter, {name: unit for name, unit in header if unit})
 
 
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

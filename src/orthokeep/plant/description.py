@@ -332,9 +332,9 @@ class Description(Table):
         for name, node in self.nodes.items():
             if isinstance(node, Siever) and sizeless and not (node.model or node.splits):
                 raise ValueError(f"materials.{sizeless[0]}: {name} needs its length and width")
-            if isinstance(node, Separator) and node.splits:
-                if missing := self.materials.keys() - node.splits.keys():
-                    raise ValueError(f"nodes.{name}.splits: lacks {min(missing)}")
+            listed = node.splits if isinstance(node, Separator) else {}
+            if listed and (missing := self.materials.keys() - listed.keys()):
+                raise ValueError(f"nodes.{name}.splits: lacks {min(missing)}")
         return self
 
     @model_validator(mode="after")

@@ -158,23 +158,27 @@ class _File(
 def _migrate(file: _File, fresh: Checkpoint) -> None:
     """In version 1, the window reached into the future, and offsets were the same at all settings."""
     *others, window = json.loads(file.setup)
+    past, window["lag"] = 2 * window["lag"] + 1, json.loads(fresh.progress.setup)[-1]["lag"]
     window.pop("future", None)
     file.setup, steps, count = (
         json.dumps([*others, window]),
         2 * window["lag"] + 1,
         len(file.materials),
     )
-    file.flows = file.flows[:steps]
+    kept = torch.arange(past - steps, past).clamp(min=0)
+    file.flows = file.flows[kept]
     for one in file.forecasts:
         one.vector, one.matrix = Gaussian(*one.arrays()).part(
-            torch.arange(steps * len(one.materials))
+            torch.arange(len(one.arrays()[0])).view(-1, len(one.materials))[kept].flatten()
         )
     if file.forecasts:  # so it is no feed
         exits, slots = (
             len(file.slow_mean) // count,
             len(fresh.parameters.slow_mean) // len(fresh.materials.materials),
         )
-        ways = torch.einsum("ew,mn->wmen", contrasts(exits), identity(count)).flatten(2).flatten(0, 1)
+        ways = (
+            torch.einsum("ew,mn->wmen", contrasts(exits), identity(count)).flatten(2).flatten(0, 1)
+        )
         constant = Gaussian(file.slow_mean, file.slow_covariance).through(ways)
         others = zeros(max(slots * count - len(ways), 0))
         file.slow_mean = torch.cat([constant.mean, others])

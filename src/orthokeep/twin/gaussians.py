@@ -5,6 +5,7 @@ exactly, and most steps have no reading of most materials.
 """
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -49,7 +50,7 @@ class Likelihood(NamedTuple):
         return cls(torch.cat(informations), torch.block_diag(*precisions))
 
     def times(self, *others: "Likelihood") -> "Likelihood":
-        return Likelihood(*map(sum, zip(self, *others, strict=True)))  # type: ignore[arg-type]
+        return Likelihood(*(reduce(torch.add, own) for own in zip(self, *others, strict=True)))
 
     def weighted(self, weight: float) -> "Likelihood":
         return Likelihood(weight * self.information, weight * self.precision)
@@ -73,7 +74,7 @@ class Gaussian(NamedTuple):
 
     def plus(self, *others: "Gaussian") -> "Gaussian":
         """The sum of independent ones."""
-        return Gaussian(*map(sum, zip(self, *others, strict=True)))  # type: ignore[arg-type]
+        return Gaussian(*(reduce(torch.add, own) for own in zip(self, *others, strict=True)))
 
     def through(self, matrix: Tensor) -> "Gaussian":
         return Gaussian(matrix @ self.mean, matrix @ self.covariance @ matrix.T)

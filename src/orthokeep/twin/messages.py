@@ -17,6 +17,7 @@ from typing_extensions import Self
 
 from orthokeep.plant.description import Name
 
+LARGEST_AMOUNT = 1e6
 _LARGEST = 1e18
 
 
@@ -35,7 +36,7 @@ def _array(value: Any) -> Tensor:
 Array = Annotated[Tensor, PlainValidator(_array), PlainSerializer(Tensor.tolist)]
 Time = Annotated[float, Field(ge=0, le=1e11)]  # seconds
 Period = Annotated[int, Field(ge=0, le=10**11)]
-Amount = Annotated[float, Field(ge=-1e6, le=1e6)]
+Amount = Annotated[float, Field(ge=-LARGEST_AMOUNT, le=LARGEST_AMOUNT)]
 Band = tuple[float, float]  # a mean and its standard deviation
 
 
@@ -86,6 +87,11 @@ class Event(Record):
 Report = Callable[[Event], None]  # how a part of a node tells what has happened
 
 
+class ScaleCheck(Record):
+    chance: float  # that the scale is faulty, if it has not been named
+    resolution: float  # the standard deviation with which a recent step in its gain is seen
+
+
 class Outlook(Record):
     """What an outlet would get in the long run, of the present feed."""
 
@@ -110,11 +116,13 @@ class Status(Record):
     loss: float | None  # an outlet's own, as forecast
     events: list[Event]
     gain: Band | None = None  # of its scale: what it reads of a true 1
+    check: ScaleCheck | None = None
     noise: float | None = None  # of one reading of its scale
     suspects: list[str] = []  # the nodes of which one has a faulty scale, if it is not known which
     as_run: dict[str, float] = {}  # its set-points, as the plant last reported them
     benefits: dict[str, float] = {}  # by how much the advice for each lowers the loss
     held: str | None = None  # why its advice does not move
+    limited: str | None = None  # why it goes no further
     outlooks: list[Outlook] = []  # of an outlet: as run, and as advised
 
 
@@ -153,6 +161,7 @@ class Calibration(Record):
     covariance: Array | None = None
     gain: Band = (1, 0)
     faulty: bool = False  # its scale
+    check: ScaleCheck | None = None
     suspects: list[str] = []
 
 

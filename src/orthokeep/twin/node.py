@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -200,9 +201,7 @@ class Node:
         elif controller.state.suspects:
             controller.hold("the scales disagree, and it is not known which is wrong")
         else:
-            controller.steer(
-                path, lambda points: model.router.steady(flows, points).flatten(), loss
-            )
+            controller.steer(path, partial(_exits, model, flows), loss)
 
     def finish(self, at: Horizon, belief: Gaussian, steady: Tensor) -> Status:
         """Give any lesson that is due, and report on the step that has become final."""
@@ -233,11 +232,13 @@ class Node:
             loss=float(objective.loss(steady)[-1]) if objective and objective.counts else None,
             events=events,
             gain=self.sensors.gain,
+            check=self.checkpoint.sensors.check,
             noise=self.sensors.noise,
             suspects=self.controller.state.suspects,
             as_run=as_run,
             benefits=self.controller.benefits,
             held=self.controller.state.held,
+            limited=self.controller.state.limited,
             outlooks=objective.outlooks(steady[[0, -1]]) if objective else [],
         )
 
@@ -292,6 +293,11 @@ class Node:
         own = state.model_update or ModelUpdateState(weights=first.name, base=first.name)
         state.model_update = own
         return ModelUpdater(own, self.name, self._machine, first, self.spec.points(), self.report)
+
+
+def _exits(model: LinearModel, flows: Tensor, set_points: Mapping[str, Tensor]) -> Tensor:
+    rows = len(next(iter(set_points.values())))
+    return model.router.steady(flows.expand(rows, -1), set_points).transpose(0, 1).flatten(1)
 
 
 def _not_negative(flows: Gaussian) -> tuple[Band, list[Band]]:

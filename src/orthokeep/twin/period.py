@@ -43,22 +43,21 @@ class Period:
         self.slopes: dict[str, float] = {}  # of the whole plant's loss, in each advised set-point
 
     def run(self) -> Waiting[Status]:
-        node = self.node
+        node, returns = self.node, self.topology.returns
         self.model = node.begin(self.number)
         self.path = node.controller.path(self.number)
         for index in range(self.topology.rounds):
             fusion = yield from self._collect(index)
             prior, sent = yield from self._distribute(index, fusion)
         for edge in self.inlets:
-            if edge in self.topology.returns:
+            if edge in returns:
                 yield from self._forecast(edge, self.last)
         belief = fusion.belief(prior)
         node.conclude(self.model, fusion, prior, belief, sent)
         sensitivity = yield from self._backpropagate()
         for place, edge in enumerate(self.exits):
-            if edge in self.topology.returns:
-                if message := (yield from self._receive("gradients", edge, 0)):
-                    node.controller.state.returned[place] = message
+            if edge in returns and (message := (yield from self._receive("gradients", edge, 0))):
+                node.controller.state.returned[place] = message
         node.relay.end_period(self.unheard)
         silent = ", ".join(sorted(self.unheard)) or ("" if self.complete else "a node further on")
         node.steer(self.model, self.path, self.steady.detach()[-1:], sensitivity, silent)

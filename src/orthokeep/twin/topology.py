@@ -59,9 +59,9 @@ class Topology:
             leavings[name] = self.arrivals[name] + plant.nodes[name].lag()
         self.depth = max(self.depths.values())
         # On a tree from one feed, one round of messages is exact.
-        self.rounds = 3 if self.returns else min(max(map(len, self.inlets.values()), default=1), 2)
+        self.rounds = min(max(map(len, self.inlets.values()), default=1), 2)
         readings = [node.scale.every for node in plant.nodes.values() if node.scale]
-        longest = max([*leavings.values(), *(every - plant.twin.step for every in readings)])
+        longest = max([*self.arrivals.values(), *(every - plant.twin.step for every in readings)])
         lag = max(math.ceil(longest / plant.twin.step), _LEAST_LAG)
         self.window = Window(plant.twin.step, lag)
         if self.window.steps * len(plant.materials) > MOST_UNKNOWNS:

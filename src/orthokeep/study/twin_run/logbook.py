@@ -7,6 +7,7 @@ from statistics import fmean
 
 from orthokeep.io.tables import write_table
 from orthokeep.plant.layout import Layout
+from orthokeep.study.twin_run.clock import Clock
 from orthokeep.study.twin_run.sources import Truth
 from orthokeep.twin.messages import Event, Status
 
@@ -14,7 +15,8 @@ Series = list[tuple[float, float]]  # times and values
 
 
 class Logbook:
-    def __init__(self, layout: Layout, truth: Truth) -> None:
+    def __init__(self, layout: Layout, truth: Truth, clock: Clock) -> None:
+        self.clock = clock
         self.layout, self.truth, self.step = layout, truth, layout.twin.step
         self.statuses: dict[str, list[Status]] = {name: [] for name in layout.nodes}
         self.periods: list[int] = []
@@ -25,6 +27,14 @@ class Logbook:
             self.statuses[name].append(status)
             self.final = max(self.final, status.time + self.step)
         self.periods += {status.period for status in statuses.values()}
+
+    def keep_last(self, seconds: float) -> None:
+        self.periods = [one for one in self.periods if one > self.periods[-1] - seconds / self.step]
+        for own in self.statuses.values():
+            own[:] = [status for status in own if status.period >= self.periods[0]]
+
+    def last(self) -> dict[str, Status]:
+        return {name: own[-1] for name, own in self.statuses.items() if own}
 
     def estimates(self, node: str) -> list[Status]:
         """Without those of the time before the run."""
@@ -53,8 +63,11 @@ class Logbook:
         return [fmean(values[:tenth]), fmean(values[-tenth:])] if values else []
 
     def flagged(self) -> list[str]:
-        last = (own[-1] for own in self.statuses.values() if own)
-        return [f"{status.node}.{sensor}" for status in last for sensor in status.flagged]
+        return [
+            f"{status.node}.{sensor}"
+            for status in self.last().values()
+            for sensor in status.flagged
+        ]
 
     def events(self) -> list[tuple[int, str, Event]]:
         found = [(s.period * self.step, s.node, event) for s in self._all() for event in s.events]
@@ -69,6 +82,23 @@ class Logbook:
                 [s.time, s.node, name, *_rounded(*band, self.true_flows(s).get(name))]
                 for s in estimates
                 for name, band in s.flows.items()
+            ),
+        )
+        write_table(
+            out / "totals.csv",
+            ["time", "clock", "node", "flow", "deviation", "low", "high"],
+            (
+                [s.time, self.clock.stamp(s.time), s.node, *_rounded(*s.total, *band_of(*s.total))]
+                for s in estimates
+            ),
+        )
+        write_table(
+            out / "scales.csv",
+            ["time", "clock", "node", "gain", "deviation", "noise"],
+            (
+                [s.time, self.clock.stamp(s.time), s.node, *_rounded(*s.gain, s.noise)]
+                for s in estimates
+                if s.gain
             ),
         )
         write_table(
@@ -88,6 +118,11 @@ class Logbook:
 
     def _all(self) -> Iterator[Status]:
         return (status for own in self.statuses.values() for status in own)
+
+
+def band_of(mean: float, deviation: float) -> tuple[float, float]:
+    """In which a flow lies with 95% probability."""
+    return max(mean - 1.96 * deviation, 0), mean + 1.96 * deviation
 
 
 def _rounded(*values: float | None) -> list[float | None]:

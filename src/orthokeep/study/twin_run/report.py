@@ -6,22 +6,25 @@ from pathlib import Path
 from orthokeep.io import html
 from orthokeep.io.figures import style
 from orthokeep.io.files import write_text
-from orthokeep.plant.layout import Feed, Layout, MagneticSorter
-from orthokeep.study.twin_run import figures
+from orthokeep.plant.description import KG_PER_SECOND
+from orthokeep.plant.layout import Feed, Layout, MagneticSorter, describe
+from orthokeep.study.twin_run import figures, flow_sheet, shift
 from orthokeep.study.twin_run.logbook import Logbook
 from orthokeep.twin.messages import Event
+from orthokeep.twin.topology import Topology
 
-_MOST_OF_A_KIND = 40  # events in the story
+_MOST_OF_A_KIND = {"sample": 4, "held": 8}  # events in the story
 
 
-def write_report(book: Logbook, path: Path, *, advisory: bool) -> None:
+def write_report(book: Logbook, path: Path, *, advisory: bool, refresh: int = 0) -> None:
+    """With `refresh`, a browser loads it again every so many seconds."""
     end = book.periods[-1] * book.step
     story = [(time, "simulated", text) for time, text in _changes(book.layout) if time <= end]
     story = story if book.truth else []
     events: list[tuple[int, Event]] = [(time, event) for time, _, event in book.events()]
     for kind in {event.kind for _, event in events}:
         own = [(time, kind, event.text) for time, event in events if event.kind == kind]
-        story += own[: 3 if kind == "sample" else _MOST_OF_A_KIND]
+        story += own[-_MOST_OF_A_KIND.get(kind, 40) :]
     cameras = [name for name, node in book.layout.nodes.items() if getattr(node, "camera", None)]
     by_material = cameras or [n for n, node in book.layout.nodes.items() if isinstance(node, Feed)]
     with style():
@@ -29,6 +32,11 @@ def write_report(book: Logbook, path: Path, *, advisory: bool) -> None:
         page = template.render(
             book=book,
             figures=figures,
+            shift=shift,
+            sheet=flow_sheet.flow_sheet(Topology(describe(book.layout))),
+            box=(flow_sheet.WIDTH, flow_sheet.HEIGHT),
+            per_unit=KG_PER_SECOND[book.layout.twin.unit],
+            refresh=refresh,
             advisory=advisory,
             story=sorted(story),
             lessons=[

@@ -12,8 +12,10 @@ from orthokeep.io.files import StrPath, check_writable
 from orthokeep.plant.layout import Layout, describe, read_layout
 from orthokeep.progress import track
 from orthokeep.study.twin_run.logbook import Logbook
+from orthokeep.study.twin_run.recordings import Recorded, read_samples
 from orthokeep.study.twin_run.report import write_report
-from orthokeep.study.twin_run.sources import Recorded, Simulated, read_samples
+from orthokeep.study.twin_run.shift import to_do
+from orthokeep.study.twin_run.sources import Simulated
 from orthokeep.twin.messages import Sample, Status
 from orthokeep.twin.transport.local import Twin
 from orthokeep.twin.transport.remote import RemoteTwin
@@ -24,6 +26,7 @@ class Operated(TypedDict):
     set_points: dict[str, float]  # the last, as NODE.KEY
     loss: list[float]  # the twin's forecast, over the first and the last tenth of the run
     flagged: list[str]  # at the end, as NODE.SENSOR
+    to_do: list[str]  # what the report opens with, in sentences
 
 
 def run_twin(
@@ -43,7 +46,7 @@ def run_twin(
 
     Args:
         seconds: Of plant time. By default the plant file's, or all of the readings.
-        readings: A CSV file that takes the simulator's place.
+        readings: A CSV file or a workbook that takes the simulator's place.
         quality: A CSV file of hand-sorted masses.
         advisory: Do not apply the set-points.
         broker: Play the plant's part there, for nodes that run as `orthokeep twin node`.
@@ -52,7 +55,7 @@ def run_twin(
     layout, out = read_layout(plant), Path(out)
     check_writable(out / "report.html")
     source = Simulated(layout, seed) if readings is None else Recorded(Path(readings), layout)
-    samples = [] if quality is None else read_samples(Path(quality), layout, source.origin)
+    samples = [] if quality is None else read_samples(Path(quality), layout, source.clock)
     if seconds is None:
         seconds = layout.twin.seconds if readings is None else math.ceil(source.end - source.start)
     if seconds < layout.twin.step:
@@ -60,7 +63,7 @@ def run_twin(
     advisory = advisory or readings is not None
     known = describe(layout)
     twin = RemoteTwin(known, broker, ca_file) if broker else Twin(known, advisory=advisory)
-    book = Logbook(layout, source.truth)
+    book = Logbook(layout, source.truth, source.clock)
     try:
         with closing(twin):
             if isinstance(twin, RemoteTwin):
@@ -83,6 +86,7 @@ def run_twin(
         "set_points": {name: values[-1][1] for name, values in book.set_points().items()},
         "loss": book.first_and_last_loss(),
         "flagged": book.flagged(),
+        "to_do": [*to_do(book)],
     }
 
 

@@ -18,8 +18,9 @@ OFF = 0.04  # of the gain, from which a scale counts as faulty
 
 _SIZE, _SHIFT = 0.2, 0.6  # deviations of a gain's change, and of a machine's log-odds
 _RAMPS = (1, 8, 24)  # blocks
-_CHANCE, _CHANCE_OF_A_SHIFT = 0.02, 0.002  # of one scale's fault, and one exit's, in the window
+_CHANCE, _CHANCE_OF_A_SHIFT = 0.03, 0.002  # of one scale's fault, and one exit's, in the window
 _LEAST_BLOCKS = 2  # for which a fault must have shown
+_RECENT = 15  # blocks
 _WALK, _RAMP = 0.012, 0.006  # deviations of a named scale's gain after a block
 
 
@@ -29,6 +30,7 @@ class Verdict(NamedTuple):
     gains: Tensor  # for each scale, the mean of its gain less 1
     variances: Tensor
     onsets: Tensor  # for each scale, the likeliest block number
+    resolutions: Tensor  # for each scale; see `ScaleCheck`
 
 
 def verdict(balance: Balance, linear: Linear, precision: Tensor, residuals: Tensor) -> Verdict:
@@ -70,6 +72,7 @@ def verdict(balance: Balance, linear: Linear, precision: Tensor, residuals: Tens
         mean,
         ((chance * square).sum(1) - mean.square()).clamp(min=0),
         onsets[chance.argmax(1) % len(onsets)],
+        _SIZE * own(variances)[:, (ages[-1] - _RECENT).abs().argmin()].sqrt(),
     )
 
 

@@ -27,12 +27,21 @@ from orthokeep.twin.estimate.horizon import Horizon
 from orthokeep.twin.estimate.offsets import USUAL_ERROR
 from orthokeep.twin.gaussians import Gaussian, Likelihood, identity, zeros
 from orthokeep.twin.materials import Properties
-from orthokeep.twin.messages import Array, Block, Calibration, Event, Record, Report, Sample
+from orthokeep.twin.messages import (
+    Array,
+    Block,
+    Calibration,
+    Event,
+    Record,
+    Report,
+    Sample,
+    ScaleCheck,
+)
 
 _WINDOW, _LEAVING = 60, 15  # blocks
 _MEMORY_SECONDS = 7 * 24 * 3600
-_STEPS = 2  # of Gauss-Newton, for each block
-_NAMED, _DISAGREEING, _AGREEING, _CANDIDATE = 0.98, 0.95, 0.5, 0.03  # probabilities
+_STEPS, _SETTLED = 4, 0.35  # of Gauss-Newton at most, and a step that needs no other
+_NAMED, _DISAGREEING, _AGREEING, _CANDIDATE = 0.96, 0.9, 0.5, 0.02  # probabilities
 _SOUND_AGAIN = 0.025  # of the gain
 
 
@@ -163,9 +172,15 @@ class Lead:
                 last = widened(state.feeds[number], count) - feeds[place]
             feeds[place] += last
         point, known = Point(estimate, feeds), with_prior(self._earlier(count), prior)
-        for _ in range(_STEPS if state.feeds else 3 * _STEPS):
-            solution = solved(balance, point, known, self._wander(), state.onsets)
+        for step in range(_STEPS):
+            solution, before = solved(balance, point, known, self._wander(), state.onsets), point
             point = solution.point
+            moved = max(
+                (point.estimate - before.estimate).abs().max(),
+                (point.feeds - before.feeds).abs().max(),
+            )
+            if moved < _SETTLED and (step or not torch.as_tensor(point.loosened).any()):
+                break
         return balance, solution
 
     def _let_leave(self, start: int, end: int, materials: Sequence[Properties]) -> None:
@@ -234,6 +249,10 @@ class Lead:
             found[name].gain = 1 + float(gain), float(variance.clamp(min=0).sqrt())
             least = _SOUND_AGAIN if name in state.faulty else faults.OFF
             found[name].faulty = name in state.onsets and abs(float(gain)) > least
+        for name, chance, resolution in zip(
+            unknowns.scales, verdict.chances, verdict.resolutions, strict=True
+        ):
+            found[name].check = ScaleCheck(chance=float(chance), resolution=float(resolution))
         state.faulty = [name for name, one in found.items() if one.faulty]
         return found
 

@@ -19,7 +19,7 @@ _NUDGE = 0.01  # of a set-point's range, for the model's curvature in it
 _SHORTER, _LONGER, _SHORTEST = 0.5, 1.3, 0.01  # for a stride, after it turns back or goes on
 _SIMPSON = tensor([1, 4, 2, 4, 1]) / 12
 
-Exits = Callable[[Mapping[str, Tensor]], Tensor]  # the steady flows for set-points of one row
+Exits = Callable[[Mapping[str, Tensor]], Tensor]  # the steady flows, for each row of set-points
 
 
 class ControlState(Record):
@@ -27,6 +27,7 @@ class ControlState(Record):
     applied: dict[int, dict[str, float]] = {}  # as they were, by step
     strides: dict[str, float] = {}  # the last move's sign, times the share of its limit allowed
     held: str | None = None
+    limited: str | None = None
     suspects: list[str] = []
     returned: dict[int, Message] = {}  # by exit: gradients that came back round a loop
 
@@ -114,22 +115,17 @@ class Controller:
 
         The curvature has two parts: the model's own, and that of the loss in the exits.
         """
-        advised, reasons = {key: own[-1:] for key, own in path.items()}, []
+        advised, reasons = {key: own[-1:].expand(3) for key, own in path.items()}, []
         for key, point in self._points.items():
             if not (nudge := _NUDGE * (point.max - point.min)):
                 continue
             now, (low, high), as_run = self.values[key], self._known[key], float(path[key][0])
             if low >= high or not low - 2 * nudge <= as_run <= high + 2 * nudge:
                 self.values[key] = as_run
-                reasons.append(
-                    f"its table does not say what a change of {key} from {as_run:.3g} does"
-                )
+                reasons.append(f"its table does not say what changing {key} from here does")
                 continue
             middle = min(max(now, low + nudge), high - nudge)
-            below, here, above = (
-                exits(advised | {key: tensor([u])})
-                for u in (middle - nudge, middle, middle + nudge)
-            )
+            below, here, above = exits(advised | {key: middle + nudge * tensor([-1, 0, 1])})
             of_model = loss.exit_slopes @ (below + above - 2 * here)
             of_loss = loss.exit_curvatures @ ((above - below) / 2).square()
             curvature = abs(float(of_model + of_loss)) / nudge**2
@@ -138,7 +134,10 @@ class Controller:
             self.values[key] = min(max(wanted, low), high)
             if not low <= wanted <= high:
                 reasons.append(f"its table ends at {key} = {self.values[key]:.3g}")
-        self.hold("; ".join(reasons) or None)
+        self.hold(None)
+        if (limited := "; ".join(reasons) or None) and limited != self.state.limited:
+            self._report(Event(kind="held", text=f"{self._name} goes no further: {limited}"))
+        self.state.limited = limited
 
     def _move(self, key: str, slope: float, curvature: float) -> float:
         """A damped Newton step. Its limit shrinks while it swings, as across a purity limit."""
@@ -147,8 +146,13 @@ class Controller:
         point, last = self._points[key], self.state.strides.get(key, math.copysign(1, move))
         stride = min(max(abs(last) * (_SHORTER if last * move < 0 else _LONGER), _SHORTEST), 1)
         self.state.strides[key] = math.copysign(stride, move)
-        most = self._window.seconds * (point.rate or (point.max - point.min) / _CROSSING_SECONDS)
-        return math.copysign(min(abs(move), stride * most), move)
+        return math.copysign(
+            min(abs(move), stride * longest_move(point, self._window.seconds)), move
+        )
+
+
+def longest_move(point: SetPoint, seconds: float) -> float:
+    return seconds * (point.rate or (point.max - point.min) / _CROSSING_SECONDS)
 
 
 def _known_ranges(node: Node) -> dict[str, tuple[float, float]]:

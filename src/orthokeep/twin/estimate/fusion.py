@@ -49,7 +49,7 @@ class Fusion:
         evidence = Likelihood.side_by_side(self.exits)
         return evidence.against(self._noise).through(self.routing.matrix)
 
-    @property
+    @cached_property
     def evidence(self) -> Likelihood:
         return self.sensors.times(self.downstream)
 

@@ -53,8 +53,10 @@ class Basis:
 
     def offsets(self, coefficients: Tensor, values: Tensor) -> Tensor:
         """(rows, exits, materials), from (slots, materials) and the functions' `values`."""
-        by_function = coefficients.view(self.size, self.contrasts.shape[1], coefficients.shape[1])
-        return torch.einsum("rk,ew,kwm->rem", values, self.contrasts, by_function)
+        shape = len(values), self.contrasts.shape[1], coefficients.shape[1]
+        return self.contrasts @ (values @ coefficients.view(self.size, shape[1] * shape[2])).view(
+            shape
+        )
 
 
 def deviations(error: float, materials: Sequence[Properties]) -> Tensor:
@@ -78,8 +80,10 @@ class ModelOffsets(Parameters):
     def at(self, set_points: Mapping[str, Tensor], count: int) -> Gaussian:
         """In the order (exit, material), at the mean over these rows."""
         values = self.basis(set_points).mean(0, keepdim=True)
-        ways = torch.einsum("rk,ew,mn->emkwn", values, self.basis.contrasts, identity(count))
-        return self.estimate.through(ways.flatten(2).flatten(0, 1))
+        ways = (self.basis.contrasts[:, None] * values.T).flatten(1)  # (exits, slots)
+        return self.estimate.through(
+            torch.kron(ways.clone(memory_format=torch.contiguous_format), identity(count))
+        )
 
     def _calibrate(self, found: Gaussian) -> None:
         self._keep(found)

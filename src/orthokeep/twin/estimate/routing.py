@@ -72,9 +72,7 @@ class Router:
         noise += (early_variance * (delays.sum(1) < 1 - 1e-9)[:, None]).flatten().diag()
         noise += (mistimed := self._mistimed(shares)) @ mistimed.T
         rest = Gaussian((before * flows[0]).flatten() - slopes @ flows.flatten(), noise)
-        bias = torch.einsum(
-            "st,tefm,mn->esmfn", delays, by_offsets(shares, flows), identity(flows.shape[1])
-        )
+        bias = torch.einsum("st,tefm->esfm", delays, by_offsets(shares, flows)).diag_embed(0, 2, 4)
         return Routing(chances + slopes, bias.reshape(len(noise), -1), rest, shares)
 
     def _mistimed(self, shares: Tensor) -> Tensor:
@@ -85,11 +83,13 @@ class Router:
         """
         flows, (whole, part) = self.at.flows, divmod(self.delay / self.at.window.seconds, 1)
         padded = torch.cat([flows[:1], flows, flows[-1:]]).sum(1)
+        if not part:
+            return zeros(shares.numel(), 0)
         change = (padded[2:] - padded[:-2]).abs() * part * (1 - part) * _UNEVENNESS
         composition = self.at.peak / (self.at.peak.sum() + _TINY)
         later = (steps := tensor(range(len(flows))))[:, None] - steps - whole
         ways = (later == 0).double() - (later == 1).double()
-        return torch.einsum("st,t,tem,m->esmt", ways, change, shares, composition).flatten(0, 2)
+        return torch.einsum("st,tem->esmt", ways * change, shares * composition).flatten(0, 2)
 
     def _slopes(self, shares: Tensor, set_points: Mapping[str, Tensor]) -> Tensor:
         """(steps, exits, materials, materials): how the exits move because the shares do."""

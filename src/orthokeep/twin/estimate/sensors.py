@@ -10,7 +10,7 @@ from orthokeep.twin.estimate.cusum import Cusum, CusumState
 from orthokeep.twin.estimate.horizon import Horizon
 from orthokeep.twin.estimate.spreads import Spread
 from orthokeep.twin.gaussians import Gaussian, Likelihood
-from orthokeep.twin.messages import Band, Calibration, Reading, Report
+from orthokeep.twin.messages import Band, Calibration, Reading, Report, ScaleCheck
 
 _MOST_READINGS = 10_000  # that wait for a period, of one sensor
 _LEAST_GAIN = 0.3  # below which a scale is of no use
@@ -24,6 +24,7 @@ class SensorsState(CusumState):
     camera: dict[float, dict[str, float]] = {}
     gain: Band = (1, 0)  # of the scale, as are the rest
     faulty: bool = False
+    check: ScaleCheck | None = None
     roughness: float | None = None  # the usual change from one reading to the next
     noise: Spread = Spread()
 
@@ -80,7 +81,7 @@ class Sensors:
             cause = f"disagrees with the plant: it reads {abs(gain - 1):.0%} "
             cause += "more" if gain > 1 else "less"
             self._report(Cusum(flagged=found.faulty).event(f"{self._node}.scale", cause))
-        state.gain, state.faulty = found.gain, found.faulty
+        state.gain, state.faulty, state.check = found.gain, found.faulty, found.check
 
     def begin(self, at: Horizon) -> None:
         """Drop the readings that are too old, and turn the others into observations."""

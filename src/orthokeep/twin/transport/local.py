@@ -23,20 +23,27 @@ class Twin:
         plant: A plant file, or what `read_layout` made of one. By default, the paper's plant.
             The twin keeps only its description, without the simulator's truth.
         advisory: The set-points that it gives are advice, and it does not take them as applied.
+        state: A folder from which it resumes, and into which `save` writes.
     """
 
     def __init__(
-        self, plant: StrPath | Description | None = None, *, advisory: bool = False
+        self,
+        plant: StrPath | Description | None = None,
+        *,
+        advisory: bool = False,
+        state: StrPath | None = None,
     ) -> None:
         plant = describe(plant)
         topology = Topology(plant)
         self._folder = TemporaryDirectory(prefix="orthokeep-")  # for the frames that wait
         self._nodes = {
-            name: Node(plant, topology, name, Path(self._folder.name, name), advisory=advisory)
+            name: Node(
+                plant, topology, name, Path(state or self._folder.name, name), advisory=advisory
+            )
             for name in plant.nodes
         }
         self._periods: dict[str, Period] = {}
-        self._last = -1
+        self._last = max(node.progress.period or -1 for node in self._nodes.values())
 
     def step(self, period: int, inputs: Iterable[Reading | Sample] = ()) -> dict[str, Status]:
         """Run the period that ends at the time `period` × the plant's step, and give each node's
@@ -52,6 +59,15 @@ class Twin:
         with torch.no_grad():
             statuses = self._exchange(period)
         return {name: statuses[name] for name in self._nodes}
+
+    @property
+    def period(self) -> int:
+        """The last that was run, or −1."""
+        return self._last
+
+    def save(self) -> None:
+        for node in self._nodes.values():
+            node.save()
 
     def close(self) -> None:
         """Remove the frames that its cameras keep."""

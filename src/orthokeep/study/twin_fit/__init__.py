@@ -1,0 +1,1 @@
+"""`twin fit`: tables of splits, learned from a plant's logs and hand sorts."""

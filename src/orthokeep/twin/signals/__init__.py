@@ -1,0 +1,1 @@
+"""A plant's own live signals: plain numbers over MQTT, or OPC UA."""
