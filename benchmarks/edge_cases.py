@@ -1,4 +1,4 @@
-"""The three data sets of `edge.py` and `noticing.py`, each with a base model that lacks one class."""
+"""The data sets of `edge.py` and `noticing.py`, each with a base model that lacks one class."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -36,6 +36,10 @@ BELT = LINE.replace('to = "magnet"', 'to = "belt"') + (
     '[nodes.belt]\ntype = "conveyor"\ndelay = 7\ncamera = { counting = true }\nto = "magnet"\n'
 )
 
+PRICED = LINE.replace('["can"]', '["can"]\nprice = 900\nmin_purity = 0.9').replace(
+    '["cup"]', '["cup"]\nprice = -50'
+)
+
 # What is large goes back to the siever.
 LOOP = (
     LINE.replace('to = "magnet"', 'to = "join"')

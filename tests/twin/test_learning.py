@@ -105,7 +105,7 @@ def test_the_camera_learns_a_class_with_no_boxes(
     assert camera.sensor.mass("pea") == pytest.approx(0.05, rel=0.3)
     assert len([*camera.frames.folder.iterdir()]) <= 70 + 90  # the buffer, and what the lesson held
     (node := twin._nodes["belt"]).save()
-    assert Checkpoint.load(node.path, node.progress.setup).camera == camera.state
+    assert Checkpoint.load(node.path, node.checkpoint).camera == camera.state
 
 
 def test_a_restarted_camera_keeps_its_frames_and_takes_up_a_declared_material(

@@ -1,10 +1,7 @@
 """Against a real Mosquitto on loopback."""
 
-import getpass
 import json
-import os
 import shlex
-import shutil
 import socket
 import subprocess
 import sys
@@ -14,42 +11,20 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from threading import Event
 
 import pytest
+from brokers import Broker, needs_mosquitto, until
 from paho.mqtt import publish
 from plants import LINE, events, ran, written
 
 from orthokeep import InputError
 from orthokeep.plant.layout import read_layout
 from orthokeep.study.twin_run.sources import Simulated
-from orthokeep.twin import Sample, serve
+from orthokeep.twin import Reading, Sample, serve
 from orthokeep.twin.messages import Message
 from orthokeep.twin.transport import mqtt as wire
+from orthokeep.twin.transport.broker import PASSWORD_VARIABLE
 from orthokeep.twin.transport.remote import RemoteTwin
 
-MOSQUITTO = shutil.which("mosquitto", path=f"{os.environ['PATH']}:/usr/sbin")
-pytestmark = pytest.mark.skipif(not MOSQUITTO, reason="Mosquitto is not installed")
-
-
-class Broker:
-    def __init__(self, folder, settings="allow_anonymous true"):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.port = probe.getsockname()[1]
-        self.url, self.config = f"mqtt://127.0.0.1:{self.port}", folder / "mosquitto.conf"
-        lines = f"user {getpass.getuser()}", "set_tcp_nodelay true", "log_dest none"
-        self.config.write_text("\n".join([*lines, f"listener {self.port} 127.0.0.1", settings, ""]))
-        self.start()
-
-    def start(self):
-        self.process = subprocess.Popen([MOSQUITTO, "-c", self.config])
-        while self.process.poll() is None:
-            with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
-                return
-            time.sleep(0.02)
-        raise RuntimeError("Mosquitto did not start")
-
-    def close(self):
-        self.process.kill()
-        self.process.wait()
+pytestmark = needs_mosquitto
 
 
 class Site:
@@ -200,10 +175,68 @@ def test_password_and_tls(tmp_path, monkeypatch):
     layout = read_layout()
     with closing(Broker(tmp_path, settings)) as broker:
         url = f"mqtts://line@127.0.0.1:{broker.port}"
-        monkeypatch.setenv(wire.PASSWORD_VARIABLE, "se:cret")
+        monkeypatch.setenv(PASSWORD_VARIABLE, "se:cret")
         RemoteTwin(layout, url, certificate).close()
         with pytest.raises(InputError, match="certificate verify failed"):
             RemoteTwin(layout, url)
         with pytest.raises(InputError, match="Not authorized") as refusal:
             RemoteTwin(layout, url.replace("line", "line:wrong"), certificate)
         assert "wrong" not in str(refusal.value)
+
+
+def connected(stack, url, listens=(), node=None):
+    return stack.enter_context(closing(wire.Connection(url, None, "line", listens, node)))
+
+
+def heard(connection, seconds=10):
+    return (envelope := connection.receive(time.monotonic() + seconds)) and envelope.body
+
+
+def said(caught):
+    return " ".join(str(one.message) for one in caught)
+
+
+@pytest.mark.parametrize("announced", [True, False])
+def test_a_message_over_the_brokers_limit_is_dropped_and_said(tmp_path, recwarn, announced):
+    with ExitStack() as stack:
+        broker = stack.enter_context(
+            closing(Broker(tmp_path, "allow_anonymous true\nmax_packet_size 200000"))
+        )
+        listener, sender = (connected(stack, broker.url, own) for own in ([(Reading, "belt")], []))
+        if not announced:
+            sender._broker._largest = 1e9
+        sender.send("belt", Reading(node="belt", time=0, frame=bytes(300_000)), "run", 1)
+        sender.send("belt", small := Reading(node="belt", time=1, scale=1), "run", 1)
+        assert heard(listener) == small
+    assert "line/belt/readings" in said(recwarn)
+
+
+def test_an_old_links_will_does_not_mark_a_live_node_offline(tmp_path):
+    """The first link is left open, as it is when the network drops and the broker is not told."""
+    with ExitStack() as stack:
+        broker = stack.enter_context(closing(Broker(tmp_path)))
+        listener = connected(stack, broker.url, [(wire.Online, "belt")])
+        old = wire.Connection(broker.url, None, "line", [], "belt")._broker
+        old._closed.set()
+        old._keeper.join()
+        link = stack.enter_context(old._client.socket().dup())
+        connected(stack, broker.url, node="belt")
+        with suppress(OSError):
+            link.shutdown(socket.SHUT_RDWR)
+        assert [*iter(lambda: heard(listener, 1), None)][-1].online
+
+
+def test_a_denied_publish_and_a_denied_login_are_said(tmp_path, recwarn):
+    users, rules = tmp_path / "users", tmp_path / "rules"
+    subprocess.run(["mosquitto_passwd", "-b", "-c", users, "line", "first"], check=True)
+    rules.write_text("user line\ntopic read line/#\n")
+    with ExitStack() as stack:
+        broker = stack.enter_context(
+            closing(Broker(tmp_path, f"password_file {users}\nacl_file {rules}"))
+        )
+        connected(stack, broker.url.replace("//", "//line:first@"), node="belt")
+        until(lambda: "refuses messages on line/belt/online: Not authorized" in said(recwarn))
+        subprocess.run(["mosquitto_passwd", "-b", users, "line", "second"], check=True)
+        broker.close()
+        broker.start()
+        until(lambda: "Not authorized; trying again" in said(recwarn))

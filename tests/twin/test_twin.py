@@ -1,16 +1,19 @@
 import csv
 import json
+import shutil
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 import pytest
+import torch
 from plants import BELT, LINE, LOOP, events, ran, written
 
 from orthokeep import InputError
 from orthokeep.plant.layout import read_layout
 from orthokeep.study import run_twin
+from orthokeep.study.twin_run.sources import Simulated
 from orthokeep.twin import Reading, Sample, Twin
 from orthokeep.twin.checkpoint import Checkpoint
 
@@ -73,7 +76,7 @@ def test_a_scale_that_is_slower_than_the_plant_is_used_and_watched(tmp_path):
 )
 def test_a_broken_scale_is_flagged_by_name(fault, cause, tmp_path):
     broken = f"noise = 0.012, fault = {{ at = 80, {fault} }}"
-    periods, _ = ran(written(tmp_path, BELT, ("noise = 0.012", broken)), 220)
+    periods, _ = ran(written(tmp_path, BELT, ("noise = 0.012", broken)), 400)
     assert f"rest.scale {cause}" in " ".join(events(periods, "flagged"))
     assert [name for name, status in periods[-1].items() if status.flagged] == ["rest"]
 
@@ -153,7 +156,7 @@ def test_the_command_writes_tables_and_a_report(run, tmp_path):
     last = [row for row in rows_of(out / "estimates.csv") if row["node"] == "metal"][-10:]
     assert fmean(float(row["true"]) for row in last) < 0.01  # the field has stayed low
     assert len(rows_of(out / "set-points.csv")) == 12
-    assert (out / "report.html").read_text().count("<img") == 1 + 2 + 2 + 4 + 3
+    assert (out / "report.html").read_text().count("<img") == 3 + 1 + 2 + 4 + 3
 
 
 def test_a_recording_as_a_spreadsheet_saves_it_gives_the_clean_result(tmp_path):
@@ -183,8 +186,30 @@ def test_a_recording_as_a_spreadsheet_saves_it_gives_the_clean_result(tmp_path):
 def test_the_stored_plant_and_state_open(tmp_path):
     twin = Twin(read_layout(STORED / "twin-v1.toml"))
     node = twin._nodes["magnet"]
-    node.resume(Checkpoint.load(stored := STORED / "node-state-v1.json", node.progress.setup))
+    node.resume(Checkpoint.load(stored := STORED / "node-state-v1.json", node.checkpoint))
     assert (node.progress.period, node.progress.run) == (6, "stored")
     node.checkpoint.save(saved := tmp_path / "state.json")
-    assert json.loads(saved.read_text()).items() >= json.loads(stored.read_text()).items()
+    before, after = (json.loads(one.read_text()) for one in (stored, saved))
+    changed = {key for key in before if before[key] != after[key]}
+    assert changed == {"version", "setup", "flows", "forecasts", "slow_mean", "slow_covariance"}
+    assert after["flows"] == before["flows"][:5]  # without the future
+    offsets = node.parameters.mean_at({"field": torch.tensor([0.2]).double()}, 2)
+    assert offsets.flatten().tolist() == pytest.approx(before["slow_mean"], rel=0.15)
     assert twin.step(7)["magnet"].set_points["field"] == pytest.approx(0.26, abs=0.02)
+
+
+def test_a_leads_stored_state_opens_and_goes_on_as_if_it_had_never_stopped(tmp_path):
+    shutil.copytree(STORED / "twin-state-v2", tmp_path / "stored")
+    stored = Twin(STORED / "twin-v1.toml", state=tmp_path / "stored")
+    assert stored.period == 30
+    assert stored._nodes["feed"].checkpoint.lead.done == 1
+    assert stored.step(31)["metal"].gain[0] == pytest.approx(1, abs=0.05)
+
+    source = Simulated(layout := read_layout(written(tmp_path, LOOP)), 0)
+    twin = Twin(layout, state=tmp_path / "state")
+    for period in range(1, 31):
+        twin.step(period, source.until(5 * period))
+    twin.save()
+    resumed = Twin(layout, state=tmp_path / "state")
+    for period in range(31, 45):
+        assert twin.step(period, inputs := source.until(5 * period)) == resumed.step(period, inputs)

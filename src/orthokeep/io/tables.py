@@ -19,6 +19,8 @@ from orthokeep.io.files import read_text, replacing, sized
 _DELIMITERS = ",;\t"
 _TITLE_ROWS = 20  # the most that may stand above the header
 _UNIT = re.compile(r"\s*[(\[](s|kg|kg/s)[)\]]$")  # after a column's name
+_ANY_UNIT = re.compile(r"\s*[(\[]([^()\[\]]+)[)\]]$")
+_WORKBOOKS = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 # Thousands that are set apart beyond doubt: by a space or an apostrophe, twice, or before decimals.
@@ -111,9 +113,9 @@ class Table:
     def _dates(
         self, columns: Sequence[str], day_first: bool, zone: tzinfo | None
     ) -> list[list[float]]:
-        result, last = [], -math.inf
+        result, last = list[list[float]](), -math.inf
         for row in self.rows:
-            result.append(own := [])
+            result.append(own := list[float]())
             for column in columns:
                 try:
                     when = times.parsed(row.cells[column], day_first, zone)

@@ -59,7 +59,7 @@ def _parsed(text: str, day_first: bool) -> tuple[datetime, str | None]:
     if re.fullmatch(r"[\d.,+-]*\d", text) and len(re.findall(r"[.,-]", text)) < 2:
         raise ValueError("a number among dates")
     day_first = bool(_WITH_DOTS.match(text) or day_first) and not _YEAR_FIRST.match(text)
-    when = dates.parse(text, default=_NO_DATE, dayfirst=day_first, tzinfos=zone_of)  # type: ignore[arg-type]
+    when = dates.parse(text, default=_NO_DATE, dayfirst=day_first, tzinfos=zone_of)
     # dateutil swaps day and month where the order that it was given is impossible.
     first = re.match(r"(\d{1,2})[/-]\d", text)
     if first and int(first[1]) != (when.day if day_first else when.month):

@@ -23,7 +23,7 @@ from orthokeep.page.station import Station
 from orthokeep.vision.data.writing import write_coco_archive
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
-_STATUSES = {ConflictError: 409, GoneError: 404}
+_STATUSES: dict[type, int] = {ConflictError: 409, GoneError: 404}
 
 _Name = Annotated[str, Field(max_length=60)]
 _AnswerId = Annotated[int, Field(ge=0, lt=2**63)]

@@ -1,6 +1,6 @@
 """Frames and objects as the browser gets them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from typing_extensions import TypedDict
 
@@ -27,9 +27,9 @@ def objects_in(found: Found) -> list[Detection]:
     ]
 
 
-def place(frame: str, size: Size, box: Sequence[float]) -> Place:
+def place(frame: str, size: Size, box: Iterable[float]) -> Place:
     return {"frame": frame, "size": size, "box": _rounded(box)}
 
 
-def _rounded(box: Sequence[float]) -> list[float]:
+def _rounded(box: Iterable[float]) -> list[float]:
     return [round(float(side), 1) for side in box]

@@ -14,16 +14,15 @@ from orthokeep.plant.layout import describe, read_layout
 from orthokeep.study.twin_fit.logs import LEAST_SHARE, Logs, logs_of
 from orthokeep.study.twin_fit.writing import Splits, write_plant
 from orthokeep.study.twin_run.recordings import Recorded, read_samples
-from orthokeep.twin.calibration.fitting import Fit, fitted
+from orthokeep.twin.calibration.fitting import AnchoredBasis, Fit, fitted
 from orthokeep.twin.calibration.unknowns import Unknowns
-from orthokeep.twin.estimate.offsets import Basis
 from orthokeep.twin.gaussians import tensor
 from orthokeep.twin.machines import machine_of
 from orthokeep.twin.materials import catalogue
 from orthokeep.twin.messages import Sample
 from orthokeep.twin.topology import Topology
 
-_BUMPS, _ROWS = 6, 11  # of a set-point's basis, and of its table
+_ROWS = 11  # of a table
 _VARIED = 0.1  # of a set-point's range
 _LEAST_BLOCKS = 10
 _UNSURE = 0.1  # twice the deviation of a share, from which it is not known
@@ -56,7 +55,7 @@ def fit_twin(
     tables, expected, used = dict[str, Splits](), dict[str, Tensor](), list[Sample]()
     for lead in dict.fromkeys(topology.leads.values()):
         machines = Unknowns(known, topology, lead).machines.items()
-        unknowns = Unknowns(known, topology, lead, {n: Basis(one, _BUMPS) for n, one in machines})
+        unknowns = Unknowns(known, topology, lead, {n: AnchoredBasis(one) for n, one in machines})
         logs, own = (
             logs_of(unknowns, recorded),
             [one for one in samples if one.node in unknowns.nodes],

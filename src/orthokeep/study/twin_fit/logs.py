@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from orthokeep.arrays import Floats
 from orthokeep.plant.description import SetPoint
 from orthokeep.study.twin_run.recordings import Recorded
 from orthokeep.twin.calibration.unknowns import Unknowns
@@ -39,9 +40,9 @@ def logs_of(unknowns: Unknowns, recorded: Recorded) -> Logs:
     numbers = np.arange(math.ceil(recorded.start / seconds), math.floor(recorded.end / seconds) + 1)
     within, steady = (np.arange(_TIMES) + 0.5) / _TIMES, np.ones(len(numbers), bool)
     values: dict[str, dict[str, Tensor]] = {name: {} for name in unknowns.machines}
-    for name, node in unknowns.machines.items():
+    for name, machine in unknowns.machines.items():
         times = (numbers[:, None] + within) * seconds + topology.arrivals[name]
-        for key, point in node.points().items():
+        for key, point in machine.points().items():
             own = _held(recorded.series.get(f"{name}.{key}", {}), point, times)
             steady &= np.ptp(own, axis=1) <= _MOVED * (point.max - point.min)
             values[name][key] = tensor(own.mean(1))
@@ -64,7 +65,7 @@ def logs_of(unknowns: Unknowns, recorded: Recorded) -> Logs:
     return Logs(blocks, set_points, loads)
 
 
-def _held(series: Mapping[float, float], point: SetPoint, times: np.ndarray) -> np.ndarray:  # type: ignore[type-arg]
+def _held(series: Mapping[float, float], point: SetPoint, times: Floats) -> Floats:
     """Each value holds until the next."""
     own, values = np.array(sorted(series.items()) or [(0, point.value)]).T
     return values[(own.searchsorted(times, "right") - 1).clip(min=0)].clip(point.min, point.max)

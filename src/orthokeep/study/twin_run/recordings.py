@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from datetime import timezone
+from datetime import timezone, tzinfo
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -179,7 +179,8 @@ def _with_whole_times(table: Table) -> Table:
 
 
 def _times(table: Table, plant: Description) -> tuple[list[float], Clock]:
-    zone, unit = plant.twin.zone, table.units.get("time", "s")
+    zone: tzinfo | None = plant.twin.zone
+    unit = table.units.get("time", "s")
     rows, dated = table.seconds(["time"], zone if unit != "utc" else timezone.utc)
     times, first = [time for (time,) in rows], table.rows[0].cells["time"]
     if not dated and unit not in ("s", "sec", "seconds"):

@@ -10,7 +10,7 @@ from orthokeep.twin.messages import Outlook, Status
 
 _WORTH_MOVING = 0.02  # of a set-point's range
 _POSSIBLE = 0.3  # the chance of a fault
-_BLIND = 0.06  # the resolution of a scale's gain, beyond which a fault of 15% goes unnoticed
+_BLIND = 0.035  # the resolution of a scale's gain, beyond which a fault of 15% goes unnoticed
 
 
 class Advice(NamedTuple):

@@ -1,11 +1,12 @@
 """The calibration of a whole log at once, with offsets that are free enough to be a machine."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from orthokeep.plant.description import Node
 from orthokeep.progress import track
 from orthokeep.twin.calibration.balance import WANDER, Balance
 from orthokeep.twin.calibration.readings import Blocks, readings_of
@@ -18,14 +19,31 @@ from orthokeep.twin.calibration.solving import (
     with_prior,
 )
 from orthokeep.twin.calibration.unknowns import Unknowns
-from orthokeep.twin.gaussians import Gaussian, Likelihood, zeros
+from orthokeep.twin.estimate.offsets import Basis
+from orthokeep.twin.gaussians import Gaussian, Likelihood, tensor, zeros
 from orthokeep.twin.materials import Properties
 from orthokeep.twin.messages import Sample
 
+_BUMPS, _FREEDOM = 6, 3.0
 _CHUNK = 60  # blocks
 _SWEEPS, _SETTLING, _DAMPING = 30, 6, 0.6
-_FIRST_ERROR = 1.5  # of the log-odds
+_FIRST_ERROR = 0.5  # of the log-odds
 _FAULTY = 0.96  # a probability
+
+
+class AnchoredBasis(Basis):
+    """Only its constant counts at the plant file's set-points, for which the first guess holds."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node, _BUMPS)
+        self._anchor = super().__call__(
+            {k: tensor([one.value]) for k, one in node.points().items()}
+        )
+
+    def __call__(self, set_points: Mapping[str, Tensor]) -> Tensor:
+        values = _FREEDOM * (super().__call__(set_points) - self._anchor)
+        values[:, 0] = 1
+        return values
 
 
 class Fit(NamedTuple):

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from orthokeep.twin.calibration import faults
@@ -12,7 +13,7 @@ from orthokeep.twin.calibration.faults import Verdict
 from orthokeep.twin.gaussians import Gaussian, Likelihood, zeros
 
 _OUTLIER = 4.0  # standard deviations
-_LONGEST_STEP = 1.0  # in any logarithm
+_LONGEST_STEP, _ORDINARY = 1.0, 0.5  # in any logarithm, and in that of a feed's flow
 
 
 class Point(NamedTuple):
@@ -73,7 +74,9 @@ def solved(
     alone = 1 / precision.diag() - point.loosened
     surprise = (pull / precision.diag()).square()
     loosened = (surprise - alone).where(surprise > _OUTLIER**2 * alone, 0)
-    feeds = feed_mean + balance.feed_change(linear, pull, wander)
+    # Slopes that followed the feed's ordinary wander would be correlated with the residuals. That
+    # favours whatever explains them most cheaply, such as more of a material that goes to one scale.
+    feeds = feed_mean + F.softshrink(balance.feed_change(linear, pull, wander), _ORDINARY)
     following = Point(toward(point.estimate, mean), toward(point.feeds, feeds), loosened)
     return Solution(
         following,

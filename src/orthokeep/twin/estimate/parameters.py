@@ -32,7 +32,8 @@ class Parameters(ABC):
 
     @property
     def estimate(self) -> Gaussian:
-        return Gaussian(self._state.slow_mean, self._state.slow_covariance)
+        mean = self._state.slow_mean  # In JSON, an empty matrix has no second axis.
+        return Gaussian(mean, self._state.slow_covariance.view(len(mean), len(mean)))
 
     def add_material(self, materials: Sequence[Properties]) -> None:
         """The last of the `materials` is new."""

@@ -86,8 +86,8 @@ def sample_of(
         for one in answers
         if (taken := look.taken_for(one.box)) and one.denies(taken) and one not in labels
     ]
-    names, boxes = tuple(one.name for one in labels), tuple(one.box for one in labels)
-    return Sample(image, look.size, names, boxes, crowds=tuple(crowds), refuted=tuple(refuted))
+    names, own = tuple(one.name for one in labels), tuple(one.box for one in labels)
+    return Sample(image, look.size, names, own, crowds=tuple(crowds), refuted=tuple(refuted))
 
 
 def taught_classes(answers: Collection[Answer], look: Callable[[str], Look]) -> set[str]:

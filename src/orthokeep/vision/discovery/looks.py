@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image
 
 from orthokeep.arrays import Floats
@@ -38,7 +39,7 @@ class Look(NamedTuple):
         """If it is one of the proposals."""
         return next(iter(self.features[(abs(self.boxes - box) <= _SAME_BOX).all(1)]), None)
 
-    def taken_for(self, box: Sequence[float]) -> str | None:
+    def taken_for(self, box: ArrayLike) -> str | None:
         """The class as which the model detects it."""
         overlap = overlaps(self.found.boxes, box)[:, 0]
         return self.found.names[overlap.argmax()] if (overlap > _SAME_IOU).any() else None

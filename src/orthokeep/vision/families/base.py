@@ -89,9 +89,9 @@ class BaseAdapter(ABC):
     def detections(self, inputs: Any) -> Detections:
         """In one image, before any threshold."""
 
-    @abstractmethod
     def appearance(self, inputs: Any, boxes: Floats) -> Floats:
         """Features of these boxes in one image, in which like objects lie close together."""
+        raise InputError("this export has no features to compare; export it with --learnable")
 
     def thresholds(self) -> dict[str, float]:
         """For each class."""

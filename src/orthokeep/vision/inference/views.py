@@ -60,7 +60,8 @@ class View:
         mask, scale = Image.new("1", image.size), image.width / self.sample.size[0]
         for boxes, painted in ((self.hidden, 1), (self.spared, 0)):
             for box in boxes:
-                mask.paste(painted, tuple(round(side * scale) for side in box))
+                x0, y0, x1, y1 = (round(side * scale) for side in box)
+                mask.paste(painted, (x0, y0, x1, y1))
         image.paste((PADDING,) * 3, mask=mask)
         return image
 

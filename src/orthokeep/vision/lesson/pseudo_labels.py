@@ -57,7 +57,7 @@ def with_detections(
 ) -> Sample:
     """With the detections of `unlabelled` classes added, unless its labels speak against them."""
     doubtful = [*sample.refuted, *(box for _, box in sample.crowds)]
-    found = found.at((overlaps(found.boxes, doubtful) <= _SAME_IOU).all(1))
+    found = found.at(np.flatnonzero((overlaps(found.boxes, doubtful) <= _SAME_IOU).all(1)))
     boxes, indices, scores = without_objects(found, sample.boxes)
     # Some models give one object several names.
     best = unsuppressed(overlaps(boxes, boxes) > _TWICE_IOU, scores).tolist()
