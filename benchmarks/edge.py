@@ -65,7 +65,7 @@ class Benchmark:
                 for kind in KINDS if draw == 0 else ("torch", "int8"):
                     yield f"f1/{name}/{draw}/{kind}", partial(self.after, case, kind, draw)
             yield f"time/{name}", partial(self.times, case)
-        for images, kinds in ((150, KINDS), (1500, KINDS[1:])):
+        for images, kinds in ((150, KINDS), (1500, KINDS[2:])):
             for kind in kinds:
                 yield f"ram/{images}/{kind}", partial(self.peak, images, kind)
 

@@ -65,7 +65,7 @@ def noticed(scene: Scene) -> list[dict]:
             "share": fmean(name == scene.new for one in looks for name in one.names),
             "new": found.new,
             "right": [*map(right, found.groups[:3])],
-            "gains": [one.gain for one in found.groups[:3]],
+            "notabilities": [one.notability for one in found.groups[:3]],
         }
         for looks, found in _discoveries(scene.model(), scene.watched())
     ]
@@ -76,7 +76,9 @@ def nothing_new(scene: Scene) -> list[dict]:
     frames = scene.without()
     model, frames = (scene.model(), frames) if frames else (fully_taught(scene), scene.watched())
     runs = (found for _, found in _discoveries(model, frames))
-    return [{"new": run.new, "gains": [one.gain for one in run.groups[:3]]} for run in runs]
+    return [
+        {"new": run.new, "notabilities": [one.notability for one in run.groups[:3]]} for run in runs
+    ]
 
 
 def fully_taught(scene: Scene) -> Path:

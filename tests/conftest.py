@@ -1,4 +1,7 @@
+import json
 import os
+import random
+import shutil
 import sys
 from functools import partial
 from pathlib import Path
@@ -8,10 +11,11 @@ import timm
 import torch
 from filelock import FileLock
 from hypothesis import settings
-from scenes import write_beside_a_cross, write_scenes
+from scenes import draw_scene, write_beside_a_cross, write_scenes
 
 from orthokeep import vision
 from orthokeep.cli import main
+from orthokeep.vision.runtime.scoring import overlaps
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=15, database=None)
 settings.load_profile("seeded")
@@ -135,3 +139,34 @@ def run(monkeypatch, capsys):
         return exit.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def belt_frames(tmp_path_factory):
+    """Unlabelled frames of discs, bars and crosses. `truth.json` lies beside the folder."""
+    (folder := tmp_path_factory.mktemp("belt") / "frames").mkdir()
+    rng, truth = random.Random(0), {}
+    for index in range(60):
+        image, truth[f"{index}.png"] = draw_scene(rng.choices(["disc", "bar", "cross"], k=2), rng)
+        image.save(path := folder / f"{index}.png")
+        os.utime(path, (0, 0))  # so that nobody waits for it to settle
+    (folder.parent / "truth.json").write_text(json.dumps(truth))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def name_at(belt_frames):
+    """`name_at(image, box)` gives the class that is there, or None."""
+    truth = json.loads((belt_frames.parent / "truth.json").read_text())
+    return lambda image, box: next(
+        (n for n, own in truth[image] if overlaps(own, box) >= 0.5), None
+    )
+
+
+@pytest.fixture
+def own_model(learnable, tmp_path):
+    """A copy of `learnable` that a test may change."""
+    for path in learnable.parent.glob("learnable.*"):
+        if path.suffix != ".lock":
+            shutil.copy(path, tmp_path)
+    return tmp_path / learnable.name

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -34,11 +33,9 @@ def device(tmp_path_factory):
     return run
 
 
-def test_it_learns_without_torch(device, learnable, beside_a_cross, scenes, tmp_path):
+def test_it_learns_without_torch(device, own_model, beside_a_cross, scenes, tmp_path):
     assert "No module named 'torch'" in device("python", "-c", "import torch")[2]
-    for path in learnable.parent.glob("learnable.*"):
-        shutil.copy(path, tmp_path)
-    model, page = tmp_path / learnable.name, tmp_path / "lesson.html"
+    model, page = own_model, tmp_path / "lesson.html"
 
     def printed(*arguments):
         status, out, err = device("orthokeep", *arguments)
@@ -59,7 +56,8 @@ def test_it_learns_without_torch(device, learnable, beside_a_cross, scenes, tmp_
 
 
 def test_every_other_command_on_a_model_imports(device):
-    code = "from orthokeep.vision import load_model, merge, remember, watch, weigh"
+    code = "from orthokeep.vision import discover, load_model, merge, remember, watch, weigh"
+    code += "; from orthokeep.page import serve"
     assert device("python", "-c", code) == (0, "", "")
 
 

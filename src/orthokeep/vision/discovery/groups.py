@@ -22,7 +22,7 @@ from orthokeep.vision.runtime.detections import areas
 LEAST_FRAMES = 30  # for a verdict that something is new
 MOST_GROUPS = 5
 
-_NOTABLE_GAIN, _NOTABLE_WEIGHT = 0.011, 5.0
+_NOTABLE, _FOR_FRAMES = 0.062, 150  # the least notability, and the most frames that count in it
 _LEAST_MEMBERS = 8
 _MOST_POINTS = 2500
 _DAMPING = 1.0
@@ -35,7 +35,7 @@ _EDGE, _LARGE = 0.01, 0.15  # of the frame's width, and of its area
 class Group(NamedTuple, Generic[Key]):
     objects: list[Match[Key]]  # the most typical first
     taken_for: str | None  # by the model, most often
-    gain: float  # see `Component`
+    notability: float
     notable: bool
 
 
@@ -72,18 +72,15 @@ def discovery_in(looks: Mapping[Key, Look], statistics: Statistics | None) -> Di
         means = np.concatenate([means, whitened(features(background).mean(0, keepdims=True))])
     weights = 1 / (1 + np.exp((_EVEN - odds[likely]) / _ODDS_SCALE))
     frames = np.array([places[one][0] for one in likely])
-    groups = [
-        Group(
-            [objects[n] for n in members],
-            commonest(names[n] for n in members),
-            gain,
-            gain >= _NOTABLE_GAIN and weight >= _NOTABLE_WEIGHT and len(looks) >= LEAST_FRAMES,
-        )
-        for members, gain, weight in islice(
-            components(points, means, weights, frames, _LEAST_MEMBERS), MOST_GROUPS
-        )
-    ]
-    groups.sort(key=lambda group: not group.notable)
+    # A group must explain much, and have many members. More frames alone must not make it notable.
+    share = min(_FOR_FRAMES / len(looks), 1) * (odds > _FAINT).sum() / len(likely)
+    found, groups = components(points, means, weights, frames, _LEAST_MEMBERS), []
+    for members, gain, weight in islice(found, MOST_GROUPS):
+        notability = float(gain * (share * weight) ** 0.5)
+        notable = notability >= _NOTABLE and len(looks) >= LEAST_FRAMES
+        alike, name = [objects[n] for n in members], commonest(names[n] for n in members)
+        groups.append(Group(alike, name, notability, notable))
+    groups.sort(key=lambda group: -group.notability)
     return Discovery(any(group.notable for group in groups), groups)
 
 

@@ -1,0 +1,107 @@
+import json
+import xml.etree.ElementTree as ET
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from orthokeep import InputError, vision
+from orthokeep.core.memory.statistics import Tally
+from orthokeep.vision.data import DataSet, Sample
+from orthokeep.vision.data.images import images_in, open_image
+from orthokeep.vision.data.scaling import PADDING
+from orthokeep.vision.data.video import writing
+from orthokeep.vision.discovery.groups import discovery_in
+from orthokeep.vision.discovery.looks import Look
+from orthokeep.vision.discovery.search import Metric
+from orthokeep.vision.inference.views import View
+from orthokeep.vision.runtime.found import Found
+
+BOXES = np.array([[10 + 20 * n, 10, 25 + 20 * n, 30] for n in range(4)], np.float32)
+NONE = Found(BOXES[:0], np.zeros(0), [], np.zeros(0, int))
+
+
+@pytest.mark.parametrize("new", ["nothing", "a class", "one item again and again"])
+def test_only_a_group_of_different_objects_is_new(new):
+    rng = np.random.default_rng(0)
+    means, tally = 0.5 * rng.normal(size=(3, 200)), Tally(2, 200)
+    tally.add(means[old := rng.integers(2, size=3000)] + rng.normal(size=(3000, 200)), old)
+    item, looks = means[2] + rng.normal(size=200), {}
+    for frame in range(150):
+        features = means[rng.integers(2, size=4)] + rng.normal(size=(4, 200))
+        if new != "nothing" and frame % 2:
+            features[0] = means[2] + rng.normal(size=200) if new == "a class" else item
+        looks[frame] = Look((100, 50), BOXES, np.zeros(4, np.float32), features, NONE)
+    found = discovery_in(looks, tally.statistics())
+    assert found.new == (new == "a class")
+    if found.new:
+        members = found.groups[0].objects
+        assert len(members) > 60
+        assert all(one.frame % 2 and one.box[0] == 10 for one in members[:40])
+
+
+def test_the_likeness_is_ridge_regression_on_whitened_features():
+    rng = np.random.default_rng(0)
+    features = (rng.normal(size=(400, 6)) @ rng.normal(size=(6, 6))).astype(np.float32)
+    metric = Metric.of([Look((9, 9), None, None, features, NONE)])
+    found = metric.likeness(features[:3], features[3:8])(features)[:, 0]
+    points = (features - features.mean(0)).astype(float) @ np.linalg.cholesky(metric.precision)
+    weight = np.linalg.solve(points[:8].T @ points[:8] + np.eye(6), points[:3].sum(0))
+    np.testing.assert_allclose(found, points @ weight / (points[:3] @ weight).mean(), atol=1e-3)
+
+
+def test_a_crowd_is_painted_over_but_a_label_within_it_is_not(tmp_path):
+    Image.new("RGB", (40, 20), "red").save(path := tmp_path / "a.png")
+    sample = Sample(path, (40, 20), ("can",), ((0, 0, 10, 20),), crowds=(("can", (0, 0, 30, 20)),))
+    picture = View(sample, 40, (40, 20)).without_crowds().picture()
+    assert [picture.getpixel((x, 9))[1] for x in (5, 20, 35)] == [0, PADDING, 0]
+
+
+def test_one_example_gives_sheets_and_data_sets_that_open(
+    run, frozen, belt_frames, name_at, tmp_path
+):
+    truth = json.loads((belt_frames.parent / "truth.json").read_text())
+    image, box = next((n, box) for n, own in truth.items() for name, box in own if name == "cross")
+    like, out = f"{image}:{','.join(map(str, box))}", tmp_path / "out"
+    status, printed, _ = run(
+        "discover", frozen, belt_frames, "--out", out, "--like", like, "--json"
+    )
+    assert status == 0
+    (group,) = json.loads(printed)["groups"]
+    assert sum(name_at(**one) == "cross" for one in group["objects"][:20]) >= 10
+    assert Image.open(out / "group-1.jpg").width > 1000
+
+    samples = {one.image.name: one for one in DataSet(out / "coco.zip").training()}
+    assert {name for one in samples.values() for name in one.names} == {"bar", "disc", "group-1"}
+    tasks = json.loads((out / "label-studio.json").read_text())
+    accepted = [{"data": one["data"], "annotations": one["predictions"]} for one in tasks]
+    (out / "label-studio.json").write_text(json.dumps(accepted))
+    for one in DataSet(out / "label-studio.json").training():
+        assert one.names == (same := samples.pop(one.image.name)).names
+        np.testing.assert_allclose(one.boxes, same.boxes, atol=0.01)
+    assert not samples
+    assert len(ET.parse(out / "label-studio.xml").findall(".//Label")) == 3
+
+
+def test_a_video_is_read_without_its_still_frames(learnable, belt_frames, tmp_path):
+    with writing(video := tmp_path / "belt.mp4") as write:
+        for number, path in enumerate(path for path in images_in(belt_frames) for _ in range(2)):
+            write(number / 10, open_image(path))
+    found = vision.discover(learnable, video, tmp_path / "out")
+    assert 60 <= found["images"] < 100
+    assert found["groups"][0]["objects"][0].keys() == {"image", "frame", "box"}
+
+
+@pytest.mark.parametrize(
+    ("like", "message"),
+    [
+        ("0.png", "takes IMAGE:x0"),
+        ("0.png:50,9,20,30", "the box has no area"),
+        ("x.png:1,1,9,9", "no such"),
+    ],
+)
+def test_a_bad_example_and_a_used_folder_are_refused(frozen, belt_frames, tmp_path, like, message):
+    with pytest.raises(InputError, match=message):
+        vision.discover(frozen, belt_frames, tmp_path / "out", like=like)
+    with pytest.raises(InputError, match="not an empty folder"):
+        vision.discover(frozen, belt_frames, belt_frames)
