@@ -9,6 +9,7 @@ import pytest
 from brokers import until
 from browser import serving
 from playwright.sync_api import expect, sync_playwright
+from scenes import write_scenes
 
 from orthokeep import vision
 
@@ -44,7 +45,7 @@ def opened(chromium):
     assert not faults
 
 
-def test_notice_name_tick_learn_accept_and_undo(opened, own_model, belt_frames, name_at, scenes):
+def test_notice_name_tick_learn_accept_and_undo(opened, own_model, belt_frames, name_at, tmp_path):
     first = own_model.read_bytes()
     with serving(own_model, belt_frames) as api:
         page = opened(api.url)
@@ -53,13 +54,13 @@ def test_notice_name_tick_learn_accept_and_undo(opened, own_model, belt_frames, 
         expect(page.get_by_role("button", name="Learn")).to_be_disabled()
         assert api("state")["groups"]
 
-        # A box is drawn with the mouse, on the nearest frame that has a cross.
+        # A box is drawn with the mouse, on the nearest frame that has a pea.
         truth = json.loads((belt_frames.parent / "truth.json").read_text())
-        while "cross" not in dict(truth[shown := page.locator("#frame-name").inner_text()]):
+        while "pea" not in dict(truth[shown := page.locator("#frame-name").inner_text()]):
             page.get_by_label("Earlier frame").click()
             expect(page.locator("#frame-name")).not_to_have_text(shown)
         area = page.locator("#stage image").bounding_box()
-        x0, y0, x1, y1 = (side * area["width"] / 96 for side in dict(truth[shown])["cross"])
+        x0, y0, x1, y1 = (side * area["width"] / 96 for side in dict(truth[shown])["pea"])
         page.mouse.move(area["x"] + x0, area["y"] + y0)
         page.mouse.down()
         page.mouse.move(area["x"] + x1, area["y"] + y1, steps=4)
@@ -74,10 +75,10 @@ def test_notice_name_tick_learn_accept_and_undo(opened, own_model, belt_frames, 
             expect(page.locator(".card:focus:not(.busy)")).to_have_count(1)
             card = page.evaluate("document.activeElement.object")
             there = name_at(api(f"frames/{card['frame']}")["name"], card["box"])
-            page.keyboard.press("y" if there == "cross" else "n")
+            page.keyboard.press("y" if there == "pea" else "n")
             expect(page.locator("#given-title")).to_contain_text(f"{count} answers")
         page.keyboard.press("z")
-        expect(page.get_by_role("button", name="Learn from 20 answers")).to_be_enabled()
+        expect(page.get_by_role("button", name="Learn 20 answers")).to_be_enabled()
 
         with page.expect_download() as download:
             page.get_by_role("link", name="Download").click()
@@ -94,13 +95,14 @@ def test_notice_name_tick_learn_accept_and_undo(opened, own_model, belt_frames, 
         assert own_model.read_bytes() == first
         page.get_by_role("button", name="Accept").click()
         expect(page.locator("#counts")).to_contain_text(NAME)
-        vision.classes(own_model, renamed := own_model.with_stem("x"), rename={NAME: "cross"})
-        assert vision.evaluate(renamed, scenes)["classes"]["cross"]["f1"] > 0.4
+        vision.classes(own_model, renamed := own_model.with_stem("x"), rename={NAME: "pea"})
+        write_scenes(tmp_path / "test", 20, 1, "pea")
+        assert vision.evaluate(renamed, tmp_path / "test")["classes"]["pea"]["f1"] > 0.4
 
         page.get_by_role("button", name="Undo").click()
         expect(page.locator("#history")).to_contain_text("no lesson yet")
         assert own_model.read_bytes() == first
-        expect(page.get_by_role("button", name="Learn from 20 answers")).to_be_enabled()
+        expect(page.get_by_role("button", name="Learn 20 answers")).to_be_enabled()
     expect(page.locator("#trouble")).to_contain_text("cannot be reached")
 
 

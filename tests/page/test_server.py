@@ -127,13 +127,11 @@ def test_unconfirmed_objects_are_hidden_and_a_ready_lesson_waits_out_a_restart(
 ):
     truth = json.loads((belt_frames.parent / "truth.json").read_text())
     with station_on(own_model, belt_frames) as station:
-        pairs = [
-            one for one in station.recent.values() if dict(truth[one.name]).keys() == {"cross"}
-        ]
+        pairs = [one for one in station.recent.values() if dict(truth[one.name]).keys() == {"pea"}]
         for frame in pairs:
-            station.answer(frame.id, tuple(truth[frame.name][0][1]), "cross", True, None)
+            station.answer(frame.id, tuple(truth[frame.name][0][1]), "pea", True, None)
         samples = station.samples([*station.store.answers().values()], own_model.parent / "s")
-        assert all(one.names == ("cross",) for one in samples)
+        assert all(one.names == ("pea",) for one in samples)
         on_the_right = [any(box[0] > 40 for _, box in one.crowds) for one in samples]
         assert sum(on_the_right) >= 0.6 * len(samples) > 2
         id = learned(station)
@@ -143,7 +141,7 @@ def test_unconfirmed_objects_are_hidden_and_a_ready_lesson_waits_out_a_restart(
             station.accept(id)
         vision.undo(own_model, own_model)
         station.accept(id)
-        assert (vision.load_model(own_model).classes[-1], station.waiting()) == ("cross", {})
+        assert (vision.load_model(own_model).classes[-1], station.waiting()) == ("pea", {})
         with pytest.raises(ConflictError, match="no longer the model's last change"):
             station.undo("another")
 
@@ -159,6 +157,19 @@ def test_false_detections_are_unlearned(own_model, belt_frames):
             pass
         assert len([*detections(station, "bar")]) < len(before["bar"])
         assert len([*detections(station, "disc")]) > 0.7 * len(before["disc"])
+
+
+def test_a_group_that_is_nothing_to_detect_raises_no_more_notice(
+    own_model, belt_frames, monkeypatch
+):
+    monkeypatch.setattr("orthokeep.vision.discovery.groups._NOTABLE", 0)
+    with station_on(own_model, belt_frames) as station:
+        station.tidy(idle=True)
+        group = station.groups()[0]
+        assert group.notable
+        for one in group.objects[:8]:
+            station.answer(one.frame, tuple(one.box.tolist()), "", True, None)
+        assert not station.groups()[0].notable
 
 
 def test_kept_frames_stay_within_their_size(own_model, belt_frames, monkeypatch):

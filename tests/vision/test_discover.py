@@ -61,14 +61,14 @@ def test_one_example_gives_sheets_and_data_sets_that_open(
     run, frozen, belt_frames, name_at, tmp_path
 ):
     truth = json.loads((belt_frames.parent / "truth.json").read_text())
-    image, box = next((n, box) for n, own in truth.items() for name, box in own if name == "cross")
+    image, box = next((n, box) for n, own in truth.items() for name, box in own if name == "pea")
     like, out = f"{image}:{','.join(map(str, box))}", tmp_path / "out"
     status, printed, _ = run(
         "discover", frozen, belt_frames, "--out", out, "--like", like, "--json"
     )
     assert status == 0
     (group,) = json.loads(printed)["groups"]
-    assert sum(name_at(**one) == "cross" for one in group["objects"][:20]) >= 10
+    assert sum(name_at(**one) == "pea" for one in group["objects"][:20]) >= 10
     assert Image.open(out / "group-1.jpg").width > 1000
 
     samples = {one.image.name: one for one in DataSet(out / "coco.zip").training()}
@@ -77,7 +77,8 @@ def test_one_example_gives_sheets_and_data_sets_that_open(
     accepted = [{"data": one["data"], "annotations": one["predictions"]} for one in tasks]
     (out / "label-studio.json").write_text(json.dumps(accepted))
     for one in DataSet(out / "label-studio.json").training():
-        assert one.names == (same := samples.pop(one.image.name)).names
+        same = samples.pop(one.image.name)
+        assert one.names == same.names
         np.testing.assert_allclose(one.boxes, same.boxes, atol=0.01)
     assert not samples
     assert len(ET.parse(out / "label-studio.xml").findall(".//Label")) == 3

@@ -31,7 +31,7 @@ class Feed:
         self._stop, self._ended, self._last = Event(), False, -_QUIET
         self._threads: list[Thread] = []
         if not isinstance(source, str | int | os.PathLike):
-            self.name, self._source = "frames", _numbered(source)
+            self.name, self._source = "camera", _numbered(source)
         elif isinstance(source, int) or is_live(source):
             self.name, self._source = shown_name(str(source)), distinct_frames(source, self._stop)
         elif not (path := Path(source)).exists():

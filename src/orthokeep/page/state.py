@@ -20,7 +20,7 @@ _HISTORY = 20
 
 def state_of(station: Station, feed: Feed) -> Json:
     index, recent, lesson = station.index, station.recent, station.lessons.current
-    model, looks, found = index.model, index.looks, index.discovery
+    model, looks, groups = index.model, index.looks, station.groups()
     seen = [id for id in recent if id in looks]
     return {
         "model": {
@@ -38,8 +38,8 @@ def state_of(station: Station, feed: Feed) -> Json:
         "frame": frame_view(station, seen[-1]) if seen else None,
         "indexed": len(seen),
         "counts": Counter(name for id in seen for name in looks[id].found.names),
-        "new": bool(found and found.new),
-        "groups": found and [_group(station, one) for one in found.groups[:_GROUPS]],
+        "new": any(one.notable for one in groups or ()),
+        "groups": groups and [_group(station, one) for one in groups[:_GROUPS]],
         "topics": [*_topics(station)],
         "kept": {"bytes": station.store.nbytes(), "most": station.store.most_bytes},
         "lesson": lesson and lesson.model_dump(exclude={"answers"}),
@@ -93,5 +93,5 @@ def _topics(station: Station) -> Iterator[Json]:
             "name": name,
             "right": sum(right),
             "wrong": len(right) - sum(right),
-            "waiting": sum(one.name == name for one in waiting) * any(right),
+            "waiting": sum(one.name == name for one in waiting),
         }

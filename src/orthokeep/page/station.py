@@ -20,8 +20,8 @@ from orthokeep.vision.data import Sample
 from orthokeep.vision.data.sample import Box, class_name, spelling
 from orthokeep.vision.discovery import answers as answering
 from orthokeep.vision.discovery.answers import NOTHING, Answer
-from orthokeep.vision.discovery.groups import LEAST_FRAMES
-from orthokeep.vision.discovery.search import Match
+from orthokeep.vision.discovery.groups import LEAST_FRAMES, Group
+from orthokeep.vision.discovery.search import Match, matches
 from orthokeep.vision.models import storage
 from orthokeep.vision.models.model import Model
 from orthokeep.vision.runtime.outputs import is_spare
@@ -112,9 +112,26 @@ class Station:
         return answering.to_ask(index.looks, likeness, answers, name) if likeness else iter(())
 
     def waiting(self) -> dict[int, Answer]:
-        """The answers that the model has not learned."""
-        learned = self.store.learned(self._history())
-        return {id: one for id, one in self.store.answers().items() if id not in learned}
+        """The answers that the model has not learned, and could."""
+        learned, looks = self.store.learned(self._history()), self.index.looks
+        answers = self.store.answers()
+        named = {one.name for one in answers.values() if one.right}
+
+        def teaches(one: Answer) -> bool:
+            detected = one.frame not in looks or looks[one.frame].taken_for(one.box) is not None
+            return one.right and detected if one.name == NOTHING else one.name in named
+
+        return {id: one for id, one in answers.items() if id not in learned and teaches(one)}
+
+    def groups(self) -> list[Group[str]] | None:
+        """One is not notable if the operator has said that such objects are nothing to detect."""
+        index, answers = self.index, self.store.answers().values()
+        if not (found := index.discovery):
+            return None
+        ignored = [one for one in answers if one.name == NOTHING and one.right]
+        if not (likeness := index.likeness(ignored, NOTHING)):
+            return found.groups
+        return [answering.unless_like(one, index.looks, likeness) for one in found.groups]
 
     def samples(self, answers: list[Answer], folder: Path) -> list[Sample]:
         """Their frames, written to `folder`, with all that has been said of them."""
@@ -142,9 +159,7 @@ class Station:
 
     def learn(self) -> str:
         """Start a lesson, and return its id."""
-        waiting = self.waiting()
-        names = {one.name for one in self.store.answers().values() if one.right}
-        if not (useful := {id: one for id, one in waiting.items() if one.name in names}):
+        if not (useful := self.waiting()):
             raise ConflictError("There is nothing to learn yet. Name an object first.")
         return self.lessons.start(
             [*useful], lambda folder: self._request([*useful.values()], folder)
@@ -178,7 +193,9 @@ class Station:
     def _to_show(self, answers: list[Answer]) -> list[str]:
         """Frames that the lesson does not learn from, where there are any with a look-alike."""
         answered = dict.fromkeys(one.frame for one in answers if one.right)
-        each = [islice(self.lookalikes(name), 50) for name in {one.name for one in answers}]
+        index, names = self.index, sorted({one.name for one in answers})
+        likenesses = filter(None, (index.likeness(answers, name) for name in names))
+        each = [islice(matches(index.looks, one), 200) for one in likenesses]
         found = (match.frame for own in zip(*each, strict=False) for match in own)
         learned = {one.frame for one in answers}
         return [*dict.fromkeys([*(id for id in found if id not in learned), *answered])][:_SHOWN]

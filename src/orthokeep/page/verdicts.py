@@ -10,6 +10,7 @@ from orthokeep.vision.models.records import Entry, Review
 from orthokeep.vision.review.verdict import verdict_of
 
 _NOTICEABLE = 0.02  # a fall in F1
+_FEW = 25  # objects, which are likely to be of one variety
 
 
 class Compared(BaseModel):
@@ -51,7 +52,8 @@ def result_of(entry: Entry, warnings: Sequence[str], frames: list[Compared]) -> 
 def _findings(review: Review) -> Iterator[str]:
     for name, quality in review["quality"].items():
         if quality:
-            more = "are likely to help" if quality["more_labels_help"] else "may not add much"
+            helps = quality["more_labels_help"] or quality["objects"] < _FEW
+            more = "are likely to help" if helps else "may not add much"
             yield (
                 f"On answers that it was not shown, it scores {100 * quality['f1']:.0f} out of 100 "
                 f"for {name}, where misses and false alarms both cost points. More answers {more}."

@@ -18,6 +18,8 @@ from orthokeep import InputError, study, vision
 from orthokeep.study.comparison import tuning
 from orthokeep.vision.commands import watch
 from orthokeep.vision.data import arrivals
+from orthokeep.vision.data.images import open_image
+from orthokeep.vision.discovery.looks import look_at
 from orthokeep.vision.families.registry import families
 from orthokeep.vision.models.storage import file_name
 
@@ -269,3 +271,18 @@ def test_the_command_line_opens_it_or_says_why_not(case, held, data, named, run,
     assert json.loads(run("inspect", named("model"), "--json")[1])["classes"][-1] == "cross"
     assert json.loads(run("evaluate", named("model"), data.everything, "--json")[1])["f1"] > 0
     assert json.loads(run("predict", named("model"), old, "--json")[1]) != []
+
+
+def test_one_example_finds_itself_among_its_proposals(case, held, data, tmp_path):
+    if case.family == "ByHand":
+        with pytest.raises(InputError, match="ByHand has no features"):
+            vision.discover(held, data.old, tmp_path / "out")
+        return
+    (photos := tmp_path / "photos").mkdir()
+    for path in sorted(data.old.iterdir())[:4]:
+        shutil.copy(path, photos)
+    look = look_at(vision.load_model(held).adapter, open_image(path))
+    like = f"{path.name}:{','.join(map(str, look.boxes[0]))}"
+    (group,) = vision.discover(held, photos, tmp_path / "out", like=like)["groups"]
+    first = [(one["image"], one["box"]) for one in group["objects"][:5]]
+    assert (path.name, pytest.approx(look.boxes[0].tolist(), abs=0.1)) in first

@@ -13,13 +13,13 @@ export function updateSidebar(state) {
   $("notice").hidden = !state.new || waiting > 0 || Boolean(state.lesson);
   $("learn").disabled = !state.topics.some((topic) => topic.waiting) || Boolean(state.lesson);
   $("download").hidden = $("room").hidden = !state.topics.length;
-  write($("learn"), waiting ? `Learn from ${plural(waiting, "answer")}` : "Learn");
+  write($("learn"), waiting ? `Learn ${plural(waiting, "answer")}` : "Learn");
   write($("room"), `Their frames take ${megabytes(state.kept.bytes)} of ${megabytes(state.kept.most)} MB. ` +
     "When that is full, those learned longest ago are dropped.");
   fill($("groups"), state.groups, () => groups(state.groups));
   fill($("topics"), state.topics, () => topics(state.topics));
   fill($("history"), [state.history, state.can_undo], () => history(state));
-  $("look").onclick = () => nameObject(state.groups[0].objects[0]);
+  $("look").onclick = () => nameObject(state.groups.find((one) => one.notable).objects[0]);
 }
 
 function groups(all) {
@@ -50,7 +50,7 @@ function topics(all) {
   if (!all.length) return empty("None yet. Pick an unfamiliar object, tap a detection or draw a box.");
   const row = ({ name, right, wrong, waiting }) => element("li", {},
     element("div", {}, element("strong", {}, titleOf(name)),
-      element("span", { class: "muted small" }, `${right} right, ${wrong} wrong${waiting ? "" : ", learned"}`)),
+      element("span", { class: "muted small" }, `${right} right, ${wrong} wrong${waiting ? "" : ", nothing left to learn"}`)),
     element("a", { class: "button", href: `#${new URLSearchParams({ name })}` }, "Look-alikes"));
   return element("ul", { class: "rows" }, all.map(row));
 }

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from orthokeep.core.memory.statistics import Head
 from orthokeep.vision.data.sample import Box, Sample
+from orthokeep.vision.discovery.groups import Group
 from orthokeep.vision.discovery.looks import Look
 from orthokeep.vision.discovery.search import Match, matches, scores_of
 from orthokeep.vision.runtime.scoring import overlaps
@@ -97,3 +98,10 @@ def taught_classes(answers: Collection[Answer], look: Callable[[str], Look]) -> 
         look(one.frame).taken_for(one.box) or NOTHING for one in answers if one.name == NOTHING
     }
     return names - {NOTHING}
+
+
+def unless_like(group: Group[str], looks: Mapping[str, Look], likeness: Head) -> Group[str]:
+    """No longer notable, if its objects are mostly look-alikes."""
+    kept = (looks[one.frame].features_of(one.box) for one in group.objects if one.frame in looks)
+    scores = [likeness(one[None].astype(np.float32)).item() for one in kept if one is not None]
+    return group._replace(notable=False) if scores and np.median(scores) > _POSSIBLE else group

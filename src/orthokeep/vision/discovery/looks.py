@@ -35,7 +35,7 @@ class Look(NamedTuple):
     features: Floats  # in 16 bits
     found: Found
 
-    def features_of(self, box: Sequence[float]) -> Floats | None:
+    def features_of(self, box: Sequence[float] | Floats) -> Floats | None:
         """If it is one of the proposals."""
         return next(iter(self.features[(abs(self.boxes - box) <= _SAME_BOX).all(1)]), None)
 
@@ -51,15 +51,15 @@ def look_at(adapter: BaseAdapter, image: Image.Image) -> Look:
         found, solvable = detect_in(adapter, inputs, image.size), adapter.solvable()
         if solvable and (finding := solvable.with_finder()):
             boxes, odds = _of_cells(finding.cells(inputs))
-            boxes, odds = _with_added(
-                boxes / scale, odds, found.at(found.classes >= finding.trained)
-            )
+            # The finder's faint scores are noise, and no sign of an object.
+            added = adapter.confident(found.at(found.classes >= finding.trained))
+            boxes, odds = _with_added(boxes / scale, odds, added)
         else:
             boxes, odds = _with_added(as_boxes([]), np.zeros(0, np.float32), found)
         boxes = clipped(boxes, image.size)
         kept = np.flatnonzero((boxes[:, 2:] - boxes[:, :2]).min(1) >= _SMALLEST)[:MOST]
-        whole = as_boxes([0, 0, *image.size])  # so that the batch is never empty
-        features = adapter.appearance(inputs, np.concatenate([boxes[kept], whole]) * scale)[:-1]
+        some = boxes[kept] if len(kept) else as_boxes([0, 0, *image.size])  # never none
+        features = adapter.appearance(inputs, some * scale)[: len(kept)]
     features = np.nan_to_num(features.astype(np.float16))
     return Look(
         image.size,
