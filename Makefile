@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-TESTS := -m pytest --numprocesses 2 --dist loadfile
+# A third process fills the time in which another waits for a server or for a shared model.
+TESTS := -m pytest --numprocesses 3 --dist loadfile
 
 .PHONY: install demo demo-model test test-lowest lint
 

@@ -63,7 +63,7 @@ class Line:
         with TemporaryDirectory() as folder:
             name, out = f"{folder}/run", Path(folder, "out")
             self.sim.run(name, **case)
-            twin = run.Twin if plant else self.shared.twin_class(case["seed"])
+            twin = run.Twin if plant or "stop" in case else self.shared.twin_class(case["seed"])
             with patch.object(run, "write_report") as report, patch.object(run, "Twin", twin):
                 score = self.scorer.score(plant or self.datasheet, name, out, f"{name}-quality.csv")
             book = report.call_args.args[0]

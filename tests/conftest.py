@@ -102,6 +102,19 @@ def taught(frozen, beside_a_cross, once):
 
 
 @pytest.fixture(scope="session")
+def edited(taught, once):
+    """`taught`, with a merged class, a removed one and a threshold."""
+    changes = {"rename": {"cross": "disc"}, "remove": ["bar"], "threshold": {"disc": 0.1}}
+    return once("edited.safetensors", partial(vision.classes, taught, **changes))
+
+
+@pytest.fixture(scope="session")
+def export_of(once):
+    """Gives a model's plain export, which is slow to make."""
+    return lambda model: once(f"{model.stem}-plain.onnx", partial(vision.export, model))
+
+
+@pytest.fixture(scope="session")
 def learnable(frozen, once):
     """`frozen` as ONNX that learns."""
     return once("learnable.onnx", partial(vision.export, frozen, learnable=True))
@@ -143,11 +156,11 @@ def run(monkeypatch, capsys):
 
 @pytest.fixture(scope="session")
 def belt_frames(tmp_path_factory):
-    """Unlabelled frames of discs, bars and crosses. `truth.json` lies beside the folder."""
+    """Unlabelled frames of discs, bars and peas. `truth.json` lies beside the folder."""
     (folder := tmp_path_factory.mktemp("belt") / "frames").mkdir()
     rng, truth = random.Random(0), {}
     for index in range(60):
-        image, truth[f"{index}.png"] = draw_scene(rng.choices(["disc", "bar", "cross"], k=2), rng)
+        image, truth[f"{index}.png"] = draw_scene(rng.choices(["disc", "bar", "pea"], k=2), rng)
         image.save(path := folder / f"{index}.png")
         os.utime(path, (0, 0))  # so that nobody waits for it to settle
     (folder.parent / "truth.json").write_text(json.dumps(truth))

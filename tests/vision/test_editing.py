@@ -132,12 +132,11 @@ def test_a_class_is_split_into_those_that_the_labels_name(run, taught, scenes, t
     assert contents(path) == joined
 
 
-def test_an_export_has_the_merged_and_removed_classes_and_the_thresholds(taught, scenes, tmp_path):
-    path, graph = tmp_path / "model", tmp_path / "model.onnx"
+def test_an_export_has_the_merged_and_removed_classes_and_the_thresholds(edited, scenes, export_of):
+    path, graph = edited, export_of(edited)
     frames = sorted((scenes / "test").glob("*.png"))[:12]
-    vision.classes(taught, path, rename={"cross": "disc"}, remove=["bar"], threshold={"disc": 0.1})
     usual = sum(map(len, vision.load_model(path)(frames, threshold=0.02)))
-    assert vision.export(path, graph)["classes"] == ["disc"]
+    assert vision.load_model(graph).classes == ["disc"]
     session, count = onnxruntime.InferenceSession(graph), 0
     for frame, found in zip(frames, vision.load_model(path)(frames), strict=True):
         boxes, _, ids, names = session.run(None, {"image": np.asarray(Image.open(frame))})

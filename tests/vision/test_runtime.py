@@ -16,12 +16,12 @@ from orthokeep.vision.data import video
 from orthokeep.vision.runtime.detections import Detections
 
 
-@pytest.mark.parametrize("name", ["first_release", "taught"])
-def test_onnx_gives_what_predict_gives_at_any_size(request, name, scenes, tmp_path):
-    frozen = request.getfixturevalue(name)
-    vision.export(frozen, tmp_path / "model.onnx")
-    session = onnxruntime.InferenceSession(str(tmp_path / "model.onnx"))
-    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"])[:2] == ["bar", "disc"]
+@pytest.mark.parametrize("name", ["first_release", "edited"])
+def test_onnx_gives_what_predict_gives_at_any_size(request, name, scenes, export_of, tmp_path):
+    graph = export_of(frozen := request.getfixturevalue(name))
+    session = onnxruntime.InferenceSession(str(graph))
+    classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
+    assert classes == vision.load_model(frozen).classes
     images = [Image.open(scenes / "test" / f"scene{index}.png") for index in (0, 1, 4)]
     images = [images[0], images[1].resize((333, 201)), images[2].rotate(90, expand=True)]
     count = 0
@@ -34,11 +34,11 @@ def test_onnx_gives_what_predict_gives_at_any_size(request, name, scenes, tmp_pa
         wanted = np.reshape([one["box"] for one in expected], (-1, 4))
         np.testing.assert_allclose(boxes, wanted, atol=0.2)
         count += len(names)
-    assert count >= 2  # those of the first image, which is like the ones it was trained on
-    scores = [vision.evaluate(one, scenes)["map50"] for one in (frozen, tmp_path / "model.onnx")]
+    assert count >= 2
+    scores = [vision.evaluate(one, scenes)["map50"] for one in (frozen, graph)]
     assert scores[1] == pytest.approx(scores[0], abs=0.01)
     with pytest.raises(InputError, match="exported without --learnable"):
-        vision.learn(tmp_path / "model.onnx", scenes, tmp_path / "new.onnx")
+        vision.learn(graph, scenes, tmp_path / "new.onnx")
 
 
 def test_fixed_shapes_give_the_networks_own_outputs(run, base_model, tmp_path):

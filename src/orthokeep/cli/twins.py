@@ -92,9 +92,7 @@ def fit(
     result = study.fit_twin(plant, out, readings=readings, quality=quality)
     if json:
         return print_json(result)
-    say(
-        f"Used {result['minutes']} minutes of steady running, and {result['hand_sorts']} hand sorts."
-    )
+    say(f"Used {result['minutes']} steady minutes and {result['hand_sorts']} hand sorts.")
     for name, ranges in result["machines"].items():
         over = "".join(
             f", for {key} from {low:g} to {high:g}" for key, (low, high) in ranges.items()
@@ -123,7 +121,7 @@ def live(
         str | None, Option(metavar="POLICY,MODE,CERT,KEY", help="To sign or encrypt OPC UA.")
     ] = None,
 ) -> None:
-    """Follow a running plant, and keep its report current. It only advises, unless told to apply."""
+    """Follow a running plant, and keep its report current. By default it only advises."""
     _use_one_thread()
 
     def tell(time: int, status: "Status") -> None:

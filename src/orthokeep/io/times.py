@@ -34,7 +34,7 @@ def parsed(text: str, day_first: bool, zone: tzinfo | None) -> datetime:
             return local
     if name not in _ZONES:
         raise ValueError(
-            f"in which {name} may be several time zones; write it as an offset, as +01:00"
+            f"in which {name} may be several time zones; give an offset such as +01:00"
         )
     return when.replace(tzinfo=timezone(timedelta(hours=_ZONES[name]), name))
 

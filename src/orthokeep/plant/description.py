@@ -104,7 +104,7 @@ class Separator(Node):
     options: dict[str, JsonValue] = {}  # its keyword arguments
     weights: str | None = None  # a safetensors file of its state
     learn: bool = False  # from the residuals
-    # A table in place of a model: by material and by exit, a share, or one for each value in `over`.
+    # A table in place of a model: by material and by exit, a share or one for each of `over`.
     splits: dict[str, dict[str, Fraction | list[Fraction]]] = {}
     over: Annotated[dict[str, list[float]], Field(max_length=1)] = {}  # by set-point
     model_error: PositiveFloat | None = None  # of its log-odds; by default estimated

@@ -156,7 +156,7 @@ class _File(
 
 
 def _migrate(file: _File, fresh: Checkpoint) -> None:
-    """In version 1, the window reached into the future, and offsets were the same at all settings."""
+    """In version 1, the window reached into the future, and offsets ignored the set-points."""
     *others, window = json.loads(file.setup)
     past, window["lag"] = 2 * window["lag"] + 1, json.loads(fresh.progress.setup)[-1]["lag"]
     window.pop("future", None)

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable
-from functools import partial
+from functools import partial, partialmethod
 from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +21,7 @@ from orthokeep.vision.data import arrivals
 from orthokeep.vision.data.images import open_image
 from orthokeep.vision.discovery.looks import look_at
 from orthokeep.vision.families.registry import families
+from orthokeep.vision.lesson.epochs import EpochLearner
 from orthokeep.vision.models.storage import file_name
 
 pytestmark = pytest.mark.filterwarnings(
@@ -253,6 +254,7 @@ def test_watching_resumes(held, data, named, monkeypatch, tmp_path):
 def test_compare_starts_from_it(held, data, tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "MOST_TRIALS", 1)
     options = {"new": "cross", "stream": "new", "limit": 2, "methods": ["auto", "output"]}
+    monkeypatch.setattr(EpochLearner, "_fitted", partialmethod(EpochLearner._fitted, share=0.01))
     results = study.compare(data.everything, tmp_path, model=held, **options)
     assert results["before"]["classes"] == vision.evaluate(held, data.everything)["classes"]
     assert [one["curve"][-1]["images"] for one in results["methods"].values()] == [2, 2]

@@ -76,7 +76,7 @@ def fit_twin(
             result["unknown"] += _of_machine(known, name, tables[name], doubts)
         for name, gain in fit.gains.items():
             result["unknown"].append(
-                f"{name}.scale seems to have read {gain - 1:+.0%} at times; check it."
+                f"{name}.scale may have read {gain - 1:+.0%} at times; check it."
             )
     if len(used) < len(samples):
         skipped = len(samples) - len(used)
@@ -88,7 +88,7 @@ def fit_twin(
 
 
 def _table(unknowns: Unknowns, name: str, logs: Logs, fit: Fit) -> tuple[Splits, Tensor]:
-    """At the mean load. And for each material, twice the usual deviation of its least sure share."""
+    """At the mean load. For each material, also twice the deviation of its least sure share."""
     node, materials = unknowns.machines[name], [*catalogue(unknowns.plant).values()]
     over, points = {}, {}
     for key, point in node.points().items():

@@ -73,7 +73,8 @@ class Recorded:
             raise InputError(f"{path}: has no readings of {listing(signals)}")
         if bad:
             warn(
-                f"{path}: skipped values that are no readings: {bad.total()}, such as {listing(bad, 3)}"
+                f"{path}: skipped values that are no readings: {bad.total()}, "
+                f"such as {listing(bad, 3)}"
             )
         for doubt in doubts_about(plant, self.series):
             warn(f"{path}: {doubt}")
@@ -153,10 +154,16 @@ def doubts_about(plant: Description, series: dict[str, dict[float, float]]) -> I
             flow = sorted(own.values())[3 * len(own) // 4]  # which stops do not lower
             if not 1 / _FAR < flow / expected < _FAR:
                 flow, expected = (one / KG_PER_SECOND[unit] for one in (flow, expected))
-                yield f"{name}.scale reads about {flow:.3g} {unit}, and {expected:.3g} is expected; check the unit"
+                yield (
+                    f"{name}.scale reads about {flow:.3g} {unit}, and {expected:.3g} is "
+                    "expected; check the unit"
+                )
     yield from [*uneven.values()][:1]
     if gaps and (least := min(gaps.values())) > 1.25 * step:
-        yield f"its readings are {least:.3g} s apart, so a step of {step} s only costs time; raise twin.step"
+        yield (
+            f"its readings are {least:.3g} s apart, so a step of {step} s only costs time; "
+            "raise twin.step"
+        )
 
 
 def _with_its_row_of_units(table: Table) -> Table:

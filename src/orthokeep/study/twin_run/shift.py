@@ -133,7 +133,8 @@ def to_do(book: Logbook) -> Iterator[str]:
     for one in advice(book):
         if one.moves:
             note = f" ({one.note})" if one.note else ""
-            yield f"Change {one.name} from {one.now:.3g} to {one.advised:.3g}, for {one.gain}{note}."
+            change = f"from {one.now:.3g} to {one.advised:.3g}"
+            yield f"Change {one.name} {change}, for {one.gain}{note}."
     yield from (f"Check {one.name}: it {one.text}." for one in scales(book) if one.to_check)
     yield from (f"Check {name}: it disagrees with the plant." for name in other_flags(book))
 

@@ -147,7 +147,7 @@ class Balance:
         return (flows[self.rows.block, :, self.rows.node] * self.rows.mask).sum(1)
 
     def _mistimed(self, by_flows: Tensor, by_lumps: Tensor) -> Tensor:
-        """What a block misses because material comes late or early: round a loop, or out of a drum."""
+        """What a block misses as material comes late or early: round a loop, or out of a drum."""
         unknowns, topology = self.unknowns, self.unknowns.topology
         seconds = [0.0] * len(unknowns.nodes)
         for name, node in unknowns.nodes.items():

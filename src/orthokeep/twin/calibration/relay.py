@@ -31,7 +31,7 @@ class Relay:
                     self._ways[node] = edge
 
     def due_block(self, now: float) -> tuple[int, float, float] | None:
-        """The number, start and end of a block that has ended here. A block follows its material."""
+        """The number, start and end of a block that has ended here. It follows its material."""
         seconds, arrival = self._topology.block, self._topology.arrivals[self._name]
         last, self._state.block = self._state.block, int((now - arrival) // seconds) - 1
         if last is None or last == (number := self._state.block):

@@ -75,7 +75,7 @@ def solved(
     surprise = (pull / precision.diag()).square()
     loosened = (surprise - alone).where(surprise > _OUTLIER**2 * alone, 0)
     # Slopes that followed the feed's ordinary wander would be correlated with the residuals. That
-    # favours whatever explains them most cheaply, such as more of a material that goes to one scale.
+    # favours whatever explains them most cheaply, such as more of what goes to one scale.
     feeds = feed_mean + F.softshrink(balance.feed_change(linear, pull, wander), _ORDINARY)
     following = Point(toward(point.estimate, mean), toward(point.feeds, feeds), loosened)
     return Solution(

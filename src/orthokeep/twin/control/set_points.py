@@ -156,7 +156,7 @@ def longest_move(point: SetPoint, seconds: float) -> float:
 
 
 def _known_ranges(node: Node) -> dict[str, tuple[float, float]]:
-    """A table says nothing beyond its rows, which `twin fit` writes only where the logs have been."""
+    """A table says nothing beyond its rows, which `twin fit` writes where the logs have been."""
     ranges = {key: (point.min, point.max) for key, point in node.points().items()}
     if not isinstance(node, Separator) or not node.splits:
         return ranges

@@ -1,7 +1,7 @@
 """What a machine's log-odds are off by, as a smooth function of its set-points.
 
-It is a weighted sum of a few basis functions. So what a hand sort shows at one setting says a little
-about all settings, and leaves what was found at another one in place.
+It is a weighted sum of a few basis functions. So what a hand sort shows at one setting says a
+little about all settings, and leaves what was found at another one in place.
 """
 
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ _VARYING, _VARYING_IN_A_TABLE = 0.25, 0.7  # the share of the variance that depe
 
 
 def contrasts(exits: int) -> Tensor:
-    """(exits, ways), orthonormal. The same offset at every exit does nothing, so one way is lost."""
+    """(exits, ways), orthonormal. One way is lost, as the same offset everywhere does nothing."""
     return torch.linalg.qr((identity(exits) - 1 / exits)[:, :-1]).Q
 
 

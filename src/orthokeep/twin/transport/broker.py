@@ -104,8 +104,8 @@ class Broker:
     def _publish(self, message: Outgoing) -> None:
         if not self.fits(message):
             warn(
-                f"{self.name} takes at most {self._largest:,} bytes, so messages on {message.topic} "
-                "are dropped; raise its max_packet_size"
+                f"{self.name} takes at most {self._largest:,} bytes, so messages on "
+                f"{message.topic} are dropped; raise its max_packet_size"
             )
         elif self._client and len(self._sent) < MOST_WAITING:
             self._sent[self._client.publish(*message[:2], 1, message.retain).mid] = message

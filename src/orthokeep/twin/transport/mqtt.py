@@ -98,9 +98,7 @@ class Connection:
         if isinstance(body, Status) and not self._broker.fits(message):
             events = [one.model_copy(update={"pictures": []}) for one in body.events]
             message = self._sealed(node, body.model_copy(update={"events": events}), run, period)
-            warn(
-                f"{self._broker.name} has no room for the pictures in a status, so they are left out"
-            )
+            warn(f"{self._broker.name} has no room for the pictures in a status; they are left out")
         self._broker.publish(message)
 
     def receive(self, until: float) -> Envelope | None:
