@@ -52,6 +52,13 @@ def test_a_set_point_moves_to_its_best_within_its_rate_and_bounds(tmp_path):
     assert max(abs(after - before) for before, after in pairwise(held)) <= 0.005 + 1e-12
 
 
+def test_recovery_is_of_the_present_feed_also_beyond_a_loop(tmp_path):
+    last = ran(
+        written(tmp_path, LOOP, ("rates = {", "expected = { cup = 1, can = 1 }\nrates = {")), 150
+    )[0][-1]
+    assert 0.3 < last["rest"].outlooks[0].recovery < 1.1
+
+
 def test_slow_and_missing_readings_still_inform(tmp_path):
     def deviation(scale):
         path = written(

@@ -33,9 +33,7 @@ def parsed(text: str, day_first: bool, zone: tzinfo | None) -> datetime:
         if (local := when.replace(tzinfo=zone, fold=fold)).tzname() == name:
             return local
     if name not in _ZONES:
-        raise ValueError(
-            f"in which {name} may be several time zones; give an offset such as +01:00"
-        )
+        raise ValueError(f"in which {name} may be several time zones; give it as +01:00")
     return when.replace(tzinfo=timezone(timedelta(hours=_ZONES[name]), name))
 
 

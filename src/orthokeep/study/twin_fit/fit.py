@@ -120,7 +120,7 @@ def _of_machine(plant: Description, name: str, table: Splits, doubts: Tensor) ->
         if key not in table.over:
             yield f"{name}.{key} hardly changed, so its effect is not known, and it gets no advice."
         elif (own := table.over[key])[-1] - own[0] < (1 - _VARIED) * (point.max - point.min):
-            yield f"{name}.{key} was only between {own[0]:g} and {own[-1]:g}, so advice stays there."
+            yield f"{name}.{key} was only between {own[0]:g} and {own[-1]:g}; so is its advice."
     unsure = zip(plant.materials, doubts.tolist(), strict=True)
     if listed := [f"{one} (±{100 * doubt:.0f} points)" for one, doubt in unsure if doubt > _UNSURE]:
         yield f"At {name}, the data say little about {listing(listed)}."

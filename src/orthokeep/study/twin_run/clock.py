@@ -1,5 +1,6 @@
 """From a run's seconds to the plant's clock."""
 
+import re
 from datetime import datetime, timezone, tzinfo
 from typing import NamedTuple
 
@@ -18,6 +19,13 @@ class Clock(NamedTuple):
 
     def short(self, time: float) -> str:
         return f"{time:.0f} s" if self.origin is None else f"{self.at(time):%H:%M:%S}"
+
+    def in_text(self, text: str) -> str:
+        """A node knows only seconds, and writes a span as "from 60 to 90 s"."""
+        spans = r"from (\d{1,11}(?:\.\d+)?) to (\d{1,11}(?:\.\d+)?) s\b"
+        return re.sub(
+            spans, lambda m: f"from {self.short(float(m[1]))} to {self.short(float(m[2]))}", text
+        )
 
     def span(self, start: float, end: float) -> str:
         first, last = self.at(start), self.at(end)

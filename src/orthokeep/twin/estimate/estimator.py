@@ -138,7 +138,11 @@ class Estimator:
         if self._feed:
             levels = self._feed.levels.clamp(max=1e6).tolist()
             return {self._name: dict(zip(at.names, levels, strict=True))}
-        return {feed: own for one in self._state.forecasts for feed, own in one.supply.items()}
+        # What comes back round a loop is older, so it gives way.
+        inlets = sorted(
+            zip(self._onward, self._state.forecasts, strict=True), key=lambda one: one[0]
+        )
+        return {feed: own for _, one in inlets for feed, own in one.supply.items()}
 
     def fed(self, at: Horizon) -> dict[str, float]:
         """Each material's flow from all the feeds upstream."""
