@@ -38,7 +38,7 @@ def parsed(text: str, day_first: bool, zone: tzinfo | None) -> datetime:
 
 
 def seconds_of(when: datetime, zone: tzinfo | None, last: float) -> float:
-        raise ValueError(f"in which {name} may be several time zones; give its offset")
+    """A local time that comes twice in autumn is the first that is not before `last`."""
     if when.tzinfo:
         return when.timestamp()
     first, second = (when.replace(tzinfo=zone or timezone.utc, fold=n).timestamp() for n in (0, 1))
