@@ -1,7 +1,6 @@
 """The package orthokeep-edge, installed where there is no torch."""
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -23,11 +22,10 @@ def device(tmp_path_factory):
     """Runs a program of a clean environment, and returns as `run` does."""
     uv("venv", "--python", sys.executable, folder := tmp_path_factory.mktemp("edge") / "venv")
     uv("pip", "install", "--python", folder, "--reinstall-package", "orthokeep-edge", ROOT / "edge")
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
-    def run(program, *arguments):
+    def run(program, *arguments, **variables):
         command = [folder / "bin" / program, *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, text=True, env=environment)
+        done = subprocess.run(command, capture_output=True, text=True, env=variables)
         return done.returncode, done.stdout, done.stderr
 
     return run
@@ -53,6 +51,12 @@ def test_it_learns_without_torch(device, own_model, beside_a_cross, scenes, tmp_
     printed("undo", model, "--out", model)
     assert len(printed("history", model, "--json")) == 1
     assert printed("inspect", model, "--json")["classes"] == ["bar", "disc", "cross"]
+
+
+def test_the_runtime_keeps_no_device_id_for_telemetry(device, learnable, scenes, tmp_path):
+    (home := tmp_path / "home").mkdir()
+    assert device("orthokeep", "predict", learnable, scenes / "test", HOME=home)[0] == 0
+    assert not [*home.iterdir()]
 
 
 def test_every_other_command_on_a_model_imports(device):
