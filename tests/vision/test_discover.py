@@ -40,6 +40,18 @@ def test_only_a_group_of_different_objects_is_new(new):
         assert all(one.frame % 2 and one.box[0] == 10 for one in members[:40])
 
 
+def test_a_group_shows_an_object_once_and_not_its_parts():
+    rng = np.random.default_rng(0)
+    means, tally = 0.5 * rng.normal(size=(2, 200)), Tally(1, 200)
+    tally.add(means[0] + rng.normal(size=(3000, 200)), np.zeros(3000, int))
+    boxes, odds = np.vstack([BOXES, [12, 12, 20, 20]]), np.array([0, 0, 0, 0, 1], np.float32)
+    features = means[[1, 0, 0, 0, 1]] + rng.normal(size=(60, 5, 200))
+    looks = {n: Look((100, 50), boxes, odds, own, NONE) for n, own in enumerate(features)}
+    members = discovery_in(looks, tally.statistics()).groups[0].objects
+    assert len({one.frame for one in members}) == len(members) > 50
+    assert sum(one.box[0] == 10 for one in members) > 50
+
+
 def test_the_likeness_is_ridge_regression_on_whitened_features():
     rng = np.random.default_rng(0)
     features = (rng.normal(size=(400, 6)) @ rng.normal(size=(6, 6))).astype(np.float32)

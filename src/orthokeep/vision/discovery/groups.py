@@ -17,18 +17,21 @@ from orthokeep.core.memory.statistics import Statistics, Tally
 from orthokeep.vision.discovery.looks import Look
 from orthokeep.vision.discovery.mixture import components
 from orthokeep.vision.discovery.search import Key, Match
-from orthokeep.vision.runtime.detections import areas
+from orthokeep.vision.runtime.detections import areas, unsuppressed
+from orthokeep.vision.runtime.scoring import overlaps
 
 LEAST_FRAMES = 30  # for a verdict that something is new
 MOST_GROUPS = 5
 
-_NOTABLE, _FOR_FRAMES = 0.062, 150  # the least notability, and the most frames that count in it
+_NOTABLE, _FOR_FRAMES = 0.056, 150  # the least notability, and the most frames that count in it
 _LEAST_MEMBERS = 8
 _MOST_POINTS = 2500
 _DAMPING = 1.0
 _BACKGROUND, _FAINT, _EVEN, _SURE = -5.0, -4.5, -2.5, 1.0  # a proposal's odds
 _ODDS_SCALE = 1.5
 _ENOUGH = 20  # proposals, for a mean
+_INSIDE = 0.5  # of a box, from which it shows the same object as another
+_SIZE_WEIGHT = 2.0  # odds for each e-fold of area, so that a whole goes before its parts
 _EDGE, _LARGE = 0.01, 0.15  # of the frame's width, and of its area
 
 
@@ -68,17 +71,20 @@ def discovery_in(looks: Mapping[Key, Look], statistics: Statistics | None) -> Di
 
     points, sure = whitened(own), np.array([*map(bool, names)]) & (odds[likely] > _SURE)
     means = _shifted(whitened(known.means[known.counts > 0]), points[sure])
+    counts = known.counts[known.counts > 0]
     if len(background) >= _ENOUGH:
         means = np.concatenate([means, whitened(features(background).mean(0, keepdims=True))])
+        counts = np.append(counts, np.inf)
     weights = 1 / (1 + np.exp((_EVEN - odds[likely]) / _ODDS_SCALE))
     frames = np.array([places[one][0] for one in likely])
     # A group must explain much, and have many members. More frames alone must not make it notable.
     share = min(_FOR_FRAMES / len(looks), 1) * (odds > _FAINT).sum() / len(likely)
-    found, groups = components(points, means, weights, frames, _LEAST_MEMBERS), []
+    found, groups = components(points, means, counts, weights, frames, _LEAST_MEMBERS), []
     for members, gain, weight in islice(found, MOST_GROUPS):
         notability = float(gain * (share * weight) ** 0.5)
         notable = notability >= _NOTABLE and len(looks) >= LEAST_FRAMES
-        alike, name = [objects[n] for n in members], commonest(names[n] for n in members)
+        shown = members[_one_box_each([objects[n] for n in members], frames[members])]
+        alike, name = [objects[n] for n in shown], commonest(names[n] for n in shown)
         groups.append(Group(alike, name, notability, notable))
     groups.sort(key=lambda group: -group.notability)
     return Discovery(any(group.notable for group in groups), groups)
@@ -86,6 +92,14 @@ def discovery_in(looks: Mapping[Key, Look], statistics: Statistics | None) -> Di
 
 def commonest(names: Iterable[str | None]) -> str | None:
     return next((name for name, _ in Counter(names).most_common(1)), None)
+
+
+def _one_box_each(objects: Sequence[Match[Key]], frames: NDArray[np.int64]) -> NDArray[np.int64]:
+    """A large object that the locator does not know also gets boxes on its parts."""
+    boxes = np.array([one.box for one in objects])
+    inside = overlaps(boxes, boxes, of_first=True) > _INSIDE
+    odds = np.array([one.score for one in objects]) + _SIZE_WEIGHT * np.log(areas(boxes))
+    return np.sort(unsuppressed((inside | inside.T) & (frames[:, None] == frames), odds))
 
 
 def _whole(look: Look) -> NDArray[np.bool_]:

@@ -28,12 +28,16 @@ class Component(NamedTuple):
 
 
 def components(
-    points: Floats, known: Floats, weights: Floats, frames: Indices, least: int
+    points: Floats, known: Floats, counts: Floats, weights: Floats, frames: Indices, least: int
 ) -> Iterator[Component]:
-    """Beside the `known` means, the best first. Each has at least `least` members."""
+    """Beside the `known` means, the best first. Each has at least `least` members.
+
+    A known mean of few objects, by `counts`, is off by chance. Putting that right is no gain.
+    """
     centre = known.mean(0)
     points, known = points - centre, known - centre
     distances = np.square(known).sum(1) - 2 * points @ known.T  # less each point's own square
+    distances -= np.median(distances.min(1) + np.square(points).sum(1)) / counts
     residuals, nearest = points - known[distances.argmin(1)], distances.min(1)
     lengths = np.linalg.norm(residuals, axis=1) + 1e-9
     cosines, usual = residuals @ residuals.T / np.outer(lengths, lengths), np.median(lengths) ** 2
