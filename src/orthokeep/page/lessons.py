@@ -21,10 +21,13 @@ from orthokeep.page.verdicts import Result
 Preparing = Callable[[Path], tuple[Request, Sequence[KeptFrame]]]  # and the frames to be shown
 
 # The current folder leaves the path, or a file there could be imported in place of a library.
-_MAIN = """import sys
+# What a library prints, even as it is imported, goes to standard error and not among the messages.
+_MAIN = """import os, sys
 sys.path = [*filter(None, sys.path)]
+messages = open(os.dup(1), "wb")
+os.dup2(2, 1)
 from orthokeep.page.teaching import main
-main()"""
+main(messages)"""
 _COMMAND = sys.executable, "-c", _MAIN
 _STEPS = {
     "Learning": "Learning from the frames",

@@ -6,9 +6,9 @@ It reads a `Request` from its first line of input, and prints each `Message` on 
 import os
 import sys
 import warnings
-from contextlib import redirect_stdout
 from pathlib import Path
 from threading import Thread
+from typing import BinaryIO
 
 from pydantic import BaseModel
 
@@ -65,8 +65,8 @@ def taught(request: Request) -> Result:
     return result_of(learned.history.entries[-1], own, frames)
 
 
-def main() -> None:
-    request, out = Request.model_validate_json(sys.stdin.buffer.readline()), sys.stdout.buffer
+def main(out: BinaryIO) -> None:
+    request = Request.model_validate_json(sys.stdin.buffer.readline())
     Thread(target=_end_with_the_server, daemon=True).start()
 
     def say(message: Message) -> None:
@@ -76,8 +76,7 @@ def main() -> None:
     progress.silence()
     progress.listeners.append(lambda step, share: say(Message(step=step, progress=share)))
     try:
-        with redirect_stdout(sys.stderr):  # for libraries that print
-            say(Message(result=taught(request)))
+        say(Message(result=taught(request)))
     except (InputError, OSError) as error:
         say(Message(error=str(error)))
 
