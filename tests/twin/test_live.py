@@ -1,5 +1,6 @@
 """`twin live`, against a real broker and a real OPC UA server on loopback."""
 
+import asyncio
 import csv
 import random
 import warnings
@@ -9,8 +10,12 @@ from threading import Event
 
 import pytest
 from asyncua import ua
+from asyncua.crypto.cert_gen import setup_self_signed_certificate
+from asyncua.crypto.permission_rules import User, UserRole
+from asyncua.crypto.validator import CertificateValidator, CertificateValidatorOptions
 from asyncua.sync import Server
 from brokers import Broker, free_port, needs_mosquitto, until
+from cryptography.x509.oid import ExtendedKeyUsageOID
 from paho.mqtt.client import Client
 from paho.mqtt.enums import CallbackAPIVersion
 from plants import written
@@ -42,9 +47,13 @@ class OverOpcua:
         self.url, self.air = f"opc.tcp://127.0.0.1:{free_port()}", 2.0
         self.start()
 
+    def secure(self, server):
+        pass
+
     def start(self):
         server = Server()
         server.set_endpoint(self.url)
+        self.secure(server)
         names = [*(f"{name}.scale" for name in TONNES), "sorter.air"]
         add = server.nodes.objects.add_variable
         self.nodes = {n: add(self.tag + n, f"1:{n}", self.air, ua.VariantType.Float) for n in names}
@@ -61,6 +70,31 @@ class OverOpcua:
 
     def close(self):
         self.server.stop()
+
+
+class OverSecureOpcua(OverOpcua):
+    def __init__(self, folder):
+        self.folder = folder
+        super().__init__(folder)
+
+    def certified(self, name):
+        key, certificate = self.folder / f"{name}.pem", self.folder / f"{name}.der"
+        uses = [ExtendedKeyUsageOID.CLIENT_AUTH, ExtendedKeyUsageOID.SERVER_AUTH]
+        asyncio.run(setup_self_signed_certificate(key, certificate, f"urn:{name}", name, uses, {}))
+        return str(certificate), str(key)
+
+    def secure(self, server):
+        certificate, key = self.certified("plc")
+        server.load_certificate(certificate)
+        server.load_private_key(key)
+        server.set_security_policy([ua.SecurityPolicyType.Basic256Sha256_SignAndEncrypt])
+        server.aio_obj.set_certificate_validator(
+            CertificateValidator(CertificateValidatorOptions.URI)
+        )
+        server.aio_obj.iserver.set_user_manager(self)
+
+    def get_user(self, _, username=None, password=None, certificate=None):
+        return User(UserRole.User) if (username, password) == ("me", "secret") else None
 
 
 class OverMqtt:
@@ -157,6 +191,21 @@ def test_a_tag_that_the_server_lacks_and_a_server_that_is_down_are_named(tmp_pat
     with pytest.raises(InputError, match=r"opc.tcp://127.0.0.1:\d+: ") as refusal:
         run_live(plant(tmp_path, "ns=1;s="), site.url.replace("//", "//me:secret@"), tmp_path)
     assert "secret" not in str(refusal.value)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_it_logs_in_over_an_encrypted_link(tmp_path, monkeypatch):
+    monkeypatch.setattr(live, "write_report", lambda *_, **__: None)
+    path = plant(tmp_path, OverOpcua.tag)
+    with closing(OverSecureOpcua(tmp_path)) as site:
+        site.url = site.url.replace("//", "//me@")
+        security = ",".join(["Basic256Sha256", "SignAndEncrypt", *site.certified("twin")])
+        monkeypatch.setenv("ORTHOKEEP_OPCUA_PASSWORD", "wrong")
+        with pytest.raises(InputError, match="BadUserAccessDenied"):
+            run_live(path, site.url, tmp_path, security=security)
+        monkeypatch.setenv("ORTHOKEEP_OPCUA_PASSWORD", "secret")
+        with following(site, path, tmp_path, security=security) as run:
+            run(lambda feed: any("scale" in one.residuals for one in feed))
 
 
 @needs_mosquitto

@@ -124,6 +124,14 @@ def test_the_hour_that_comes_twice_and_local_hand_sorts_land_right(tmp_path, pla
     assert (sample.start, sample.end) == (150, 210)
 
 
+def test_a_change_that_gains_nothing_is_not_advised(tmp_path):
+    path = written(tmp_path, PLANT, ('wants = ["glass"]', ""))
+    header, *rows = as_rows(logged([*flows(120)], lambda *_: 1))
+    rows[-3:] = [[*row[:-1], 3] for row in rows[-3:]]  # the operator has just turned it up
+    result = run_twin(path, tmp_path, readings=saved(tmp_path / "log.csv", [header, *rows]))
+    assert result["to_do"] == []
+
+
 def test_the_report_opens_with_what_to_do_in_the_plants_own_units(tmp_path):
     truth = [*flows(1200)]
     header, *rows = as_rows(

@@ -9,6 +9,7 @@ from orthokeep.study.twin_run.logbook import Logbook
 from orthokeep.twin.messages import Outlook, Status
 
 _WORTH_MOVING = 0.02  # of a set-point's range
+_WORTH_GAINING = 5e-4  # in the loss, from all set-points together
 _POSSIBLE = 0.3  # the chance of a fault
 _BLIND = 0.035  # the resolution of a scale's gain, beyond which a fault of 15% goes unnoticed
 
@@ -47,10 +48,8 @@ def advice(book: Logbook) -> list[Advice]:
     for name, status in last.items():
         for key, advised in status.set_points.items():
             now, point = status.as_run.get(key, advised), book.layout.nodes[name].points()[key]
-            moves, own = (
-                abs(advised - now) > _WORTH_MOVING * (point.max - point.min),
-                status.benefits.get(key, 0),
-            )
+            far = abs(advised - now) > _WORTH_MOVING * (point.max - point.min)
+            moves, own = far and benefits > _WORTH_GAINING, status.benefits.get(key, 0)
             if money is None:
                 gain = f"{100 * own:+.1f} points"
             else:

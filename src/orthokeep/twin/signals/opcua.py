@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from asyncua import Client, ua
+from cryptography import x509
 
 from orthokeep.errors import InputError, listing, warn
 from orthokeep.plant.description import Description
@@ -39,6 +40,8 @@ class OpcuaSignals(Signals):
             warn(f"{plant.path}: has no tag for {listing(untagged)}, so those are not read")
         self._url, self._security = urlsplit(url), security
         self._address = self._url._replace(netloc=self._url.netloc.rpartition("@")[2]).geturl()
+        if self._url.username and "SignAndEncrypt" not in (security or ""):
+            warn(f"{self._address}: without SignAndEncrypt, the password may travel in clear")
         self._wanted: dict[str, float] = {}
         self._types: dict[str, Any] = {}
         self._closed, self._opened = Event(), Future[None]()
@@ -76,6 +79,7 @@ class OpcuaSignals(Signals):
             )
         if self._security:
             await client.set_security_string(self._security)
+            client.application_uri = _uri_in(client.security_policy.host_certificate)
         return client
 
     async def _poll(self, client: Any) -> None:
@@ -113,3 +117,12 @@ class OpcuaSignals(Signals):
             await nodes[name].write_value(ua.DataValue(variant))
         except ua.UaStatusCodeError as error:
             warn(f"{self._address} refuses to set {name}: {error}")
+
+
+def _uri_in(certificate: bytes) -> str:
+    """A server refuses a client whose application URI is not that of its certificate."""
+    for extension in x509.load_der_x509_certificate(certificate).extensions:
+        if isinstance(names := extension.value, x509.SubjectAlternativeName):
+            for uri in names.get_values_for_type(x509.UniformResourceIdentifier):
+                return uri
+    raise InputError("the certificate has no URI among its subject alternative names")
