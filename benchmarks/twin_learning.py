@@ -2,8 +2,8 @@
 
     python benchmarks/twin_learning.py [samples] [residuals] [quiet] [--out DIR] [--seeds N]...
 
-It runs the plants in examples/twin. All seeds share one detector, which was trained without cans.
-It resumes, and several copies may share one DIR.
+It runs the plants in examples/twin. All seeds share one detector, which was trained without cans
+and with `--quick`. It resumes, and several copies may share one DIR.
 """
 
 import argparse
@@ -56,7 +56,7 @@ class Benchmark:
         self.out, self.film = out, Scenarios(out, out / "films").film
         self.journal, old = Journal(out / "learning", {}), self.film("old", "train")
         if not (out / "belt.safetensors").exists():
-            vision.train(out / "films" / "old", out / "belt.safetensors")
+            vision.train(out / "films" / "old", out / "belt.safetensors", quick=True)
         self.base = Model.load(out / "belt.safetensors", CPU)
         with DiskCache(out / "cache"):
             self.fisher = paper_memory(self.base.adapter, old, resolve("fisher", samples=256))
