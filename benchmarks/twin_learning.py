@@ -1,6 +1,7 @@
 """The camera that learns inside the twin, against learning from boxes on the same frames.
 
     python benchmarks/twin_learning.py [samples] [residuals] [quiet] [--out DIR] [--seeds N]...
+        [--no-baselines]
 
 It runs the plants in examples/twin. All seeds share one detector, which was trained without cans
 and with `--quick`. It resumes, and several copies may share one DIR.
@@ -52,14 +53,16 @@ GRID = {
 
 
 class Benchmark:
-    def __init__(self, out: Path) -> None:
+    def __init__(self, out: Path, baselines: bool) -> None:
+        self.baselines = ("fisher", "SGD") * baselines
         self.out, self.film = out, Scenarios(out, out / "films").film
         self.journal, old = Journal(out / "learning", {}), self.film("old", "train")
         if not (out / "belt.safetensors").exists():
             vision.train(out / "films" / "old", out / "belt.safetensors", quick=True)
         self.base = Model.load(out / "belt.safetensors", CPU)
-        with DiskCache(out / "cache"):
-            self.fisher = paper_memory(self.base.adapter, old, resolve("fisher", samples=256))
+        if baselines:
+            with DiskCache(out / "cache"):
+                self.fisher = paper_memory(self.base.adapter, old, resolve("fisher", samples=256))
 
     def plant(self, example: str, name: str) -> Layout:
         shutil.rmtree(folder := self.out / name, ignore_errors=True)
@@ -69,7 +72,7 @@ class Benchmark:
 
     def logged(self, layout: Layout, twin: Twin, seconds: int, seed: int) -> Logbook:
         source = Simulated(layout, seed)
-        book = Logbook(layout, source.truth)
+        book = Logbook(layout, source.truth, source.clock)
         for statuses in operate(layout, twin, source, seconds):
             book.add(statuses)
         write_report(book, layout.path.with_name("report.html"), advisory=False)
@@ -112,7 +115,7 @@ class Benchmark:
         with DiskCache(self.out / "cache"), seeded(seed):
             f1 = {"before": self.f1(self.base.adapter), "default": self.f1(learned.adapter)}
             f1["boxes"] = self.f1(teach(self.base, labelled, []).adapter())
-            for method in ("fisher", "SGD"):
+            for method in self.baselines:
                 tuned = partial(self.tuned, method, lessons[-1])
                 knobs = self.journal.once(f"{example}-{method}", tuned)
                 f1[method] = self.f1(self.stepped(method, lessons[-1], knobs))
@@ -166,9 +169,9 @@ class Benchmark:
         return found
 
 
-def main(parts: list[str], out: Path, seeds: list[int] | None) -> None:
+def main(parts: list[str], out: Path, seeds: list[int] | None, baselines: bool) -> None:
     warnings.simplefilter("ignore")
-    benchmark = Benchmark(out)
+    benchmark = Benchmark(out, baselines)
     for part in parts or ["samples", "residuals", "quiet"]:
         if part == "quiet":
             print(benchmark.journal.once(part, benchmark.quiet))
@@ -193,4 +196,5 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*")
     parser.add_argument("--out", type=Path, default=Path("runs/twin-learning"))
     parser.add_argument("--seeds", type=int, action="append")
+    parser.add_argument("--no-baselines", dest="baselines", action="store_false")
     main(**vars(parser.parse_args()))
