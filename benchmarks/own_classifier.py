@@ -64,7 +64,7 @@ def streaming_lda(x: Tensor, y: Tensor, shrinkage: float) -> Head:
     """Hayes and Kanan's, with the covariance that its running update converges to."""
     means = torch.stack([x[y == k].mean(0) for k in y.unique()])
     covariance = (x - means[y]).T.cov()
-    rows = means @ ((1 - shrinkage) * covariance + shrinkage * torch.adapter(x.shape[1])).inverse()
+    rows = means @ ((1 - shrinkage) * covariance + shrinkage * torch.eye(x.shape[1])).inverse()
     return rows, -(rows * means).sum(1) / 2
 
 
