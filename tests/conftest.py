@@ -19,8 +19,11 @@ from orthokeep.vision.runtime.scoring import overlaps
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=15, database=None)
 settings.load_profile("seeded")
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    """One thread each. It is set before the workers start, since numpy reads it on import."""
     os.environ["OMP_NUM_THREADS"] = "1"
 
 
