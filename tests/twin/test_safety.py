@@ -59,8 +59,9 @@ def test_where_two_scales_could_be_wrong_both_are_named_and_the_advice_holds(tmp
 
 
 def test_a_stop_flags_nothing_and_no_flow_is_negative(tmp_path):
+    """Two of the hand sorts fall in the stop, and are empty."""
     truth = [*flows(1800, running=lambda time: not 710 <= time < 1240)]
-    periods = followed(written(tmp_path, PLANT), logged(truth))
+    periods = followed(written(tmp_path, PLANT), logged(truth, sorted_at=["product"]))
     assert not events(periods, "flagged")
     assert events(periods, "held") == ["sorter holds its set-points: the feed has stopped"]
     assert not periods[-1]["sorter"].held

@@ -267,7 +267,7 @@ class Node:
         if finding.sample:
             self.relay.add(samples=[finding.sample])
         if isinstance(self.parameters, FeedLevels):
-            self.parameters.follow_sample(finding.target, finding.end - finding.start, at)
+            self.parameters.follow_sample(finding, at)
         if self.camera:
             self.camera.take_sample(finding, at)
         return finding.gradient()

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from orthokeep.plant.description import Feed
+from orthokeep.twin.estimate.hand_samples import Finding
 from orthokeep.twin.estimate.horizon import Horizon
 from orthokeep.twin.estimate.parameters import Parameters, ParametersState
 from orthokeep.twin.estimate.spreads import Spread
-from orthokeep.twin.estimate.targets import Target
 from orthokeep.twin.gaussians import Gaussian, Likelihood, drifted, identity, tensor, zeros
 from orthokeep.twin.materials import Properties, lumpiness
 
@@ -20,6 +20,7 @@ _WANDER_SECONDS = 30
 _WANDER, _LEAST_WANDER = {"total": 0.1, "materials": 0.2}, {"total": 0.03, "materials": 0.1}
 _UNUSUAL = 3.5  # standard deviations
 _NOTHING, _NOTHING_DEVIATIONS, _MEASURED = 0.03, 2.5, 0.15  # the first and last of the level
+_RUNNING = 0.5  # of the level
 _UNSETTLED, _STILL = 0.5, 0.002  # deviations, as shares of the level
 
 
@@ -90,8 +91,11 @@ class FeedLevels(Parameters):
         self._keep(Gaussian(level.mean.clamp(min=0), level.covariance))
         state.has_run |= at.warmed_up
 
-    def follow_sample(self, target: Target, seconds: float, at: Horizon) -> None:
-        """Take in the mean flows that a sample points to, over a span of so many `seconds`."""
+    def follow_sample(self, finding: Finding, at: Horizon) -> None:
+        """Take in the mean flows that a sample points to, unless the feed had stopped by then."""
+        if finding.estimate.sum() < _RUNNING * self.levels.sum():
+            return
+        target, seconds = finding.target, finding.end - finding.start
         flows, (mean, covariance) = target.flows.clamp(min=0), self.estimate
         wander = sum(self._deviation(key) ** 2 for key in _WANDER) * flows.square()
         doubt = wander * min(2 * _WANDER_SECONDS / seconds, 1) + lumpiness(
