@@ -18,7 +18,7 @@ class Case:
     name: str
     data: Path
     out: Path
-    other: str | None = None  # a class to lack in place of the usual one; its base gets less data
+    other: str | None = None  # a class to lack in place of the usual one
 
     @property
     def new(self) -> str:
@@ -40,7 +40,7 @@ class Case:
         photos = dataset.read("train")  # of one object each, so the base sees none of the new class
         old = [one for one in photos if new not in one.names]
         return (
-            old[:: 12 if self.other else 3],
+            old[::3],
             [one for one in photos if new in one.names],
             dataset.read("test")[::2],
         )
