@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import random
@@ -25,6 +26,12 @@ settings.load_profile("seeded")
 def pytest_xdist_setupnodes():
     """One thread each. It is set before the workers start, since numpy reads it on import."""
     os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector the millions of objects that the libraries' imports make."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 # Tests that train must hold whatever the seed. Set this variable to try another.
