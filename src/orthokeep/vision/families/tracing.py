@@ -32,7 +32,7 @@ def traced(
     """The network is called on a list of the inputs.
 
     `quick` takes torch's older exporter even where it has the newer one, which needs minutes to
-    reason about graphs with many free sizes.
+    reason about graphs with free sizes.
     """
     import onnx
 

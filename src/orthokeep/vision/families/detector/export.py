@@ -45,9 +45,9 @@ def detector_graph(
     detector: Exportable, frame_size: tuple[int, int], *, fixed: bool
 ) -> "ModelProto":
     width, height = canvas_of([scaled(frame_size, detector.image_size)], STRIDES[-1])
-    stride = None if fixed else STRIDES[-1]
+    image = pixels((height, width), None if fixed else STRIDES[-1])
     with simple_padding():
-        graph = traced(_Proposals(detector), pixels((height, width), stride), _Proposals.outputs)
+        graph = traced(_Proposals(detector), image, _Proposals.outputs, quick=not fixed)
     graph = graph if fixed else _with_decoding(graph, detector)
     return with_metadata(graph, threshold=detector.threshold, image_size=detector.image_size)
 
