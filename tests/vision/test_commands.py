@@ -88,6 +88,7 @@ def test_a_timm_backbone_is_tuned_once_and_needs_no_download_later(tmp_path, mon
         return model
 
     monkeypatch.setattr(timm, "create_model", create_offline)
+    monkeypatch.setattr("orthokeep.vision.training.tuning._LEAST_STEPS", 10)
     write_scenes(tmp_path / "data", 16, seed=0)
     base, new = tmp_path / "base", tmp_path / "new"
     options = {"backbone": "test_resnet", "describer": "test_vit", "budget": "1MB", "quick": True}

@@ -175,10 +175,17 @@ def test_it_learns_a_class_and_keeps_the_others(case, held, data, lesson):
         assert after[name]["recall"] > before["classes"][name]["recall"] - 0.25 > 0.25
 
 
+@pytest.fixture
+def briefly(monkeypatch):
+    """Few steps, for a test that does not ask how well the class is learned."""
+    monkeypatch.setattr(EpochLearner, "_fitted", partialmethod(EpochLearner._fitted, share=0.01))
+
+
 def detections(model, frames):
     return [(one.names, one.boxes.tolist(), one.scores.tolist()) for one in model(frames)]
 
 
+@pytest.mark.usefixtures("briefly")
 def test_its_classes_change_and_every_change_is_undone(held, data, named, tmp_path):
     def opened():
         return vision.load_model(named("model"), like=held)
@@ -230,6 +237,7 @@ def test_a_frame_may_be_an_array_a_picture_or_a_path(held, data):
     assert [one["class"] for one in vision.predict(held, path)] == array.names
 
 
+@pytest.mark.usefixtures("briefly")
 def test_add_classes_returns_the_kind_that_it_was_given(held, data, tmp_path):
     few = first_images(data.new, tmp_path / "few")
     larger = vision.add_classes(held, None, few, old=first_images(data.old, tmp_path / "old"))
@@ -241,6 +249,7 @@ def first_images(folder, copy):
     return shutil.copytree(folder, copy, ignore=shutil.ignore_patterns("[2-9].*", "??.*"))
 
 
+@pytest.mark.usefixtures("briefly")
 def test_watching_resumes(held, data, named, monkeypatch, tmp_path):
     monkeypatch.setattr(arrivals, "SETTLING_SECONDS", 0)
     monkeypatch.setattr(watch, "POLLING_SECONDS", 0)
@@ -251,16 +260,17 @@ def test_watching_resumes(held, data, named, monkeypatch, tmp_path):
     assert vision.load_model(named("new"), like=held).classes[-1] == "cross"
 
 
+@pytest.mark.usefixtures("briefly")
 def test_compare_starts_from_it(held, data, tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "MOST_TRIALS", 1)
     options = {"new": "cross", "stream": "new", "limit": 2, "methods": ["auto", "output"]}
-    monkeypatch.setattr(EpochLearner, "_fitted", partialmethod(EpochLearner._fitted, share=0.01))
     results = study.compare(data.everything, tmp_path, model=held, **options)
     assert results["before"]["classes"] == vision.evaluate(held, data.everything)["classes"]
     assert [one["curve"][-1]["images"] for one in results["methods"].values()] == [2, 2]
     assert (tmp_path / "report.html").exists()
 
 
+@pytest.mark.usefixtures("briefly")
 def test_the_command_line_opens_it_or_says_why_not(case, held, data, named, run, request, tmp_path):
     if not case.file:
         vision.load_model(held).save(named("weights"))

@@ -166,7 +166,8 @@ def test_a_header_that_does_not_fit_the_finder_is_refused(taught, tmp_path):
             vision.load_model(tmp_path / "m")
 
 
-def test_the_smallest_input_trains_and_learns(offline, tmp_path):
+def test_the_smallest_input_trains_and_learns(offline, tmp_path, monkeypatch):
+    monkeypatch.setattr("orthokeep.vision.training.tuning._LEAST_STEPS", 10)
     write_scenes(tmp_path / "data", 9, seed=0)
     options = {"backbone": "small", "describer": "test_vit", "image_size": 32, "quick": True}
     vision.train(tmp_path / "data", tmp_path / "model", exclude=["cross"], **options)
