@@ -31,28 +31,17 @@ def traced(
 ) -> "ModelProto":
     """The network is called on a list of the inputs.
 
-    `quick` takes torch's older exporter even where it has the newer one, which needs minutes to
-    reason about graphs with free sizes.
+    A graph with free sizes takes torch's older exporter, since the newer one needs minutes to
+    reason about them. `quick` takes the older one for fixed sizes too.
     """
     import onnx
 
     example, modern = ([one.example for one in inputs.values()],), torch.__version__ >= "2.9"
     options: dict[str, Any] = {"input_names": [*inputs], "output_names": [*outputs]}
-    if modern and quick:
+    if free := {name: [*one.free] for name, one in inputs.items() if one.free}:
+        options["dynamic_axes"] = free
+    if modern and (quick or free):
         modern, options["dynamo"] = False, False
-    names = {name for one in inputs.values() for name, _ in one.free.values()}
-    if names and modern:
-        numbers = {name: torch.export.Dim(name, min=1) for name in names}
-        shapes = [
-            {
-                axis: numbers[name] if n == 1 else n * numbers[name]
-                for axis, (name, n) in free.items()
-            }
-            for _, free in inputs.values()
-        ]
-        options["dynamic_shapes"] = (shapes,)
-    elif names:
-        options["dynamic_axes"] = {name: [*one.free] for name, one in inputs.items() if one.free}
     file: Any = None if modern else io.BytesIO()
     with quietly(), torch.no_grad():
         program = torch.onnx.export(network.eval(), example, file, opset_version=OPSET, **options)

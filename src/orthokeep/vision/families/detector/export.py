@@ -47,7 +47,7 @@ def detector_graph(
     width, height = canvas_of([scaled(frame_size, detector.image_size)], STRIDES[-1])
     image = pixels((height, width), None if fixed else STRIDES[-1])
     with simple_padding():
-        graph = traced(_Proposals(detector), image, _Proposals.outputs, quick=not fixed)
+        graph = traced(_Proposals(detector), image, _Proposals.outputs)
     graph = graph if fixed else _with_decoding(graph, detector)
     return with_metadata(graph, threshold=detector.threshold, image_size=detector.image_size)
 
