@@ -22,7 +22,8 @@ from orthokeep.vision.defaults import CLASSIFIER_BACKBONE
 from orthokeep.vision.runtime.detections import Detections
 
 RIVALS = ("yolo11n", "resnet18")
-BATCH = {"batch": 16, "nbs": 16}  # its default size, with a step for each batch
+# Its default batch and optimizer, but with a step for each batch, since the runs are short.
+_SETTINGS = {"batch": 16, "nbs": 16, "optimizer": "auto"}
 _TIMED_SHARE = 0.12  # of an epoch
 
 
@@ -70,12 +71,13 @@ def seconds_an_epoch(rival: str, dataset: Path, size: int) -> float:
         )
         start, out = start_of(rival, Path(scratch)), Path(scratch, "timed.pt")
         short = {"epochs": 2, "fraction": _TIMED_SHARE, "close_mosaic": 0}
-        trained(start, dataset, out, callbacks, imgsz=size, **BATCH, **short)
+        trained(start, dataset, out, callbacks, imgsz=size, **_SETTINGS, **short)
     return (moments[3] - moments[2]) / _TIMED_SHARE
 
 
-def rival_model(rival: str, dataset: Path, out: Path, **settings: object) -> Path:
-    return trained(start_of(rival, out.parent), dataset, out, close_mosaic=10, **BATCH, **settings)
+def rival_model(rival: str, dataset: Path, out: Path, overhead: bool, **settings: object) -> Path:
+    views = {"close_mosaic": 10, "flipud": 0.5 * overhead}
+    return trained(start_of(rival, out.parent), dataset, out, **views, **_SETTINGS, **settings)
 
 
 def rival_detections(path: Path, samples: Sequence[Sample], size: int) -> list[Detections]:

@@ -48,7 +48,7 @@ from orthokeep.vision.training.collages import Collages
 from orthokeep.vision.training.pipeline import Recipe, fitting_image_size
 
 _CACHE_BYTES = 6 * 10**9
-RIVALLED = ("real-belt", "ppe")
+RIVALLED = {"real-belt": True, "ppe": False}  # and whether `train` also mirrors top to bottom
 PHOTOS = (5, 15, 100, None)  # that show the new class. None is every image of `val`.
 
 
@@ -142,7 +142,7 @@ class Benchmark:
         )
         size, out = fitting_image_size(samples), self.out / "rivals" / name / f"{rival}-trained.pt"
         settings = {"epochs": allowed["epochs"], "imgsz": size, "device": str(choose_device(None))}
-        path = rival_model(rival, self._rivals_data(name), out, **settings)
+        path = rival_model(rival, self._rivals_data(name), out, RIVALLED[name], **settings)
         return scored(class_names(samples), test, rival_detections(path, test, size), 0.25)
 
     def _rivals_data(self, name: str) -> Path:
