@@ -167,7 +167,7 @@ def print_minutes(family: str, scenario: Scenario, folder: Path) -> None:
     times.append(time.perf_counter())
     with TemporaryDirectory() as cache:
         Trunk.cache = Path(cache)
-        trained(family, [*OLD, "can"], scenario.retraining_set(), 0)
+        trained(family, [*OLD, "can"], scenario.retraining, 0)
         times.append(time.perf_counter())
     minutes = [f"{(end - start) / 60:.1f}" for start, end in pairwise(times)]
     print_table(["model", "minutes of `add_classes`", "of retraining"], [[family, *minutes]])
@@ -194,7 +194,7 @@ def bounds(family: str, scenario: Scenario, folder: Path) -> dict:
     """All seeds share these two models, which saves an hour."""
     classes, validation = [*OLD, "can"], scenario.validation
     base = kept(folder / "base.safetensors", family, OLD, scenario.old, 0)
-    model = kept(folder / "retrained.safetensors", family, classes, scenario.retraining_set(), 0)
+    model = kept(folder / "retrained.safetensors", family, classes, scenario.retraining, 0)
     thresholds = (
         threshold_of(base, OLD, validation.old_task),
         threshold_of(model, classes, validation.everything),

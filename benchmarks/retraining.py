@@ -5,16 +5,19 @@
 DATA holds trashnet-boxes and bccd. It resumes, and several copies may share one DIR, each with its
 own scenarios or seeds. `--only` takes the start of a scenario's name, or "8".
 
-It needs twenty models, so each is trained once, as by `train --quick`. The seed draws the lesson.
+It needs fourteen models, so each is trained once, as by `train --quick`. The seed draws the lesson.
 """
 
-import os
+import json
 import resource
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
-from itertools import chain
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from common import SEEDS, arguments_for_parts
 from retraining_tables import print_tables
@@ -22,20 +25,19 @@ from scenarios import Scenario, Scenarios, Split
 from trained import trained
 
 from orthokeep.study.comparison.journal import Journal
-from orthokeep.vision.data import class_names
+from orthokeep.vision.data import Sample, class_names
 from orthokeep.vision.devices import choose_device
 from orthokeep.vision.families.adapter import Adapter
 from orthokeep.vision.inference.detection import detect_sample, score
 from orthokeep.vision.inference.features import FeatureCache
-from orthokeep.vision.lesson.lesson import Lesson
+from orthokeep.vision.lesson.lesson import Lesson, teach
 from orthokeep.vision.lesson.pseudo_labels import unlabelled_classes
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.review.harm import harm_of
 from orthokeep.vision.runtime.scoring import Scorer
 from orthokeep.vision.seeding import seeded
 
-CURVE = (5, 15, 30, 150)
-LONG_CURVE = (150, 300, 600, 1000, 1500, 2000, 2500)
+_CACHE_BYTES = 7 * 10**9
+LONG_CURVE = (150, 300, 1000, 3000)
 
 
 def scored(detector: Adapter, split: Split) -> dict:
@@ -48,17 +50,8 @@ def scored(detector: Adapter, split: Split) -> dict:
     return {"f1": whole["f1"], "classes": classes, "old_task": old["f1"]}
 
 
-def lesson_for(model: Model, stream: list) -> Lesson:
-    unlabelled = unlabelled_classes(model.adapter.classes, class_names(stream), "auto")
-    return Lesson(model, stream, unlabelled)
-
-
-def stops(lesson: Lesson, stream: list, counts: tuple[int, ...]) -> Iterator[int]:
-    """Show the whole stream, pausing after each of these counts."""
-    for count, sample in enumerate(stream, 1):
-        assert lesson.see(sample)
-        if count in counts and count < len(stream):
-            yield count
+def unlabelled_in(model: Model, stream: Sequence[Sample]) -> list[str]:
+    return unlabelled_classes(model.adapter.classes, class_names(stream), "auto")
 
 
 class Benchmark:
@@ -70,58 +63,49 @@ class Benchmark:
         path = self.out / "models" / f"{scenario.base}.safetensors"
         return trained(path, scenario.old, scenario.validation.old_task)
 
-    def run(self, name: str, seed: int) -> None:
-        scenario = self.scenarios.by_name[name](seed)
-        base = self.base(scenario)
-        parts = {
-            "before": lambda: scored(base.adapter, scenario.test),
-            "learn": partial(self.learned, base, scenario, seed),
-            "retrained": partial(self.retrained, self.scenarios.by_name[name](0)),
-        }
-        for part, work in parts.items():
-            with seeded(seed):
-                print(
-                    name,
-                    seed,
-                    part,
-                    self.journal.once(f"{name}/{seed}/{part}", work)["f1"],
-                    flush=True,
-                )
+    def before(self, scenario: Scenario) -> dict:
+        return scored(self.base(scenario).adapter, scenario.test)
 
-    def learned(self, base: Model, scenario: Scenario, seed: int) -> dict:
-        model, curve, estimates = base, {}, []
-        counts = CURVE if scenario.data == "belt" and scenario.new else ()
-        for stream in scenario.streams:
-            lesson = lesson_for(model, stream)
-            for count in stops(lesson, stream, counts):
-                curve[count] = score(lesson.adapter(), scenario.test.everything)["classes"]["can"]
-            estimates.append(harm_of(model, lesson.adapter()).estimate)
-            path = self.out / "models" / f"learned-{os.getpid()}.safetensors"
-            lesson.model().save(path)
-            model = Model.load(path, choose_device(None))
-            path.unlink()
-        return scored(model.adapter, scenario.test) | {
-            "curve": {count: scores["f1"] for count, scores in curve.items()},
-            "estimate": {
-                key: sum(one[key] for one in estimates) for key in ("moved", "forgetting")
-            },
-            "bytes": model.memory.nbytes,
-        }
+    def learned(self, scenario: Scenario, seed: int) -> dict:
+        """The model is saved and loaded after each lesson."""
+        model = self.base(scenario)
+        with TemporaryDirectory() as scratch, seeded(seed):
+            for number, stream in enumerate(scenario.streams):
+                path = Path(scratch, f"{number}.safetensors")
+                teach(model, stream, unlabelled_in(model, stream)).model().save(path)
+                model = Model.load(path, choose_device(None))
+        return scored(model.adapter, scenario.test) | {"bytes": model.memory.nbytes}
 
     def retrained(self, scenario: Scenario) -> dict:
         path = self.out / "models" / f"retrained-{scenario.retrained}.safetensors"
-        samples, validation = scenario.retraining_set(), scenario.validation.everything
-        model = trained(path, samples, validation, with_memory=False)
+        validation = scenario.validation.everything
+        model = trained(path, scenario.retraining, validation, with_memory=False)
         return scored(model.adapter, scenario.test)
+
+    def parts(self, seeds: Sequence[int]) -> list[tuple[str, str, Callable[[], dict]]]:
+        """Each one's trained model, its name and its work. Those of one model are in a row."""
+        parts = []
+        for name, draw in self.scenarios.by_name.items():
+            first = draw(0)
+            parts.append((first.base, f"{name}/before", partial(self.before, first)))
+            for seed in seeds:
+                work = partial(self.learned, draw(seed), seed)
+                parts.append((first.base, f"{name}/learn/{seed}", work))
+            parts.append((first.retrained, f"{name}/retrained", partial(self.retrained, first)))
+        parts += [("no-cans", f"8 long stream/{n}", partial(self.long_stream, n)) for n in seeds]
+        return sorted(parts, key=itemgetter(0))
 
     def long_stream(self, seed: int) -> dict:
         scenario = self.scenarios.long_stream(seed)
         (stream,) = scenario.streams
-        lesson, curve, ram = lesson_for(self.base(scenario), stream), {}, {}
+        base, curve, ram = self.base(scenario), {}, {}
         with seeded(seed):
-            for count in chain(stops(lesson, stream, LONG_CURVE), [len(stream)]):
-                curve[count] = score(lesson.adapter(), scenario.test.everything)["f1"]
-                ram[count] = resident_bytes()
+            lesson = Lesson(base, stream, unlabelled_in(base, stream))
+            for count, sample in enumerate(stream, 1):
+                lesson.see_or_refuse(sample)
+                if count in LONG_CURVE:
+                    curve[count] = score(lesson.adapter(), scenario.test.everything)["f1"]
+                    ram[count] = resident_bytes()
         return {"curve": curve, "ram": ram}
 
 
@@ -132,17 +116,12 @@ def resident_bytes() -> int:
 def main(data: Path, out: Path, only: list[str] | None, seeds: list[int] | None) -> None:
     warnings.simplefilter("ignore")
     benchmark = Benchmark(data, out)
-    once = benchmark.journal.once
-
-    def chosen(name: str) -> bool:
-        return name.startswith(tuple(only or [""]))
-
-    with FeatureCache(varied=False):
-        for seed in seeds or SEEDS:
-            for name in filter(chosen, benchmark.scenarios.by_name):
-                benchmark.run(name, seed)
-            if chosen("8 long stream"):
-                once(f"8 long stream/{seed}/learn", partial(benchmark.long_stream, seed))
+    for _, parts in groupby(benchmark.parts(seeds or SEEDS), itemgetter(0)):
+        cache = FeatureCache(_CACHE_BYTES)
+        for _, name, work in parts:
+            if name.startswith(tuple(only or [""])):
+                with nullcontext() if name.startswith("8") else cache:  # which measures its RAM
+                    print(name, json.dumps(benchmark.journal.once(name, work)), flush=True)
     print_tables(benchmark.journal.folder)
 
 

@@ -9,71 +9,33 @@ from common import print_table, spread
 
 _LEAST_GAP = 0.05
 
-Run = dict[str, dict]  # by part: before, learn, retrained
-
-
-def _read(folder: Path) -> dict[str, dict]:
-    return {path.stem: json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))}
-
 
 def print_tables(folder: Path) -> None:
-    runs: dict[str, list[Run]] = defaultdict(list)
-    for path in sorted(folder.glob("[1-7] */*/retrained.json")):
-        runs[path.parent.parent.name].append(_read(path.parent))
-    if runs:
-        _gaps(runs)
-        _curves(runs)
-        _guard(runs)
-    _long_stream([json.loads(path.read_text()) for path in sorted(folder.glob("8 */*/learn.json"))])
+    def read(pattern: str) -> list[dict]:
+        return [json.loads(path.read_text()) for path in sorted(folder.glob(f"{pattern}.json"))]
 
-
-def _stability(run: Run, part: str) -> float:
-    return 1 - (run["before"]["old_task"] - run[part]["old_task"])
-
-
-def _gaps(runs: dict[str, list[Run]]) -> None:
     rows, closed = [], defaultdict(list)
-    for name, seeds in runs.items():
-        f1 = [[run[part]["f1"] for run in seeds] for part in ("before", "learn", "retrained")]
-        if fmean(f1[2]) - fmean(f1[0]) < _LEAST_GAP:
-            gap = spread(after - bound for _, after, bound in zip(*f1, strict=True)) + " F1"
+    for name in sorted(path.name for path in folder.glob("[1-7] *")):
+        parts = [read(f"{name}/{part}") for part in ("before", "learn/*", "retrained")]
+        if not all(parts):
+            continue
+        (before,), lessons, (retrained,) = parts
+        if (gap := retrained["f1"] - before["f1"]) < _LEAST_GAP:
+            result = spread(one["f1"] - retrained["f1"] for one in lessons) + " F1"
         else:
-            shares = [100 * (a - b) / (r - b) for b, a, r in zip(*f1, strict=True)]
-            gap = spread(shares, 0) + "%"
+            shares = [100 * (one["f1"] - before["f1"]) / gap for one in lessons]
+            result = spread(shares, 0) + "%"
             closed[name[0]].append(fmean(shares))
-        kept = (spread(_stability(run, part) for run in seeds) for part in ("learn", "retrained"))
-        rows.append([name, len(seeds), *map(spread, f1), gap, *kept])
-    header = ["seeds", "before", "`learn`", "retrained", "gap closed", "stability", "retrained's"]
+        f1 = (spread(one["f1"] for one in part) for part in parts)
+        change = spread(one["old_task"] - before["old_task"] for one in lessons)
+        rows.append([name, len(lessons), *f1, result, change])
+    header = ["draws", "before", "`learn`", "retrained", "gap closed", "change on the old task"]
     print_table(["scenario", *header], rows)
     if closed:
-        print(
-            f"\nThe mean over the numbered scenarios is {fmean(map(fmean, closed.values())):.0f}%."
-        )
-    largest = max(run["learn"]["bytes"] for seeds in runs.values() for run in seeds)
-    print(f"The largest memory has {largest:,} bytes.")
-
-
-def _curves(runs: dict[str, list[Run]]) -> None:
-    rows = []
-    for name, seeds in runs.items():
-        if seeds[0]["learn"]["curve"]:
-            ends = [run["learn"]["classes"]["can"] for run in seeds]
-            curves = [run["learn"]["curve"] for run in seeds]
-            points = [
-                [curve.get(count, end) for curve, end in zip(curves, ends, strict=True)]
-                for count in ("5", "15", "30", "150", "all")
-            ]
-            rows.append([name, *map(spread, points), f"{fmean(points[2]) / fmean(ends):.0%}"])
-    print_table(["F1 of cans after", "5", "15", "30", "150", "all", "30, as a share"], rows)
-
-
-def _guard(runs: dict[str, list[Run]]) -> None:
-    errors = [
-        abs(1 - _stability(run, "learn") - run["learn"]["estimate"]["forgetting"])
-        for seeds in runs.values()
-        for run in seeds
-    ]
-    print(f"\nThe estimated fall is off by {fmean(errors):.3f}, and at most by {max(errors):.3f}.")
+        mean = fmean(map(fmean, closed.values()))
+        print(f"\nThe mean over the numbered scenarios is {mean:.0f}%.")
+        print(f"The largest memory has {max(one['bytes'] for one in read('*/learn/*')):,} bytes.")
+    _long_stream(read("8 */*"))
 
 
 def _long_stream(seeds: list[dict]) -> None:

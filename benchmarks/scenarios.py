@@ -12,12 +12,13 @@ from filelock import FileLock
 from orthokeep.plant.layout import Camera, read_layout
 from orthokeep.plant.simulator.recording import record
 from orthokeep.study.comparison.task import for_retraining
-from orthokeep.vision.data import DataSet, Sample, class_names, hold_out
+from orthokeep.vision.data import DataSet, Sample, hold_out
 from orthokeep.vision.lesson.new_images import choose_stream
 
 Samples = list[Sample]
 
 TRASH = ("metal", "glass", "plastic", "cardboard", "paper")
+_OF_EACH_CLASS = 180  # photos, which leave retraining more of each than a lesson or its base has
 _OTHER_SCENE = Camera(
     belt_colour=(0.80, 0.76, 0.62), light=(0.75, 0.62, 0.42)
 )  # pale, in dim warm light
@@ -33,21 +34,13 @@ class Split:
 
 @dataclass(frozen=True)
 class Scenario:
-    data: str
     base: str  # scenarios that give these two the same name share the model
     retrained: str
     old: Samples
     streams: list[Samples]  # one `learn` each, labelled as the user labels them
-    truth: Samples  # the same images with all their labels
+    retraining: Samples  # with all their labels
     validation: Split
     test: Split
-
-    @property
-    def new(self) -> list[str]:
-        return [name for name in class_names(self.truth) if name not in class_names(self.old)]
-
-    def retraining_set(self) -> Samples:
-        return for_retraining(self.old, self.truth)
 
 
 def without(samples: Sequence[Sample], names: Collection[str]) -> Samples:
@@ -96,39 +89,37 @@ class Scenarios:
         }
 
     def photos(self, new: list[str], seed: int, *, mixed: bool = False) -> Scenario:
-        root = self.data / "trashnet-boxes"
-        training, validation = hold_out(self.read(root, "train"))
-        test = self.read(root, "test")
-        # One model without metal serves both streams, so it has seen neither.
-        drawn = choose_stream(training, None, 300, 0) if new == ["metal"] else []
-        old = [sample for sample in without(training, new) if sample not in drawn]
+        """The base has a third of the other photos. One retrained model serves all of these."""
+        photos, test = (self.read(self.data / "trashnet-boxes", s) for s in ("train", "test"))
+        known = without(photos, new)[::3]
+        old, old_validation = hold_out(known)
         streams = [
-            choose_stream(without(training, set(new) - {name}), name, 150, seed) for name in new
+            choose_stream(without(photos, set(new) - {name}), name, 150, seed) for name in new
         ]
-        streams, name = (
-            [choose_stream(drawn, None, None, seed)] if mixed else streams,
-            "-".join(new),
-        )
+        if mixed:
+            streams = [choose_stream([one for one in photos if one not in known], None, 300, seed)]
+        drawn = {one for name in TRASH for one in choose_stream(photos, name, _OF_EACH_CLASS, 0)}
+        every_class, validation = hold_out([one for one in photos if one in drawn])
         return Scenario(
-            "trashnet",
-            f"no-{name}",
-            "mixed-photos" if mixed else name,
+            "no-" + "-".join(new),
+            "photos",
             old,
             streams,
-            [sample for stream in streams for sample in stream],
-            *(Split(samples, without(samples, new)) for samples in (validation, test)),
+            every_class,
+            Split(validation, old_validation),
+            Split(test, without(test, new)),
         )
 
     def platelets(self, seed: int) -> Scenario:
         training, *held = (self.read(self.data / "bccd", s) for s in ("train", "val", "test"))
         stream = choose_stream(training, "Platelets", None, seed)
+        old = without(training, ["Platelets"])
         return Scenario(
-            "bccd",
             "no-platelets",
             "platelets",
-            without(training, ["Platelets"]),
+            old,
             [relabelled(stream, "Platelets".__eq__)],
-            stream,
+            for_retraining(old, stream),
             *(Split(samples, without(samples, ["Platelets"])) for samples in held),
         )
 
@@ -139,14 +130,14 @@ class Scenarios:
 
     def long_stream(self, seed: int) -> Scenario:
         frames = choose_stream(self.film("mixed", "train"), None, None, seed)
-        return replace(self.mixed_frames(seed), streams=[frames], truth=frames)
+        return replace(self.mixed_frames(seed), streams=[frames])
 
     def cans_alone(self, seed: int) -> Scenario:
         return self._belt("cans-alone", self._drawn("cans", 150, seed), partial(self.film, "mixed"))
 
     def only_cans_labelled(self, seed: int) -> Scenario:
         full = self.mixed_frames(seed)
-        return replace(full, streams=[relabelled(full.truth, "can".__eq__)])
+        return replace(full, streams=[relabelled(full.streams[0], "can".__eq__)])
 
     def changed_scene(self, seed: int) -> Scenario:
         def both(split: str) -> Samples:
@@ -188,6 +179,5 @@ class Scenarios:
 
     def _belt(self, name: str, stream: Samples, held: Callable[[str], Samples]) -> Scenario:
         splits = (Split(held(split), self.film("old", split)) for split in ("val", "test"))
-        return Scenario(
-            "belt", "no-cans", name, self.film("old", "train"), [stream], stream, *splits
-        )
+        old = self.film("old", "train")
+        return Scenario("no-cans", name, old, [stream], for_retraining(old, stream), *splits)
