@@ -9,7 +9,6 @@ DIR, each with its own parts. `--only` takes the start of a part's name, such as
 
 import json
 import math
-import random
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +17,6 @@ from functools import partial
 from itertools import islice, pairwise
 from pathlib import Path
 from statistics import fmean, median
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
@@ -30,7 +28,6 @@ from subsets import write_dataset
 from orthokeep import vision
 from orthokeep.study.comparison.journal import Journal
 from orthokeep.vision.data import DataSet, Sample, class_names, hold_out
-from orthokeep.vision.data.totals import Group, Total
 from orthokeep.vision.devices import choose_device
 from orthokeep.vision.head.solving import MOST_VIEWS
 from orthokeep.vision.inference.detection import detect_sample
@@ -38,7 +35,6 @@ from orthokeep.vision.inference.features import FeatureCache
 from orthokeep.vision.inference.views import Augmentation
 from orthokeep.vision.lesson.lesson import teach
 from orthokeep.vision.lesson.new_images import choose_stream
-from orthokeep.vision.lesson.totals import assigned
 from orthokeep.vision.models.model import Model
 from orthokeep.vision.runtime.detections import Detections
 from orthokeep.vision.runtime.scoring import Scorer
@@ -83,8 +79,6 @@ class Benchmark:
                 for draw in SEEDS:
                     work = partial(self.learned, name, seeds[0], photos, draw)
                     yield f"learn/{name}/{photos or 'all'}/{draw}", work
-        for draw in SEEDS:
-            yield f"totals/{draw}", partial(self.from_totals, draw)
 
     def tested(self, model: Model | Path, name: str) -> dict:
         adapter = (vision.load_model(model) if isinstance(model, Path) else model).adapter
@@ -101,28 +95,6 @@ class Benchmark:
         with seeded(draw):
             adapter = teach(base, stream, base.classes).adapter()
         return self.tested(Model(adapter), name) | {"images": len(stream)}
-
-    def from_totals(self, draw: int) -> dict:
-        """Metal on TrashNet, from the exact counts of 40 groups of ten, and from the boxes."""
-        path, seen = self.out / "models" / "trashnet-no-metal.safetensors", []
-        training = self.cases.split("trashnet", "train")
-        stream = choose_stream(training, None, 400, 0)
-        if not path.exists():
-            seen = [one for one in training if one not in stream and "metal" not in one.names]
-            with TemporaryDirectory() as scratch:
-                vision.train(
-                    write_dataset(Path(scratch), class_names(seen), train=seen).parent, path
-                )
-        base = Model.load(path, choose_device(None))
-        random.Random(draw).shuffle(stream)
-        groups = [_counted(stream[start : start + 10], "metal") for start in range(0, 400, 10)]
-        with seeded(draw):
-            learned = {
-                "totals": teach(base, assigned(base, groups), base.classes),
-                "boxes": teach(base, [one.only(["metal"]) for one in stream], base.classes),
-            }
-            models = {"before": base} | {k: Model(one.adapter()) for k, one in learned.items()}
-        return {key: self.tested(model, "trashnet") for key, model in models.items()}
 
     def epochs(self, name: str, rival: str) -> dict:
         from real_rivals import seconds_an_epoch
@@ -152,11 +124,6 @@ class Benchmark:
         return write_dataset(folder, class_names(samples), train=samples, val=samples[:8])
 
 
-def _counted(samples: Sequence[Sample], name: str) -> Group:
-    count = sum(sample.names.count(name) for sample in samples)
-    return Group([sample.only([]) for sample in samples], {name: Total(count)}, counted=True)
-
-
 def _seconds_to_train(samples: list[Sample]) -> float:
     """Of processor time, worked out from a few steps and a few images."""
     training, _ = hold_out(samples)
@@ -178,7 +145,7 @@ def main(data: Path, out: Path, only: list[str] | None, seeds: list[int] | None)
         if name.startswith(tuple(only or [""])):
             if (own := name.rsplit("/", 2)[0]) != case:  # The parts of a case share their images.
                 case, cache = own, FeatureCache(_CACHE_BYTES)
-            with cache if name.startswith(("learn", "totals")) else nullcontext():
+            with cache if name.startswith("learn") else nullcontext():
                 print(name, json.dumps(benchmark.journal.once(name, work)), flush=True)
     print_tables(benchmark.journal.folder)
 

@@ -48,19 +48,6 @@ def print_tables(folder: Path) -> None:
     print_table(header, gaps)
     print_table(["new class", "5 photos", "15", "100", "5, as a share", "15, as a share"], curves)
 
-    if runs := read("totals/*"):
-        print_table(
-            ["", "F1", "F1 of metal"],
-            (
-                [
-                    key,
-                    spread(r[key]["f1"] for r in runs),
-                    spread(r[key]["classes"]["metal"] for r in runs),
-                ]
-                for key in runs[0]
-            ),
-        )
-
 
 def _old(scores: dict, new: str) -> float:
     return fmean(f1 for name, f1 in scores["classes"].items() if name != new)

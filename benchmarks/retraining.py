@@ -3,97 +3,113 @@
     python benchmarks/retraining.py DATA [--out DIR] [--only NAME]... [--seeds N]...
 
 DATA holds trashnet-boxes and bccd. It resumes, and several copies may share one DIR, each with its
-own scenarios or seeds. `--only` takes the start of a scenario's name, or "8".
+own scenarios or seeds. `--only` takes the start of a scenario's name, "totals" or "long".
 
 It needs fourteen models, so each is trained once, as by `train --quick`. The seed draws the lesson.
+The frozen features are kept in DIR, which takes about 15 GB.
 """
 
 import json
 import resource
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import groupby
-from operator import itemgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from common import SEEDS, arguments_for_parts
+from disk_cache import DiskCache
 from retraining_tables import print_tables
 from scenarios import Scenario, Scenarios, Split
 from trained import trained
 
 from orthokeep.study.comparison.journal import Journal
 from orthokeep.vision.data import Sample, class_names
+from orthokeep.vision.data.totals import Group, Total
 from orthokeep.vision.devices import choose_device
 from orthokeep.vision.families.adapter import Adapter
-from orthokeep.vision.inference.detection import detect_sample, score
-from orthokeep.vision.inference.features import FeatureCache
+from orthokeep.vision.inference.detection import score
 from orthokeep.vision.lesson.lesson import Lesson, teach
 from orthokeep.vision.lesson.pseudo_labels import unlabelled_classes
+from orthokeep.vision.lesson.totals import assigned
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.runtime.scoring import Scorer
 from orthokeep.vision.seeding import seeded
 
-_CACHE_BYTES = 7 * 10**9
 LONG_CURVE = (150, 300, 1000, 3000)
 
-
-def scored(detector: Adapter, split: Split) -> dict:
-    found = {s.image: detect_sample(detector, s) for s in {*split.everything, *split.old_task}}
-    whole, old = (
-        Scorer(detector.classes, part, [found[s.image] for s in part]).scores(detector.threshold)
-        for part in (split.everything, split.old_task)
-    )
-    classes = {name: one["f1"] for name, one in whole["classes"].items()}
-    return {"f1": whole["f1"], "classes": classes, "old_task": old["f1"]}
+Draw = Callable[[int], Scenario]
 
 
 def unlabelled_in(model: Model, stream: Sequence[Sample]) -> list[str]:
     return unlabelled_classes(model.adapter.classes, class_names(stream), "auto")
 
 
+def counted(samples: Sequence[Sample], name: str) -> Group:
+    count = sum(sample.names.count(name) for sample in samples)
+    return Group([sample.only([]) for sample in samples], {name: Total(count)}, counted=True)
+
+
 class Benchmark:
     def __init__(self, data: Path, out: Path) -> None:
         self.out, self.journal = out, Journal(out / "results", {})
-        self.scenarios = Scenarios(data, out / "films")
+        self.scenarios, self.cache = Scenarios(data, out / "films"), DiskCache(out / "cache")
+
+    def parts(self, seeds: Sequence[int]) -> Iterator[tuple[str, Callable[[], dict]]]:
+        for seed in seeds:
+            for name, draw in self.scenarios.by_name.items():
+                yield f"{name}/before", partial(self.before, draw)
+                yield f"{name}/learn/{seed}", partial(self.learned, draw, seed)
+                yield f"{name}/retrained", partial(self.retrained, draw)
+            yield f"totals/{seed}", partial(self.from_totals, seed)
+            yield f"long stream/{seed}", partial(self.long_stream, seed)
 
     def base(self, scenario: Scenario) -> Model:
         path = self.out / "models" / f"{scenario.base}.safetensors"
         return trained(path, scenario.old, scenario.validation.old_task)
 
-    def before(self, scenario: Scenario) -> dict:
-        return scored(self.base(scenario).adapter, scenario.test)
+    def scored(self, adapter: Adapter, split: Split) -> dict:
+        with self.cache:
+            whole, old = (score(adapter, part) for part in (split.everything, split.old_task))
+        classes = {name: one["f1"] for name, one in whole["classes"].items()}
+        return {"f1": whole["f1"], "classes": classes, "old_task": old["f1"]}
 
-    def learned(self, scenario: Scenario, seed: int) -> dict:
-        """The model is saved and loaded after each lesson."""
-        model = self.base(scenario)
-        with TemporaryDirectory() as scratch, seeded(seed):
-            for number, stream in enumerate(scenario.streams):
+    def before(self, draw: Draw) -> dict:
+        scenario = draw(0)
+        return self.scored(self.base(scenario).adapter, scenario.test)
+
+    def learned(self, draw: Draw, seed: int) -> dict:
+        """The model is saved and loaded between lessons."""
+        scenario = draw(seed)
+        model, (*earlier, last) = self.base(scenario), scenario.streams
+        with TemporaryDirectory() as scratch, self.cache, seeded(seed):
+            for number, stream in enumerate(earlier):
                 path = Path(scratch, f"{number}.safetensors")
                 teach(model, stream, unlabelled_in(model, stream)).model().save(path)
                 model = Model.load(path, choose_device(None))
-        return scored(model.adapter, scenario.test) | {"bytes": model.memory.nbytes}
+            adapter = teach(model, last, unlabelled_in(model, last)).adapter()
+        return self.scored(adapter, scenario.test)
 
-    def retrained(self, scenario: Scenario) -> dict:
+    def retrained(self, draw: Draw) -> dict:
+        scenario = draw(0)
         path = self.out / "models" / f"retrained-{scenario.retrained}.safetensors"
         validation = scenario.validation.everything
         model = trained(path, scenario.retraining, validation, with_memory=False)
-        return scored(model.adapter, scenario.test)
+        return self.scored(model.adapter, scenario.test)
 
-    def parts(self, seeds: Sequence[int]) -> list[tuple[str, str, Callable[[], dict]]]:
-        """Each one's trained model, its name and its work. Those of one model are in a row."""
-        parts = []
-        for name, draw in self.scenarios.by_name.items():
-            first = draw(0)
-            parts.append((first.base, f"{name}/before", partial(self.before, first)))
-            for seed in seeds:
-                work = partial(self.learned, draw(seed), seed)
-                parts.append((first.base, f"{name}/learn/{seed}", work))
-            parts.append((first.retrained, f"{name}/retrained", partial(self.retrained, first)))
-        parts += [("no-cans", f"8 long stream/{n}", partial(self.long_stream, n)) for n in seeds]
-        return sorted(parts, key=itemgetter(0))
+    def from_totals(self, seed: int) -> dict:
+        """Metal on TrashNet, from the exact counts of 40 groups of ten, and from the boxes."""
+        scenario = self.scenarios.photos(["metal"], seed, mixed=400)
+        base, (stream,) = self.base(scenario), scenario.streams
+        groups = [counted(stream[start : start + 10], "metal") for start in range(0, 400, 10)]
+        with self.cache, seeded(seed):
+            labelled = {
+                "totals": assigned(base, groups),
+                "boxes": [one.only(["metal"]) for one in stream],
+            }
+            models = {
+                key: teach(base, own, base.classes).adapter() for key, own in labelled.items()
+            }
+        return {key: self.scored(model, scenario.test) for key, model in models.items()}
 
     def long_stream(self, seed: int) -> dict:
         scenario = self.scenarios.long_stream(seed)
@@ -116,12 +132,9 @@ def resident_bytes() -> int:
 def main(data: Path, out: Path, only: list[str] | None, seeds: list[int] | None) -> None:
     warnings.simplefilter("ignore")
     benchmark = Benchmark(data, out)
-    for _, parts in groupby(benchmark.parts(seeds or SEEDS), itemgetter(0)):
-        cache = FeatureCache(_CACHE_BYTES)
-        for _, name, work in parts:
-            if name.startswith(tuple(only or [""])):
-                with nullcontext() if name.startswith("8") else cache:  # which measures its RAM
-                    print(name, json.dumps(benchmark.journal.once(name, work)), flush=True)
+    for name, work in benchmark.parts(seeds or SEEDS):
+        if name.startswith(tuple(only or [""])):
+            print(name, json.dumps(benchmark.journal.once(name, work)), flush=True)
     print_tables(benchmark.journal.folder)
 
 

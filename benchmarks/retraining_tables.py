@@ -34,8 +34,17 @@ def print_tables(folder: Path) -> None:
     if closed:
         mean = fmean(map(fmean, closed.values()))
         print(f"\nThe mean over the numbered scenarios is {mean:.0f}%.")
-        print(f"The largest memory has {max(one['bytes'] for one in read('*/learn/*')):,} bytes.")
-    _long_stream(read("8 */*"))
+    _totals(read("totals/*"))
+    _long_stream(read("long stream/*"))
+
+
+def _totals(runs: list[dict]) -> None:
+    def row(key: str) -> list[str]:
+        own = [run[key] for run in runs]
+        return [key, spread(r["f1"] for r in own), spread(r["classes"]["metal"] for r in own)]
+
+    if runs:
+        print_table([f"{len(runs)} draws, from", "F1", "F1 of metal"], map(row, runs[0]))
 
 
 def _long_stream(seeds: list[dict]) -> None:

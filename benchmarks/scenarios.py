@@ -78,7 +78,7 @@ class Scenarios:
         self.read = cache(lambda root, split: DataSet(root).read(split))
         self.by_name: dict[str, Callable[[int], Scenario]] = {
             **{f"1 {name}": partial(self.photos, [name]) for name in TRASH},
-            "2 mixed photos": partial(self.photos, ["metal"], mixed=True),
+            "2 mixed photos": partial(self.photos, ["metal"], mixed=300),
             "3 mixed frames": self.mixed_frames,
             "3 cans alone": self.cans_alone,
             "4 only cans labelled": self.only_cans_labelled,
@@ -88,8 +88,11 @@ class Scenarios:
             "7 false detections": self.false_detections,
         }
 
-    def photos(self, new: list[str], seed: int, *, mixed: bool = False) -> Scenario:
-        """The base has a third of the other photos. One retrained model serves all of these."""
+    def photos(self, new: list[str], seed: int, *, mixed: int = 0) -> Scenario:
+        """The base has a third of the other photos. One retrained model serves all of these.
+
+        With `mixed`, the stream is that many photos of any class.
+        """
         photos, test = (self.read(self.data / "trashnet-boxes", s) for s in ("train", "test"))
         known = without(photos, new)[::3]
         old, old_validation = hold_out(known)
@@ -97,7 +100,9 @@ class Scenarios:
             choose_stream(without(photos, set(new) - {name}), name, 150, seed) for name in new
         ]
         if mixed:
-            streams = [choose_stream([one for one in photos if one not in known], None, 300, seed)]
+            streams = [
+                choose_stream([one for one in photos if one not in known], None, mixed, seed)
+            ]
         drawn = {one for name in TRASH for one in choose_stream(photos, name, _OF_EACH_CLASS, 0)}
         every_class, validation = hold_out([one for one in photos if one in drawn])
         return Scenario(
