@@ -59,6 +59,16 @@ def solved(tallies: Sequence[CellTally]) -> tuple[Floats, Floats]:
     return scores.transpose(2, 0, 1), shifts[None].repeat(scores.shape[2], 0)
 
 
+def mean_scores(trials: Sequence[tuple[Floats, CellTally]], usual: float) -> Floats:
+    """For each class, what the `scores` of each pair give on the objects in its tally.
+
+    Each cell counts by its bump. The `usual` score counts as one cell more.
+    """
+    totals = sum(np.einsum("cli,lic->c", scores, tally.scores) for scores, tally in trials)
+    heights = sum(tally.scores[:, -1].sum(0) for _, tally in trials)
+    return np.asarray((totals + usual) / (heights + 1))
+
+
 def _solved_level(tallies: Sequence[CellTally], level: int) -> tuple[Floats, Floats]:
     both, scores, shifts = (
         np.stack([getattr(tally, name)[level] for tally in tallies]).sum(0, np.float64)

@@ -1,8 +1,9 @@
 """Teaching the finder, with its scale chosen on images that it has not learned from.
 
 Least squares gives scores on no useful scale, and the locator may or may not find a new class
-already. So each fold of the lesson's images is scored by a model solved from the others, and that
-decides how far to trust the locator, and how to scale the result to the threshold.
+already. So each fold of the lesson's images is scored by a model solved from the others. The mean
+score of those objects sets a class's unit, and their F1 then decides how far to trust the locator,
+and how far to depart from that unit.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,12 +15,15 @@ from orthokeep.arrays import Floats
 from orthokeep.vision.data import Sample
 from orthokeep.vision.families.base import WithFinder
 from orthokeep.vision.families.finder import Finder
-from orthokeep.vision.head.cells import CellTally, solved
+from orthokeep.vision.head.cells import CellTally, mean_scores, solved
 from orthokeep.vision.lesson.folds import FOLDS, Folds
 from orthokeep.vision.runtime.detections import Detections, Labels
 from orthokeep.vision.runtime.scoring import Scorer, smoothed
 
-_USUAL_SCORE = 0.15  # of least squares, from which an object is likely
+_USUAL_SCORE = 0.175  # of least squares, on a held-out object
+_LEAST_SCORE = 0.1  # taken for one, so that a class which is not learned does not fire everywhere
+_LIKELY = 0.85  # of that score, from which an object is detected
+_HIGHEST_THRESHOLD = 0.9  # that is tried, since confidences are cut off at 1
 # The weights of the locator's objectness and of the finder's score, in a class's confidence.
 _MIXES = ((1.0, 0.0), (0.5, 1.0), (0.0, 1.0))
 _USUAL_MIX = 1  # its index
@@ -60,14 +64,16 @@ class FinderLesson:
             for fold, copy in without.items()
             if each[fold] < each.sum()
         }
-        chosen, objects = self._chosen(threshold, trials), self.objects.sum(0)
-        rows = _rows(*solved(self.tallies), chosen, threshold, objects)
+        held_out = [(trial.scores, self.tallies[fold]) for fold, trial in trials.items()]
+        units = threshold / (_LIKELY * mean_scores(held_out, _USUAL_SCORE).clip(min=_LEAST_SCORE))
+        chosen, objects = self._chosen(threshold, units, trials), self.objects.sum(0)
+        rows = _rows(*solved(self.tallies), chosen, units, objects)
         adapter.set_finder(self.start.blended(self.rows, rows))
         for fold, (copy, scores, shifts) in trials.items():
-            rows = _rows(scores, shifts, chosen, threshold, objects - self.objects[fold])
+            rows = _rows(scores, shifts, chosen, units, objects - self.objects[fold])
             copy.set_finder(self.start.blended(self.rows, rows))
 
-    def _chosen(self, threshold: float, trials: Mapping[int, _Trial]) -> Floats:
+    def _chosen(self, threshold: float, units: Floats, trials: Mapping[int, _Trial]) -> Floats:
         """(classes, 2): each one's mix, times its scale. With too few images, the usual one."""
         mixes = np.array(_MIXES)[:, None].repeat(len(self.classes), 1)
         if not trials:
@@ -76,7 +82,7 @@ class FinderLesson:
         fresh = self.start._replace(objects=0 * self.start.objects)  # so only the new rows count
         for fold, (trial, scores, shifts) in trials.items():
             for mix, own in zip(mixes, found, strict=True):
-                rows = _rows(scores, shifts, mix, threshold, np.ones(len(mix)))
+                rows = _rows(scores, shifts, mix, units, np.ones(len(mix)))
                 trial.set_finder(fresh.blended(self.rows, rows))
                 own += [kept.detected_by(trial) for kept in self.folds.kept[fold]]
         samples = [kept.sample for fold in trials for kept in self.folds.kept[fold]]
@@ -88,7 +94,8 @@ class FinderLesson:
 
 def _best(scorers: Sequence[Scorer], name: str, objects: int, threshold: float) -> Floats:
     """`scorers` has one for each mix. A few objects can justify only a small departure."""
-    f1 = np.array([[one.class_f1(name, threshold / scale) for scale in _SCALES] for one in scorers])
+    limits = (threshold / _SCALES).clip(max=max(threshold, _HIGHEST_THRESHOLD))
+    f1 = np.array([[one.class_f1(name, limit) for limit in limits] for one in scorers])
     # What the class takes from the others counts too. Their labels are mostly the old detections.
     others = [other for other in scorers[0].present if other != name]
     f1 += [[sum(one.class_f1(other, threshold) for other in others)] for one in scorers]
@@ -99,10 +106,7 @@ def _best(scorers: Sequence[Scorer], name: str, objects: int, threshold: float) 
     return np.array(_MIXES[mix]) * _SCALES[scale]
 
 
-def _rows(
-    scores: Floats, shifts: Floats, mixes: Floats, threshold: float, objects: Floats
-) -> Finder:
+def _rows(scores: Floats, shifts: Floats, mixes: Floats, units: Floats, objects: Floats) -> Finder:
+    """`units` turn each class's scores into confidences."""
     trust, gains = mixes.T
-    return Finder(
-        scores * (gains * threshold / _USUAL_SCORE)[:, None, None], shifts, trust, objects
-    )
+    return Finder(scores * (gains * units)[:, None, None], shifts, trust, objects)
