@@ -8,8 +8,10 @@ may run on any device.
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import timm
 import torch
@@ -81,7 +83,10 @@ def rival_model(rival: str, dataset: Path, out: Path, overhead: bool, **settings
 
 
 def rival_detections(path: Path, samples: Sequence[Sample], size: int) -> list[Detections]:
-    """With the settings of Ultralytics' own `val`."""
-    model = YOLO(path)
-    found = (model(one.image, imgsz=size, conf=0.001, verbose=False)[0].boxes for one in samples)
+    """With the settings of Ultralytics' own `val`, in which a box may have several classes."""
+    from ultralytics.utils import nms  # after `yolo_training` has taken it offline
+
+    model, suppress = YOLO(path), partial(nms.non_max_suppression, multi_label=True)
+    with patch.object(nms, "non_max_suppression", suppress):
+        found = [model(s.image, imgsz=size, conf=0.001, verbose=False)[0].boxes for s in samples]
     return [Detections(*map(to_numpy, (one.xyxy, one.cls.long(), one.conf))) for one in found]

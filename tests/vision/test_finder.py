@@ -1,6 +1,7 @@
 """Finding a class that the locator has learned to ignore."""
 
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,12 +14,15 @@ from scenes import draw_scene, voc_xml
 
 from orthokeep import vision
 from orthokeep.core.memory.statistics import Tally
+from orthokeep.vision.data import Sample
 from orthokeep.vision.families.cells import STRIDES, Grid, Located
 from orthokeep.vision.families.detector.geometry import grid_of
 from orthokeep.vision.families.finder import EXTRA, Finder, decoded, encoded, inputs_of
 from orthokeep.vision.families.types import Objects
 from orthokeep.vision.head import cells
-from orthokeep.vision.runtime.detections import Labels
+from orthokeep.vision.lesson import finding
+from orthokeep.vision.runtime.detections import Detections, Labels
+from orthokeep.vision.runtime.scoring import Scorer
 
 GRID = grid_of([torch.zeros(64 // stride, 96 // stride) for stride in STRIDES])
 NUMPY_GRID = Grid(*(part.numpy() for part in GRID))
@@ -118,6 +122,31 @@ def test_the_sums_give_the_ridge_regression_on_all_cells(seed, features):
         y = F.pad(torch.cat(y), (0, 0, 0, len(prior))).double()
         wanted = torch.linalg.lstsq(torch.cat([x, prior]), y).solution
         torch.testing.assert_close(scores[:, level], wanted.T.float().numpy(), atol=1e-5, rtol=1e-3)
+
+
+@given(st.integers(0, 99))
+def test_the_sums_give_the_mean_score_on_the_objects(seed):
+    torch.manual_seed(seed)
+    trials, scores, heights = [], [0.3], [1.0]
+    for _ in range(2):
+        located, objects = in_numpy(*random_view(3))
+        weights, tally = torch.randn(1, 3, 3 + EXTRA).numpy(), cells.CellTally([1], 3 + EXTRA)
+        tally.add(located, objects, views=1)
+        trials.append((weights, tally))
+        for x, row in zip(inputs_of(located), weights[0], strict=True):
+            scores += [*(x.astype(np.float64) @ row)]
+        heights += [*cells._bumps(NUMPY_GRID, objects.boxes[objects.classes == 1])[:, 0]]
+    wanted = np.average(scores, weights=heights)
+    assert cells.mean_scores(trials, usual=0.3) == pytest.approx([wanted], abs=1e-4)
+
+
+def test_a_high_threshold_does_not_push_the_scale_up():
+    """Confidences end at 1, so a smaller scale cannot be tried by raising the threshold past it."""
+    box = (0, 0, 9, 9)
+    images = [Sample(Path(f"{n}.png"), (20, 20), ("can",), (box,)) for n in range(500)]
+    sure = Detections(np.array([box], np.float32), np.array([0]), np.ones(1, np.float32))
+    scorers = [Scorer(["can"], images, [sure] * len(images))] * 3
+    assert finding._best(scorers, "can", len(images), 0.88) == pytest.approx([0.5, 1.0])
 
 
 def test_the_finders_boxes_do_not_borrow_the_objectness_of_what_holds_them(badges):
