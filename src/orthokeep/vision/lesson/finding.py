@@ -1,9 +1,8 @@
 """Teaching the finder, with its scale chosen on images that it has not learned from.
 
 Least squares gives scores on no useful scale, and the locator may or may not find a new class
-already. So each fold of the lesson's images is scored by a model solved from the others. The mean
-score of those objects sets a class's unit, and their F1 then decides how far to trust the locator,
-and how far to depart from that unit.
+already. So each fold of the lesson's images is scored by a model solved from the others, and that
+decides how far to trust the locator, and how to scale the result to the threshold.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,9 +19,8 @@ from orthokeep.vision.lesson.folds import FOLDS, Folds
 from orthokeep.vision.runtime.detections import Detections, Labels
 from orthokeep.vision.runtime.scoring import Scorer, smoothed
 
-_USUAL_SCORE = 0.175  # of least squares, on a held-out object
-_LEAST_SCORE = 0.1  # taken for one, so that a class which is not learned does not fire everywhere
-_LIKELY = 0.85  # of that score, from which an object is detected
+_USUAL_SCORE = 0.15  # of least squares, from which an object is likely
+_OF_THE_MEAN = 0.85  # of the held-out objects' scores, which takes its place for a class seen alone
 _HIGHEST_THRESHOLD = 0.9  # that is tried, since confidences are cut off at 1
 # The weights of the locator's objectness and of the finder's score, in a class's confidence.
 _MIXES = ((1.0, 0.0), (0.5, 1.0), (0.0, 1.0))
@@ -48,10 +46,12 @@ class FinderLesson:
         self.start = adapter.finder_rows()
         self.tallies = [CellTally(classes, self.start.scores.shape[2]) for _ in range(FOLDS)]
         self.objects, self.folds = np.zeros((FOLDS, len(classes))), folds
+        self.all_objects = 0  # of any class, with the pseudo-labels
 
     def note(self, fold: int, sample: Sample) -> None:
         """Once for each image."""
         self.objects[fold] += [sample.names.count(name) for name in self.names]
+        self.all_objects += len(sample.names)
 
     def count(self, fold: int, adapter: WithFinder, inputs: Any, truth: Labels, views: int) -> None:
         self.tallies[fold].add(adapter.cells(inputs), truth, views)
@@ -64,14 +64,25 @@ class FinderLesson:
             for fold, copy in without.items()
             if each[fold] < each.sum()
         }
-        held_out = [(trial.scores, self.tallies[fold]) for fold, trial in trials.items()]
-        units = threshold / (_LIKELY * mean_scores(held_out, _USUAL_SCORE).clip(min=_LEAST_SCORE))
+        units = threshold / self._likely_scores(trials)
         chosen, objects = self._chosen(threshold, units, trials), self.objects.sum(0)
         rows = _rows(*solved(self.tallies), chosen, units, objects)
         adapter.set_finder(self.start.blended(self.rows, rows))
         for fold, (copy, scores, shifts) in trials.items():
             rows = _rows(scores, shifts, chosen, units, objects - self.objects[fold])
             copy.set_finder(self.start.blended(self.rows, rows))
+
+    def _likely_scores(self, trials: Mapping[int, _Trial]) -> Floats:
+        """From which each class is detected.
+
+        Among other objects, a finder learns to be silent on those, and the usual score serves. One
+        that has seen its class alone fires on any object, so it must come near its held-out scores.
+        """
+        held_out = [(trial.scores, self.tallies[fold]) for fold, trial in trials.items()]
+        own = (_OF_THE_MEAN * mean_scores(held_out, _USUAL_SCORE)).clip(min=_USUAL_SCORE)
+        objects = self.objects.sum(0)
+        alone = (1 - (self.all_objects - objects) / objects.clip(min=1)).clip(min=0)
+        return _USUAL_SCORE * (own / _USUAL_SCORE) ** alone
 
     def _chosen(self, threshold: float, units: Floats, trials: Mapping[int, _Trial]) -> Floats:
         """(classes, 2): each one's mix, times its scale. With too few images, the usual one."""
