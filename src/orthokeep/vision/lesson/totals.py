@@ -28,6 +28,7 @@ from orthokeep.vision.models.model import Model
 
 _ROUNDS = 30
 _DAMPING = 0.01  # of the covariance
+_SCARCEST, _SCARCE_DAMPING = 3.0, 0.25  # features for each old object, and the damping for each
 _MISCOUNTED = 0.2  # the variance that each object adds to a count
 _REMEMBERED = 200  # as how many objects an old class's mean counts
 _FIRST_SHARE = 0.1  # of the detections, with which a cluster starts
@@ -93,9 +94,15 @@ def _detected(adapter: Solvable, image: Sample) -> tuple[Sample, Floats]:
 
 
 def _whitened(statistics: Statistics, features: Floats) -> tuple[Floats, Floats]:
-    """The features and the old classes' means, where the classes' covariance is the identity."""
+    """The features and the old classes' means, where the classes' covariance is the identity.
+
+    A covariance from fewer objects than features has directions in which nothing seemed to vary.
+    Distances along those would outweigh any total, so they are damped and shortened.
+    """
     values, vectors = eigh(statistics.covariance())
-    whitening = vectors / (values.clip(min=0) + _DAMPING * values.mean() + 1e-12) ** 0.5
+    scarcity = float(np.clip(statistics.size / statistics.counts.sum(), 1, _SCARCEST))
+    damping = _DAMPING + _SCARCE_DAMPING * (scarcity - 1)
+    whitening = vectors / (values.clip(min=0) + damping * values.mean() + 1e-12) ** 0.5 / scarcity
     return features[:, : statistics.size] @ whitening, double(statistics.means) @ whitening
 
 
