@@ -80,16 +80,6 @@ def test_a_class_with_few_objects_is_not_put_at_a_disadvantage():
     assert min(recalls) > 1400
 
 
-@pytest.mark.parametrize("likeness", [0.0, 0.5, 1.0])
-def test_a_means_expected_error_follows_from_how_alike_the_views_are(likeness):
-    own, each = torch.randn(5, 1, 2000), torch.randn(5, 8, 2000)
-    views = likeness**0.5 * own + (1 - likeness) ** 0.5 * each
-    tally = Tally(1, 2000)
-    tally.add(views.flatten(0, 1).numpy(), np.zeros(40, int), 8, likeness)
-    error = np.square(tally.sums / tally.counts).mean()
-    assert tally.noise / tally.counts**2 == pytest.approx([error], rel=0.25)
-
-
 def test_one_object_a_class_is_enough_and_an_empty_class_never_wins():
     features, classes = objects([1, 1], 6)
     layer = solved(tally_of(features, classes, count=3))

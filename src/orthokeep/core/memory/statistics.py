@@ -26,6 +26,7 @@ SECTION = "statistics"
 VERSION = 1
 
 TEMPERATURE = 4.0  # features are not Gaussian, so the exact posterior is too sure
+_LIKENESS = 0.2  # the correlation between two views of one object
 _LEAST_RANK = 128
 _BLOCK = 128  # rows of a matrix that are worked on at a time, so that it needs no copy
 _NEVER = 1000.0  # how far below the others a class with no object scores
@@ -171,11 +172,11 @@ class Tally:
         tally._add_products(means * counts[:, None], means)
         return tally
 
-    def add(self, features: Floats, classes: Indices, views: int = 1, likeness: float = 1) -> None:
-        """Each row is one of `views` views of an object. `likeness` is their correlation."""
+    def add(self, features: Floats, classes: Indices, views: int = 1) -> None:
+        """Each row is one of `views` views of an object."""
         features = features[:, : self.sums.shape[1]].astype(np.float64)
         np.add.at(self.counts, classes, 1 / views)
-        np.add.at(self.noise, classes, (likeness + (1 - likeness) / views) / views)
+        np.add.at(self.noise, classes, (_LIKENESS + (1 - _LIKENESS) / views) / views)
         np.add.at(self.sums, classes, features / views)
         self._add_products(features / views, features)
 

@@ -204,7 +204,6 @@ class Solvable(BaseAdapter):
     """A model that classifies with one linear layer, which class statistics can solve."""
 
     head_damping: float = 0.1  # of the solution; see `Tally.solved`
-    view_likeness: ClassVar[float] = 0.2  # the correlation between two views of one object
     trained_elsewhere: ClassVar[bool] = False  # so its rows may know more than a few labels do
 
     def solvable(self) -> Self:
@@ -247,7 +246,6 @@ class WithFinder(Solvable):
     It comes before the class that holds the weights, among a family's bases.
     """
 
-    view_likeness = 0.5
     _FINDER = tuple(f"finder.{name}" for name in Finder._fields)
 
     def with_finder(self) -> Self:

@@ -37,8 +37,9 @@ def count(
 ) -> None:
     """Add a batch to the tally. Each of its images is one of `views` views of its sample."""
     boxes = [shifted(one.boxes, _chances(one.boxes)) for one in truth]
-    classes = np.concatenate([one.classes for one in truth])
-    tally.add(adapter.described(inputs, boxes), classes, views, adapter.view_likeness)
+    tally.add(
+        adapter.described(inputs, boxes), np.concatenate([one.classes for one in truth]), views
+    )
 
 
 def _chances(boxes: Floats) -> Floats:
