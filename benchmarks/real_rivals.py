@@ -3,7 +3,7 @@
 YOLO11n starts from random weights, since COCO's were not to be had. The other is YOLO11n's neck and
 head on ResNet-18 with ImageNet's weights. Each gets our input size, and as many epochs as take
 twice the processor time of our `train`. That time is measured on short runs, so that the long ones
-may run on any device.
+may run on any device, and in mixed precision where the CPU has bfloat16.
 """
 
 import time
@@ -16,11 +16,13 @@ from unittest.mock import patch
 import timm
 import torch
 import yaml
+from torch.utils._pytree import tree_map
 from yolo_training import YOLO, trained
 
 from orthokeep.arrays import to_numpy
 from orthokeep.vision.data import Sample
 from orthokeep.vision.defaults import CLASSIFIER_BACKBONE
+from orthokeep.vision.devices import DepthwiseInFloat32, fast_arithmetic
 from orthokeep.vision.runtime.detections import Detections
 
 RIVALS = ("yolo11n", "resnet18")
@@ -78,8 +80,20 @@ def seconds_an_epoch(rival: str, dataset: Path, size: int) -> float:
 
 
 def rival_model(rival: str, dataset: Path, out: Path, overhead: bool, **settings: object) -> Path:
+    from ultralytics.nn.tasks import DetectionModel  # after `yolo_training` has taken it offline
+
+    forward = DetectionModel.predict
+
+    def mixed(model: DetectionModel, images: torch.Tensor, *args: object, **kwargs: object):
+        """Its trainer has mixed precision only on a GPU. The loss stays in float32."""
+        if not model.training:
+            return forward(model, images, *args, **kwargs)
+        with fast_arithmetic(images.device), DepthwiseInFloat32():
+            return tree_map(torch.Tensor.float, forward(model, images, *args, **kwargs))
+
     views = {"close_mosaic": 10, "flipud": 0.5 * overhead}
-    return trained(start_of(rival, out.parent), dataset, out, **views, **_SETTINGS, **settings)
+    with patch.object(DetectionModel, "predict", mixed):
+        return trained(start_of(rival, out.parent), dataset, out, **views, **_SETTINGS, **settings)
 
 
 def rival_detections(path: Path, samples: Sequence[Sample], size: int) -> list[Detections]:

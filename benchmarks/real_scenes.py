@@ -17,6 +17,7 @@ from functools import partial
 from itertools import islice, pairwise
 from pathlib import Path
 from statistics import fmean, median
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -124,8 +125,9 @@ class Benchmark:
         return write_dataset(folder, class_names(samples), train=samples, val=samples[:8])
 
 
+@patch("orthokeep.vision.devices.has_bfloat16", lambda _: False)
 def _seconds_to_train(samples: list[Sample]) -> float:
-    """Of processor time, worked out from a few steps and a few images."""
+    """Of processor time, worked out from a few steps and images. In float32, as the rivals run."""
     training, _ = hold_out(samples)
     detector = Recipe(None, None, 0, torch.device("cpu")).new_detector(training)
     steps = tuning.steps_for(len(training), Collages(detector, training, 0).canvas, quick=False)
