@@ -17,13 +17,12 @@ class Port(NamedTuple):
     """An input of a graph."""
 
     example: Tensor
-    free: Mapping[int, tuple[str, int]] = {}  # axes that are so many times a named number
+    free: Sequence[int] = ()  # the axes that may have any size
 
 
-def pixels(size: Sequence[int], stride: int | None = None) -> dict[str, Port]:
-    """One image. With a `stride`, its sides may be any multiples of that."""
-    free = {2: ("rows", stride), 3: ("columns", stride)} if stride else {}
-    return {"pixels": Port(torch.rand(1, 3, *size), free)}
+def pixels(size: Sequence[int], *, fixed: bool = True) -> dict[str, Port]:
+    """One image."""
+    return {"pixels": Port(torch.rand(1, 3, *size), () if fixed else (2, 3))}
 
 
 def traced(

@@ -64,14 +64,13 @@ def classifier_parts(
         ["map0"],
         quick=True,
     )
-    classes = {0: ("classes", 1)}
     inputs = {
         "map0": Port(torch.rand(1, head.in_features)),
-        "classifier.weight": Port(torch.rand(3, head.in_features), classes),
-        "classifier.bias": Port(torch.rand(3), classes),
-        "pooling": Port(torch.rand(3, 3), classes | {1: classes[0]}),
+        "classifier.weight": Port(torch.rand(3, head.in_features), [0]),
+        "classifier.bias": Port(torch.rand(3), [0]),
+        "pooling": Port(torch.rand(3, 3), [0, 1]),
     }
-    return frozen, traced(_Head(), inputs, ["pooled"], quick=True)
+    return frozen, traced(_Head(), inputs, ["pooled"])
 
 
 class _Features(_Probabilities):

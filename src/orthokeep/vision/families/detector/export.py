@@ -45,7 +45,7 @@ def detector_graph(
     detector: Exportable, frame_size: tuple[int, int], *, fixed: bool
 ) -> "ModelProto":
     width, height = canvas_of([scaled(frame_size, detector.image_size)], STRIDES[-1])
-    image = pixels((height, width), None if fixed else STRIDES[-1])
+    image = pixels((height, width), fixed=fixed)
     with simple_padding():
         graph = traced(_Proposals(detector), image, _Proposals.outputs)
     graph = graph if fixed else _with_decoding(graph, detector)

@@ -27,13 +27,13 @@ def detector_parts(detector: Any) -> tuple["ModelProto", dict[str, "ModelProto"]
     """The frozen network, and the small graphs that read its feature maps."""
     detector = deepcopy(detector).to(memory_format=torch.contiguous_format)
     rows = math.ceil(detector.image_size / STRIDES[-1])
-    image = pixels([rows * STRIDES[-1]] * 2, STRIDES[-1])
+    image = pixels([rows * STRIDES[-1]] * 2, fixed=False)
     maps = {
         f"map{number}": _map_port(one.shape[1], one.shape[2] // rows)
         for number, one in enumerate(detector.prepare(image["pixels"].example))
     }
     with simple_padding():
-        frozen = traced(_Call(detector, lambda own, x: own.prepare(*x)), image, [*maps], quick=True)
+        frozen = traced(_Call(detector, lambda own, x: own.prepare(*x)), image, [*maps])
     detector.backbone = detector.describer = None
 
     def part(
@@ -47,12 +47,12 @@ def detector_parts(detector: Any) -> tuple["ModelProto", dict[str, "ModelProto"]
             return work(own, given[: len(maps)], *given[len(maps) : count])
 
         network = _Call(deepcopy(detector), on_maps)
-        return traced(network, {**maps, **inputs, **weights}, outputs.split(), quick=True)
+        return traced(network, {**maps, **inputs, **weights}, outputs.split())
 
     weights = _weight_ports(detector)
     correction = {name: one for name, one in weights.items() if name.startswith("correction")}
-    pooling = Port(torch.eye(_CLASSES), dict.fromkeys((0, 1), ("classes", 1)))
-    boxes = Port(torch.rand(_BOXES, 4), {0: ("objects", 1)})
+    pooling = Port(torch.eye(_CLASSES), [0, 1])
+    boxes = Port(torch.rand(_BOXES, 4), [0])
     return frozen, {
         "head": part(
             _ranked, {"pooling": pooling}, weights, "ranked_corners ranked_outputs ordered"
@@ -64,19 +64,17 @@ def detector_parts(detector: Any) -> tuple["ModelProto", dict[str, "ModelProto"]
 
 
 def _map_port(channels: int, fineness: int) -> Port:
-    example = torch.rand(1, channels, _ROWS * fineness, _COLUMNS * fineness)
-    return Port(example, {2: ("rows", fineness), 3: ("columns", fineness)})
+    return Port(torch.rand(1, channels, _ROWS * fineness, _COLUMNS * fineness), [2, 3])
 
 
 def _weight_ports(detector: Any) -> dict[str, Port]:
-    rows = {"classifier": ("classes", _CLASSES), "finder": ("added", _ADDED)}
+    rows = {"classifier": _CLASSES, "finder": _ADDED}
     ports = {}
     for name, weight in detector.state_dict().items():
         if (layer := name.partition(".")[0]) == "correction":
             ports[name] = Port(weight.clone())
         elif layer in rows and name != "finder.objects":
-            axis, count = rows[layer]
-            ports[name] = Port(torch.rand(count, *weight.shape[1:]), {0: (axis, 1)})
+            ports[name] = Port(torch.rand(rows[layer], *weight.shape[1:]), [0])
     return ports
 
 
@@ -100,14 +98,11 @@ def _deltas_graph(labels: Port) -> "ModelProto":
 
     each = sum((STRIDES[-1] // stride) ** 2 for stride in STRIDES)  # cells, for a coarsest one
     shapes = {"boxes": [4], "logits": [], "centres": [2], "strides": [], "before": []}
-    inputs = {
-        name: Port(torch.rand(_ROWS * each, *shape), {0: ("coarsest", each)})
-        for name, shape in shapes.items()
-    }
+    inputs = {name: Port(torch.rand(_ROWS * each, *shape), [0]) for name, shape in shapes.items()}
     inputs |= {"threshold": Port(torch.rand(1)), "labels": labels}
     inputs |= {"own": Port(torch.ones(_BOXES, dtype=torch.bool), labels.free)}
     inputs |= {"complete": Port(torch.ones(1, dtype=torch.bool))}
-    return traced(_Call(None, deltas), inputs, ["deltas"], quick=True)
+    return traced(_Call(None, deltas), inputs, ["deltas"])
 
 
 class _Call(nn.Module):
