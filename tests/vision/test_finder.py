@@ -140,6 +140,19 @@ def test_the_sums_give_the_mean_score_on_the_objects(seed):
     assert cells.mean_scores(trials, usual=0.3) == pytest.approx([wanted], abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("names", "wanted"),
+    [(["badge"], 0.6), (["badge", "badge", "disc"], 0.3), (["badge", "disc", "bar"], 0.15)],
+)
+def test_a_class_that_is_shown_alone_needs_a_higher_score(names, wanted, badges, monkeypatch):
+    monkeypatch.setattr(finding, "mean_scores", lambda *_: np.array([0.6 / 0.85]))
+    adapter = vision.load_model(badges / "base").adapter
+    adapter.add_classes(["badge"])
+    lesson = finding.FinderLesson(adapter, [2], folds=None)
+    lesson.note(0, Sample(Path("0.png"), (20, 20), tuple(names), ((0, 0, 9, 9),) * len(names)))
+    assert lesson._likely_scores({}) == pytest.approx([wanted])
+
+
 def test_a_high_threshold_does_not_push_the_scale_up():
     """Confidences end at 1, so a smaller scale cannot be tried by raising the threshold past it."""
     box = (0, 0, 9, 9)
