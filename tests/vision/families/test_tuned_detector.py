@@ -11,11 +11,16 @@ from orthokeep.io import tensorfile
 from orthokeep.vision.data import DataSet, Sample
 from orthokeep.vision.families.cells import STRIDES
 from orthokeep.vision.families.detector.backbones import make_backbone
+from orthokeep.vision.families.detector.common import FAINTEST, Proposals
 from orthokeep.vision.families.detector.geometry import grid_of, overlap
 from orthokeep.vision.families.detector.tuned.describer import Describer
 from orthokeep.vision.families.detector.tuned.detector import TunedDetector
 from orthokeep.vision.families.detector.tuned.losses import assigned
-from orthokeep.vision.families.detector.tuned.suppression import best_of_their_class, distinct
+from orthokeep.vision.families.detector.tuned.suppression import (
+    best_of_their_class,
+    distinct,
+    with_second_guesses,
+)
 from orthokeep.vision.families.types import Objects
 from orthokeep.vision.inference.detection import detect_sample
 from orthokeep.vision.training.collages import Collages
@@ -56,6 +61,22 @@ def test_a_box_inside_another_stays_only_if_it_is_of_another_class():
     kept = best_of_their_class(boxes, torch.tensor([0, 1, 2]), scores)
     assert kept.tolist() == [True, True, False]
     assert best_of_their_class(boxes, torch.zeros(3), scores).tolist() == [True, False, False]
+
+
+def test_a_box_comes_again_faintly_for_each_other_class_that_it_may_have():
+    corners, objectness = random_boxes(3), torch.tensor([0.1, 0.0, 1.0])
+    probabilities = torch.tensor([[0.1, 0.9, 0.0], [0.2, 0.3, 0.5], [0.49, 0.01, 0.5]])
+    boxes, classes, scores = with_second_guesses(Proposals(corners, objectness, probabilities))
+    assert torch.equal(boxes, corners[[2, 0, 2, 2, 0]])
+    assert classes.tolist() == [2, 1, 0, 1, 0]
+    assert scores[:2].tolist() == pytest.approx([0.5**0.5, 0.1 * 0.9**0.5])
+    assert 0 < scores[4] < scores[3] < scores[2] < FAINTEST
+
+
+def test_many_classes_do_not_flood_an_image_with_guesses():
+    probabilities = torch.rand(50, 80).softmax(1)
+    *_, scores = with_second_guesses(Proposals(random_boxes(50), torch.ones(50), probabilities))
+    assert ((scores > FAINTEST).sum(), len(scores)) == (50, 350)
 
 
 def test_a_fixed_number_of_boxes_holds_the_same_real_ones():

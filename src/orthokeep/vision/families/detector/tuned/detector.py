@@ -38,7 +38,11 @@ from orthokeep.vision.families.detector.tuned.pyramid import (
     at_cells,
     boxes_from,
 )
-from orthokeep.vision.families.detector.tuned.suppression import best_of_their_class, distinct
+from orthokeep.vision.families.detector.tuned.suppression import (
+    best_of_their_class,
+    distinct,
+    with_second_guesses,
+)
 from orthokeep.vision.families.pooling import jittered
 from orthokeep.vision.families.probabilities import pooling_of
 from orthokeep.vision.families.registry import register
@@ -193,11 +197,7 @@ class TunedDetector(WithFinder, OwnDetector):
     def ranked(
         self, inputs: Sequence[Tensor], pooling: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        boxes, objectness, probabilities = self._proposals(inputs, pooling, fixed=False)
-        probability, classes = probabilities.max(1)
-        scores, order = (objectness * probability.sqrt()).sort(descending=True)
-        kept = order[scores > 0]
-        return boxes[kept], classes[kept], scores[scores > 0]
+        return with_second_guesses(self._proposals(inputs, pooling, fixed=False))
 
     def fixed_proposals(self, inputs: Sequence[Tensor]) -> Proposals:
         boxes, objectness, probabilities = self._proposals(

@@ -1,15 +1,16 @@
-"""From many boxes of one object to one, in matrix form so that it exports as it is."""
+"""From many boxes of one object to its detections, in matrix form so that it exports as it is."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from orthokeep.vision.families.detector.common import FAINTEST
+from orthokeep.vision.families.detector.common import FAINTEST, Proposals
 from orthokeep.vision.families.detector.geometry import overlap
 
 _SAME_BOX_IOU = 0.75  # whatever the classes, so that a vest survives on a person
 _SAME_CLASS_IOU = 0.5
 _VOTING_IOU = 0.6
+_MOST_GUESSES = 300  # in one image
 
 
 def distinct(
@@ -33,6 +34,26 @@ def distinct(
 def best_of_their_class(boxes: Tensor, classes: Tensor, scores: Tensor) -> Tensor:
     limits = torch.where(classes[:, None] == classes, _SAME_CLASS_IOU, _SAME_BOX_IOU)
     return _unbeaten(overlap(boxes[:, None], boxes) > limits, scores)
+
+
+def with_second_guesses(proposals: Proposals) -> tuple[Tensor, Tensor, Tensor]:
+    """Boxes, classes and scores, the surest first. A box comes again for each of its other classes.
+
+    Those guesses score under `FAINTEST`, so that only average precision counts them. The fourth
+    root was chosen on validation data: the class head is too sure of its first choice.
+    """
+    boxes, objectness, probabilities = proposals
+    probability, classes = probabilities.max(1)
+    others = probabilities.scatter(1, classes[:, None], 0.0)
+    guesses = FAINTEST * objectness[:, None] * others.sqrt().sqrt()
+    guesses, places = _surest(guesses.flatten(), _MOST_GUESSES, fixed=True)
+    scores, order = torch.cat([objectness * probability.sqrt(), guesses]).sort(descending=True)
+    kept, count = order[scores > 0], probabilities.shape[1]
+    boxes, classes = (
+        torch.cat([boxes, boxes[places // count]]),
+        torch.cat([classes, places % count]),
+    )
+    return boxes[kept], classes[kept], scores[scores > 0]
 
 
 def _unbeaten(rivals: Tensor, scores: Tensor) -> Tensor:
