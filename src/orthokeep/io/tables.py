@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -190,7 +191,9 @@ def _sheets(path: Path) -> Iterator[tuple[str, Lines]]:
         return str(cell)
 
     try:
-        with CalamineWorkbook.from_path(sized(path)) as book:
+        with CalamineWorkbook.from_path(sized(path)) as book, warnings.catch_warnings():
+            # We read no merged ranges, and its releases for Python 3.10 lack that argument.
+            warnings.filterwarnings("ignore", "The default load_merged_cells", DeprecationWarning)
             sheets = [book.get_sheet_by_name(one).to_python(False) for one in book.sheet_names]
     except CalamineError as error:
         raise InputError(f"{path}: cannot be read as a workbook: {error}") from error
