@@ -16,6 +16,7 @@ from orthokeep.vision.discovery.looks import Look
 from orthokeep.vision.discovery.search import Metric
 from orthokeep.vision.inference.views import View
 from orthokeep.vision.runtime.found import Found
+from orthokeep.vision.runtime.scoring import overlaps
 
 BOXES = np.array([[10 + 20 * n, 10, 25 + 20 * n, 30] for n in range(4)], np.float32)
 NONE = Found(BOXES[:0], np.zeros(0), [], np.zeros(0, int))
@@ -69,9 +70,7 @@ def test_a_crowd_is_painted_over_but_a_label_within_it_is_not(tmp_path):
     assert [picture.getpixel((x, 9))[1] for x in (5, 20, 35)] == [0, PADDING, 0]
 
 
-def test_one_example_gives_sheets_and_data_sets_that_open(
-    run, frozen, belt_frames, name_at, tmp_path
-):
+def test_one_example_gives_sheets_and_data_sets_that_open(run, frozen, belt_frames, tmp_path):
     truth = json.loads((belt_frames.parent / "truth.json").read_text())
     image, box = next((n, box) for n, own in truth.items() for name, box in own if name == "pea")
     like, out = f"{image}:{','.join(map(str, box))}", tmp_path / "out"
@@ -80,7 +79,13 @@ def test_one_example_gives_sheets_and_data_sets_that_open(
     )
     assert status == 0
     (group,) = json.loads(printed)["groups"]
-    assert sum(name_at(**one) == "pea" for one in group["objects"][:20]) >= 10
+    on_peas = [  # How much of a pea so small a network boxes varies with its training.
+        overlaps(one["box"], own, of_first=True).item() > 0.5
+        for one in group["objects"][:20]
+        for name, own in truth[one["image"]]
+        if name == "pea"
+    ]
+    assert sum(on_peas) >= 12  # Chance gives under 7.
     assert Image.open(out / "group-1.jpg").width > 1000
 
     samples = {one.image.name: one for one in DataSet(out / "coco.zip").training()}
