@@ -35,9 +35,17 @@ def learn(
         str,
         Option(
             metavar="auto|all|new",
-            help="Whether all objects are labelled, or only the new classes. By default, a guess.",
+            help="Whether all objects are labelled, or only the new classes. By default, those of "
+            "the classes that have boxes.",
         ),
     ] = "auto",
+    absent: Annotated[
+        list[str] | None,
+        Option(metavar="CLASS", help="The images show none of this class: stop finding it there."),
+    ] = None,
+    image_size: Annotated[
+        int | None, Option(metavar="N", help="The size at which a YOLO is to run, in pixels.")
+    ] = None,
     old: Annotated[
         Path | None,
         Option(metavar="IMAGES", help="Unlabelled photos of the old scene, to protect it too."),
@@ -76,23 +84,33 @@ def learn(
     seed: options.Seed = 0,
     device: options.Device = None,
 ) -> None:
-    """Teach a model new images and their new classes, with no old data."""
+    """Add a class, improve one or stop a false detection, with no old data."""
     shared: dict[str, Any] = {
         "containing": containing,
         "limit": limit,
         "labels": labels,
         "old": old,
+        "image_size": image_size,
     }
     shared |= {"check": check, "max_forgetting": max_forgetting, "seed": seed, "device": device}
     shared["max_class_forgetting"] = max_class_forgetting
-    if watch and (totals or replace or report):
-        raise InputError("--watch takes no --totals, --replace or --report")
+    if watch and (absent or totals or replace or report):
+        raise InputError("--watch takes no --absent, --totals, --replace or --report")
     if watch:
         console.out(printable(f"Watching {data}. Stop with Ctrl-C."), highlight=False)
         saves: list[Saved] = []
         tell = partial(_print_save, out, saves, json)
         return vision.watch(model, data, out, report=saves.append, on_review=tell, **shared)
-    result = vision.learn(model, data, out, totals=totals, replace=replace, report=report, **shared)
+    result = vision.learn(
+        model,
+        data,
+        out,
+        absent=absent or (),
+        totals=totals,
+        replace=replace,
+        report=report,
+        **shared,
+    )
     if json:
         return print_json(result)
     _print_lesson(result, guessed=labels == "auto", assigned=totals is not None)
@@ -107,10 +125,12 @@ def _print_lesson(result: "Learned", *, guessed: bool, assigned: bool) -> None:
     say(f"Learned from {result['images']} images. New classes: {new}.")
     objects = "Objects, as the totals name them" if assigned else "Labelled objects"
     say(f"{objects}: {_counts(result['objects']) or 'none'}.")
+    if result["absent"]:
+        say(f"Taken as absent: {class_list(result['absent'])}.")
     if filled := result["filled"]:
         say(f"Taken as unlabelled, and filled in by the model: {_counts(filled)}.")
         if guessed:
-            say("If those classes are absent instead, give --labels all.")
+            say("If those classes are absent instead, give --absent or --labels all.")
 
 
 def _print_save(out: Path, saves: list["Saved"], json: bool, review: "Review") -> None:

@@ -164,6 +164,11 @@ def with_free(memory: Memory, names: Iterable[str]) -> Memory:
     return Memory(memory._header.model_copy(update={"free": free}), memory._states)
 
 
+def blank(settings: Settings, names: Iterable[str], tasks: int = 1) -> Memory:
+    """For parameters on which no old behaviour depends yet."""
+    return Memory(Header(settings=settings, tasks=tasks, layers={}, free=[*names]), {})
+
+
 def for_numpy(memory: Memory, parameters: Collection[str]) -> Memory:
     """An `input` memory, with only the layers of these parameters."""
     layers = {

@@ -1,15 +1,10 @@
 """Adding memories together: earlier tasks, other machines' tasks, and shards of one task."""
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import reduce
 
-import numpy as np
 from array_api_compat import device
 
-from orthokeep.arrays import Array, to_numpy, zeros
-from orthokeep.core.layer import Layer, Shapes
 from orthokeep.core.memory.budget import beside, fit_budget
 from orthokeep.core.memory.inputs import InputCovariance
 from orthokeep.core.memory.memory import Header, Memory, grown, header_of, states_of, statistics_in
@@ -114,22 +109,6 @@ def without(whole: Memory, part: Memory, times: int) -> Memory:
         states[name] = own.minus(state, times)
     tasks = header_of(whole).tasks - times * header_of(part).tasks
     return Memory(header_of(whole).model_copy(update={"tasks": tasks}), states)
-
-
-def placed(memory: Memory, shapes: Shapes, channels: Mapping[str, Array]) -> Memory:
-    """An `input` memory for wider layers, of whose inputs it has seen only these `channels`."""
-    layers, states = {}, {}
-    for name, layer in header_of(memory).layers.items():
-        state, weight = states_of(memory)[name], next(iter(layer.parameters))
-        assert isinstance(state, InputCovariance)
-        layers[name] = Layer(parameters={key: tuple(shapes[key]) for key in layer.parameters})
-        each, width = math.prod(shapes[weight][2:]), layers[name].shape.columns
-        columns = (to_numpy(channels[weight])[:, None] * each + np.arange(each)).flatten()
-        columns = np.append(columns, np.arange(layers[name].widths[0], width))  # the bias's
-        basis = zeros(state.basis, *state.basis.shape[:2], width)
-        basis[..., columns] = state.basis
-        states[name] = replace(state, basis=basis)
-    return Memory(header_of(memory).model_copy(update={"layers": layers}), states)
 
 
 def completed(memory: Memory) -> Memory:

@@ -1,6 +1,6 @@
 """`add_classes`: `learn` for a model in Python, which returns the model and writes nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TypeVar
 
 from orthokeep.core.memory.memory import Memory
@@ -27,6 +27,8 @@ def add_classes(
     classes: Sequence[str] | None = None,
     transform: Transform | None = None,
     labels: str = "auto",
+    absent: Collection[str] = (),
+    image_size: int | None = None,
     old: StrPath | None = None,
     check: StrPath | None = None,
     max_forgetting: float | None = None,
@@ -44,6 +46,8 @@ def add_classes(
         classes: A name for each of the model's outputs, if the memory has none.
         transform: A classifier's own way from a PIL image to its input.
         labels: As for `learn`. Only the new classes need boxes.
+        absent: Known classes that these images do not show.
+        image_size: For a YOLO, the size at which it is to run.
         old: Unlabelled photos of the old scene, which the lesson then protects too.
         check: A data set on which to measure the old classes' F1, before and after.
         max_forgetting: The most that this F1 may fall, by default 0.05.
@@ -55,8 +59,10 @@ def add_classes(
     limits = Limits.of(check, max_forgetting, max_class_forgetting)
     if path_of(model):
         raise InputError(f"{model}: add_classes takes a model in Python; for a file, use learn")
-    start = open_model(model, classes=classes, transform=transform, memory=memory)
-    images = NewImages.read(start.adapter, data, labels=labels, seed=seed)
+    given = open_model(model, classes=classes, transform=transform, memory=memory)
+    start, absent = given.at_size(image_size), [absent] if isinstance(absent, str) else absent
+    images = NewImages.read(start.adapter, data, labels=labels, absent=absent, seed=seed)
+    images.require_something_to_learn(start.adapter, data)
     with seeded(seed):
         lesson, reviewed = reviewed_lesson(start, images, old, limits)
         reviewed.raise_if_refused()
@@ -65,8 +71,10 @@ def add_classes(
         if check is None and likely > limits.mean:
             warn(f"the old classes' F1 has likely fallen by {likely:.2f}; measure it with check=")
         if isinstance(model, Model):
-            change = change_of(lesson.labelled, images.new, reviewed.review, data, images.root)
-            return lesson.model().after(start, change)  # type: ignore[return-value]
+            change = change_of(
+                lesson.labelled, images.new, reviewed.review, data, images.root, absent=absent
+            )
+            return lesson.model().after(given, change)  # type: ignore[return-value]
         new = lesson.adapter().in_torch()
     if isinstance(model, Adapter):
         new.returned_as(model.model)

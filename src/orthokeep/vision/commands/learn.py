@@ -1,6 +1,7 @@
 """`learn`: teach a model new images, and write it."""
 
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 
 from orthokeep.errors import InputError, about, warn
@@ -20,6 +21,7 @@ from orthokeep.vision.seeding import seeded
 
 class Learned(Written, Review):
     new_classes: list[str]
+    absent: list[str]
     objects: dict[str, int]  # labelled, by class
     filled: dict[str, int]  # for each class taken as unlabelled, the model's own detections
 
@@ -32,6 +34,8 @@ def learn(
     containing: str | None = None,
     limit: int | None = None,
     labels: str = "auto",
+    absent: Collection[str] = (),
+    image_size: int | None = None,
     old: StrPath | None = None,
     totals: StrPath | None = None,
     replace: str | None = None,
@@ -50,7 +54,10 @@ def learn(
         containing: Take only the images that show this class.
         limit: Take at most so many, chosen at random by `seed`.
         labels: "all" if every object is labelled, or "new" if known classes may not be; the model's
-            own detections then fill them in. "auto" guesses from the classes that `data` names.
+            own detections then fill them in. "auto" takes the classes that have boxes as complete.
+        absent: Known classes that these images do not show, so that their detections there are
+            false. The images then need no label files.
+        image_size: For a YOLO, the size at which it is to run, if it was trained at another.
         old: Unlabelled photos of the old scene, which the lesson then protects too.
         totals: A CSV file of counts or masses for groups of the images, in place of their boxes.
         replace: A class to split. It goes, and the labels name those that take its objects.
@@ -63,21 +70,30 @@ def learn(
         ForgettingError: If an F1 falls further. No model is written.
     """
     limits = Limits.of(check, max_forgetting, max_class_forgetting)
-    if totals is not None and (containing, limit, labels, replace) != (None, None, "auto", None):
+    absent, chosen = [absent] if isinstance(absent, str) else absent, (containing, limit, labels)
+    if totals is not None and (chosen != (None, None, "auto") or absent or replace is not None):
         raise InputError(
-            "totals hold for whole groups, and take no containing, limit, labels or replace"
+            "totals hold for whole groups, and take no containing, limit, labels, absent or replace"
         )
     if report is not None:
         check_report(Path(report), out)
     with rewriting(model, out, device) as given, seeded(seed):
         with about(name_of(model)):
             start = given if replace is None else ready_to_replace(given, replace)
+            start = start.at_size(image_size)
         if totals is not None:
             images = NewImages.of_totals(start, data, totals)
         else:
             images = NewImages.read(
-                start.adapter, data, containing=containing, limit=limit, labels=labels, seed=seed
+                start.adapter,
+                data,
+                containing=containing,
+                limit=limit,
+                labels=labels,
+                absent=absent,
+                seed=seed,
             )
+            images.require_something_to_learn(start.adapter, data)
         if replace is not None:
             _check_replacing(start, replace, images, data, old)
         lesson, reviewed = reviewed_lesson(start, images, old, limits, by_totals=bool(totals))
@@ -86,7 +102,9 @@ def learn(
 
             write_report(Path(report), lesson, reviewed, data)
         reviewed.raise_if_refused()
-        change = change_of(lesson.labelled, images.new, reviewed.review, data, images.root, replace)
+        change = change_of(
+            lesson.labelled, images.new, reviewed.review, data, images.root, replace, absent
+        )
         learned = lesson.model().after(given, change)
         learned.save(out)
     objects, seen = change["objects"], Counter(name for one in lesson.seen for name in one.names)
@@ -94,6 +112,7 @@ def learn(
     return {
         **written(learned, len(images.samples)),
         "new_classes": images.new,
+        "absent": [*absent],
         "objects": objects,
         "filled": {name: seen[name] - objects.get(name, 0) for name in filled},
         **reviewed.review,

@@ -46,6 +46,7 @@ def watch(
     containing: str | None = None,
     limit: int | None = None,
     labels: str = "auto",
+    image_size: int | None = None,
     old: StrPath | None = None,
     check: StrPath | None = None,
     max_forgetting: float | None = None,
@@ -68,9 +69,9 @@ def watch(
     limits, stop = Limits.of(check, max_forgetting, max_class_forgetting), stop or Event()
     unlabelled_classes([], [], labels)
     with rewriting(model, out, device) as start, seeded(seed):
-        resumed = _resumed(model, start, Path(out))
+        resumed = _resumed(model, start, Path(out)).at_size(image_size)
         ongoing = OngoingLesson(resumed, start.classes, labels, read_old_photos(old))
-        guard = Guard(limits, start.adapter)
+        guard = Guard(limits, start.at_size(image_size).adapter)
         arrivals = Arrivals(Path(folder), boxes=start.adapter.traits.has_boxes)
         while not stop.is_set():
             known = set(ongoing.record.images)

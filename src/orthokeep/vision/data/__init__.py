@@ -116,6 +116,11 @@ class DataSet:
                 raise InputError(f"{lost.message}. If that is as meant, give --labels")
             warnings.warn(lost.message, stacklevel=2)
 
+    def has_label_files(self) -> bool:
+        """A YOLO data set is recognised by its list of classes alone."""
+        files = (path for split in self.splits.values() for path in _files_of(split))
+        return any(path.suffix.lower() not in SUFFIXES for path in files)
+
     def training(self) -> list[Sample]:
         odd = self.splits.keys() - {"train", "trainval", "val", "test"}
         for name in sorted(odd) if "train" in self.splits else ():

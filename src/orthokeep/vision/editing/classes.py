@@ -72,7 +72,7 @@ def _marked_as_removed(model: Model, names: Collection[str]) -> Model:
 def _with_outputs(model: Model, outputs: list[str], thresholds: dict[str, float]) -> Model:
     adapter = model.adapter.copy()
     adapter.name_outputs(outputs)
-    adapter.own_thresholds = thresholds
+    adapter.set_thresholds(thresholds)
     return replace(model, adapter=adapter)
 
 

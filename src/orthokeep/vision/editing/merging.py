@@ -9,10 +9,10 @@ import numpy as np
 
 from orthokeep.core.memory.memory import Memory, header_of
 from orthokeep.core.memory.statistics import Statistics, Tally
-from orthokeep.core.memory.summing import added, check_kinds, finished, placed, without
+from orthokeep.core.memory.summing import added, check_kinds, finished, without
 from orthokeep.errors import InputError, listing, warn
 from orthokeep.vision.families.base import BaseAdapter
-from orthokeep.vision.families.pupils import Placement, Pupil, shares
+from orthokeep.vision.families.pupils import Pupil, shares
 from orthokeep.vision.head import solving
 from orthokeep.vision.lesson.new_classes import new_classes
 from orthokeep.vision.models.model import Model
@@ -77,21 +77,23 @@ def merged(
     pupils = [
         Pupil(
             model.adapter,
+            model.required_memory,
             known,
             [*range(known), *map(adapter.classes.index, model.adapter.classes[known:])],
             share,
         )
         for (_, model), share in zip(models, shares(taught), strict=True)
     ]
-    placements, theirs = adapter.join(pupils), [model for _, model in models]
+    theirs = [model for _, model in models]
+    adapter.join(pupils)
     adapter.own_thresholds = _thresholds(base.adapter, [one.adapter for one in theirs])
     statistics = _solved(adapter, base, theirs, pupils)
-    if not statistics and not placements:
+    if not statistics:
         warn(
-            f"this kind of model learns by steps, so the changes of its weights were added up. "
+            f"this kind of model learns by steps, so the changes of its weights were combined. "
             f"That is not exact; evaluate it on {listing(sorted(set().union(*taught)))}"
         )
-    memory = finished(_summed_memory(adapter, base, theirs, placements), statistics)
+    memory = finished(_summed_memory(base, theirs), statistics)
     return Model(adapter, memory)
 
 
@@ -133,15 +135,9 @@ def _solved(
     return statistics
 
 
-def _summed_memory(
-    adapter: BaseAdapter, base: Model, models: Sequence[Model], placements: Sequence[Placement]
-) -> Memory:
-    """Each pupil's memory holds the base's. Only where they lie side by side must that stay so."""
+def _summed_memory(base: Model, models: Sequence[Model]) -> Memory:
+    """Each pupil's memory holds the base's."""
     memories = [model.required_memory for model in models]
     check_kinds(*memories)
-    if placements:
-        shapes = {name: one.shape for name, one in adapter.weights().items()}
-        pairs = zip(memories, placements, strict=True)
-        return reduce(added, (placed(one, shapes, channels) for one, channels in pairs))
     summed = reduce(added, memories)
     return without(summed, base.memory, len(models) - 1) if base.memory else summed

@@ -33,9 +33,18 @@ from orthokeep.vision.families.base import (
 )
 from orthokeep.vision.families.growing import ClassLayer, assign, grow
 from orthokeep.vision.families.joining import add_changes
-from orthokeep.vision.families.pupils import Placement, Pupil
+from orthokeep.vision.families.pupils import Pupil
 from orthokeep.vision.families.slopes import fixed_slopes, sized_slopes
-from orthokeep.vision.families.types import ClassRows, Example, Loss, Objects, Term, Transform
+from orthokeep.vision.families.types import (
+    ClassRows,
+    Example,
+    Loss,
+    Material,
+    Objects,
+    StepLoss,
+    Term,
+    Transform,
+)
 from orthokeep.vision.runtime.detections import Detections, Labels
 
 if TYPE_CHECKING:
@@ -137,9 +146,8 @@ class Adapter(BaseAdapter):
             if layer in scoring and layer.bias is not None:
                 layer.weight[rows[output]], layer.bias[rows[output]] = 0, SILENT
 
-    def join(self, pupils: Sequence[Pupil[Self]]) -> list[Placement]:
+    def join(self, pupils: Sequence[Pupil[Self]]) -> None:
         add_changes(self, pupils)
-        return []
 
     # What input it takes.
 
@@ -217,12 +225,16 @@ class Adapter(BaseAdapter):
         weighted = [(x * d.abs().sqrt()).flatten() for x, d in zip(outputs, deltas, strict=True)]
         return signed_sum(torch.cat(weighted)) + (localisation.total if localisation else 0)
 
-    def start_lesson(self, old: Self) -> None:
-        """Before the first step of a `Schedule`, move the new weights to where they learn best."""
+    def start_lesson(self, old: Self, material: Material) -> StepLoss | None:
+        """The loss of each step, for a family with a `Schedule`. None if no step is needed.
 
-    def epoch_loss(self, batch: Sequence[Example], old: Self) -> Tensor:
-        """One step's loss, for a family with a `Schedule`. `old` is as before the lesson."""
-        raise NotImplementedError
+        It may first move weights to where they learn best. `old` is as before the lesson.
+        """
+
+        def loss(batch: Sequence[Example]) -> Tensor:
+            return torch.stack([self.loss_terms(x.inputs, x.filled).mean() for x in batch]).mean()
+
+        return loss
 
     # How a registered family is recognised, opened and saved.
 

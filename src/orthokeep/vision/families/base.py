@@ -23,7 +23,7 @@ from orthokeep.core.memory.statistics import Head
 from orthokeep.errors import InputError
 from orthokeep.vision.families.cells import Located
 from orthokeep.vision.families.finder import Finder
-from orthokeep.vision.families.pupils import Placement, Pupil
+from orthokeep.vision.families.pupils import Pupil
 from orthokeep.vision.families.traits import Traits
 from orthokeep.vision.runtime.detections import Detections, Labels
 from orthokeep.vision.runtime.outputs import reported
@@ -97,6 +97,10 @@ class BaseAdapter(ABC):
         """For each class."""
         return dict.fromkeys(reported(self.classes), self.threshold) | dict(self.own_thresholds)
 
+    def set_thresholds(self, own: Mapping[str, float]) -> None:
+        """For the classes that are to have one of their own."""
+        self.own_thresholds = dict(own)
+
     def confident(self, found: Detections) -> Detections:
         """Those that reach their class's threshold."""
         least = [self.own_thresholds.get(name, self.threshold) for name in self.classes]
@@ -107,7 +111,7 @@ class BaseAdapter(ABC):
         return reported(self.classes[self.traits.background :])
 
     def fixed_classes(self) -> list[str]:
-        """Those whose scores no lesson can change."""
+        """Those whose scores do not depend on the weights that take steps."""
         return []
 
     def name_outputs(self, names: Sequence[str]) -> None:
@@ -119,6 +123,12 @@ class BaseAdapter(ABC):
     def input_side(self, size: tuple[int, int]) -> int:
         """The longer side to which an image of this width and height is scaled."""
         return min(max(size), LONGEST_SIDE)
+
+    def set_image_size(self, side: int) -> None:
+        """The longer side of its input, from now on."""
+        raise InputError(
+            f"only a YOLO's image size can be changed, and {self.network_summary()[0]} is none"
+        )
 
     @abstractmethod
     def prepare_images(self, images: Sequence[Image.Image]) -> Any:
@@ -173,11 +183,8 @@ class BaseAdapter(ABC):
         """Make the network never choose this output."""
         raise NotImplementedError
 
-    def join(self, pupils: Sequence[Pupil[Self]]) -> list[Placement]:
-        """Take on what its pupils have learned. It already has outputs for their classes.
-
-        If its layers widen to hold theirs side by side, it returns where each pupil's inputs lie.
-        """
+    def join(self, pupils: Sequence[Pupil[Self]]) -> None:
+        """Take on what its pupils have learned. It already has outputs for their classes."""
         raise NotImplementedError
 
     def slopes(self, loss: Any) -> list[Slope] | None:
@@ -188,6 +195,10 @@ class BaseAdapter(ABC):
         raise NotImplementedError
 
     # How it is saved.
+
+    def migrated(self, memory: Memory) -> Memory:
+        """From the memory in its file, which an earlier release may have made for other layers."""
+        return memory
 
     def write_file(self, path: Path) -> None:
         """In its library's own format, for a family whose traits name one."""
@@ -275,11 +286,11 @@ class WithFinder(Solvable):
         if output >= self.trained:
             self.set_finder(self.finder_rows().cleared(output - self.trained))
 
-    def join(self, pupils: Sequence[Pupil[Self]]) -> list[Placement]:
+    def join(self, pupils: Sequence[Pupil[Self]]) -> None:
         trained, theirs = self.trained, [one.adapter.finder_rows() for one in pupils]
         rows = [[output - trained for output in one.outputs[trained:]] for one in pupils]
         self.set_finder(self.finder_rows().joined(theirs, rows))
-        return super().join(pupils)
+        super().join(pupils)
 
 
 def digest_of(weights: Mapping[str, Array]) -> bytes:

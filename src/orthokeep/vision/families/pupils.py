@@ -1,13 +1,12 @@
 """Copies of one model that have had lessons, and are to be joined."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from orthokeep.arrays import Array
+from orthokeep.core.memory.memory import Memory
 
-Placement = Mapping[str, Array]  # by a weight's name, the input channels that are one pupil's
 Family = TypeVar("Family", covariant=True)
 
 
@@ -16,6 +15,7 @@ class Pupil(Generic[Family]):
     """A copy of the base model that has had lessons."""
 
     adapter: Family
+    memory: Memory
     known: int  # how many outputs the base has, which are its first
     outputs: list[int]  # where each of its own lies in the joined model
     share: float  # of its change in the weights that all classes use

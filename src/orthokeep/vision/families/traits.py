@@ -9,7 +9,7 @@ FOLDER, ONNX = "/", ".onnx"  # as `Traits.saved_as`
 class Schedule:
     """How a family learns that needs to see each new image several times."""
 
-    steps: int  # of Adam, at most
+    steps: int  # at most
     batch: int  # views of new images in a step
     rate: float  # the peak learning rate
     class_rate: float | None = None  # that of the class layers, if it is another
@@ -18,7 +18,7 @@ class Schedule:
     epochs: int = 100  # passes over the images, at most, which shortens a lesson on a few
     old_batch: int = 2  # photos of the old scene that join each step, if there are any
     damping: float | None = None  # of the memory, as in `orthokeep.remember`
-    budget: str | None = None  # of the memory, unless the user gives one
+    samples: int | None = None  # the most images from which the memory is made
 
 
 @dataclass(frozen=True)

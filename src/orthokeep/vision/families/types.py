@@ -1,6 +1,6 @@
 """The tensors that pass between a PyTorch family and the code that takes its steps."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -54,6 +54,19 @@ class Example(NamedTuple):
 
     inputs: Any  # what `prepare` made of it
     objects: Objects  # only those that have a label
-    unlabelled: Collection[int]  # the old classes that may be there without one
-    old_scene: bool  # it is an unlabelled photo of the old scene, which shows no new class
+    filled: Objects  # those, and the old model's detections of the unlabelled classes
+    refuted: Tensor  # the boxes of detections that are known to be false
+    unlabelled: Collection[int]  # the old classes that may be there without a label
     notes: dict[str, Any]  # for the adapter to keep what it works out about this view
+
+
+class Material(NamedTuple):
+    """All that such a lesson has. A class that is in neither list is absent from its images."""
+
+    labelled: Sequence[int]  # the classes that have boxes
+    unlabelled: Collection[int]
+    examples: Iterable[Example]  # each image as it is
+    old_scenes: Iterable[Example]  # likewise: unlabelled photos, which show no new class
+
+
+StepLoss = Callable[[Sequence[Example]], Tensor]  # of one step's views

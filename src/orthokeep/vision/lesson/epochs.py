@@ -1,33 +1,38 @@
-"""Learning the new images several times over, for a family that has a `Schedule`.
+"""The one loop of a lesson that sees its images several times, for a family with a `Schedule`.
 
-The frozen part of the network runs once for each view, and its features are cached. The rest takes
-Adam's steps under `protect`, on a loss that the family gives.
+What is frozen of each view is cached. The parts that learn take steps under `protect`, on a loss
+that the family gives.
+
+A review needs a model that has not seen some of the images. So the last fold waits until the steps
+are more than half done, and the weights around that time serve for it.
 """
 
 import math
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Adam
 
 from orthokeep.core.memory.memory import with_free
 from orthokeep.core.protect import protect, unprotect
-from orthokeep.vision.data import Sample
+from orthokeep.vision.data import Sample, class_names
 from orthokeep.vision.families.adapter import Adapter, learning_parameters
 from orthokeep.vision.families.traits import Schedule
-from orthokeep.vision.families.types import Example
+from orthokeep.vision.families.types import Example, Material
 from orthokeep.vision.inference.features import view_features
 from orthokeep.vision.inference.views import View, view_of
+from orthokeep.vision.lesson.folds import LAST
 from orthokeep.vision.lesson.learners import Learner, NewImage
 from orthokeep.vision.models.model import Model
 from orthokeep.vision.runtime.outputs import is_spare
 from orthokeep.vision.training.loop import descend
+from orthokeep.vision.training.muon import MuonAndAdam
 
-_TRIAL_SHARE = 0.4  # of the steps, for the model that is scored on held-out images
+_AVERAGED, _HELD_OUT = 0.4, 0.55  # of the steps: the model for the review is the mean between these
 _MOST_NOTED = 1000  # views for which the adapter's notes are kept, to bound the RAM
 
 
@@ -39,18 +44,23 @@ class EpochLearner(Learner):
         schedule: Schedule,
         unlabelled: Collection[str],
         old_images: Sequence[Sample],
+        *,
+        reviewed: bool,
     ) -> None:
-        self.before = old.adapter.in_torch()
+        self.before, self.cross_validates = old.adapter.in_torch(), reviewed
         self.old, self.start, self.schedule, self.views = old, new, schedule, schedule.views
         outputs = enumerate(old.adapter.classes)
         self.unlabelled = [n for n, name in outputs if name in unlabelled or is_spare(name)]
         self.old_views = [view_of(new, sample) for sample in old_images]
-        self.images: list[Sequence[View]] = []  # the views of each
+        self.filled = {sample: sample for sample in old_images}  # with their pseudo-labels
+        self.images: list[tuple[Sequence[View], int]] = []  # the views of each, and its fold
         self.notes: dict[View, dict[str, Any]] = {}
         self.learned: Adapter | None = new
+        self.trials: dict[int, Adapter] = {}
 
     def see(self, image: NewImage) -> bool:
-        self.images.append(image.views)
+        self.images.append((image.views, image.fold))
+        self.filled[image.views[0].sample] = image.pseudo_labelled
         self.learned = None
         return True
 
@@ -59,58 +69,86 @@ class EpochLearner(Learner):
         self.learned = self.learned or self._fitted(self.start.copy())
         return self.learned
 
-    def trial(self) -> Adapter:
-        return self._fitted(self.start.copy(), _TRIAL_SHARE, "Trying")
+    def without_each_fold(self) -> Mapping[int, Adapter]:
+        self.result()
+        return self.trials
 
-    def _fitted(self, adapter: Adapter, share: float = 1, title: str = "Learning") -> Adapter:
-        schedule, parameters = self.schedule, learning_parameters(adapter)
-        epoch = len(self.images) / schedule.batch
-        steps = math.ceil(max(min(share * schedule.steps, schedule.epochs * epoch), epoch))
+    def _steps(self) -> int:
+        epoch = len(self.images) / self.schedule.batch
+        return math.ceil(max(min(self.schedule.steps, self.schedule.epochs * epoch), epoch))
+
+    def _fitted(self, adapter: Adapter) -> Adapter:
+        schedule, steps, self.trials = self.schedule, self._steps(), {}
+        if not (loss := adapter.start_lesson(self.before, self._material())):
+            return adapter
         each = max(schedule.most_views // len(self.images), 1)
-        new = _shuffled([view for views in self.images for view in views[:each]])
-        old = _shuffled(self.old_views)
-        adapter.start_lesson(self.before)
+        early, held = (
+            [view for views, fold in self.images if (fold == LAST) == late for view in views[:each]]
+            for late in (False, True)
+        )
+        holds_out = bool(self.cross_validates and early and held)
+        new, old = _shuffled(early if holds_out else early + held), _shuffled(self.old_views)
 
         def next_loss() -> Tensor:
-            batch = [self._example(view) for view in islice(new, schedule.batch)]
+            batch = [*map(self._example, islice(new, schedule.batch))]
             batch += [self._example(v, old_scene=True) for v in islice(old, schedule.old_batch)]
-            return adapter.epoch_loss(batch, self.before)
+            return loss(batch)
 
-        # What a family adds along with its new classes has no old behaviour to keep.
-        added = parameters.keys() - dict(self.before.model.named_parameters()).keys()
-        memory = with_free(self.old.required_memory, added)
-        optimizer = Adam(_groups(adapter, schedule), fused=True)
-        with warnings.catch_warnings():  # Nor has a layer that serves only added classes, at first.
-            warnings.filterwarnings("ignore", ".*memory is empty")
-            protect(optimizer, adapter.model, memory)
+        first, last = (math.ceil(share * steps) for share in (_AVERAGED, _HELD_OUT))
+        optimizer = self._protected_optimizer(adapter)
         try:
-            for _ in descend(next_loss, [optimizer], schedule.rate, steps, title):
-                pass
+            for step in descend(next_loss, [optimizer], schedule.rate, steps, "Learning"):
+                if holds_out and first <= step <= last:
+                    self._average(adapter, 1 / (step - first + 1))
+                if holds_out and step == last:
+                    new = _shuffled(early + 2 * held)  # which catch up
         finally:
             unprotect(optimizer)
         return adapter
 
-    def _example(self, view: View, *, old_scene: bool = False) -> Example:
-        room = view in self.notes or len(self.notes) < _MOST_NOTED
-        return Example(
-            view_features(self.before, [view]),
-            view.objects(self.start),
-            range(len(self.before.classes)) if old_scene else self.unlabelled,
-            old_scene,
-            self.notes.setdefault(view, {}) if room else {},
+    def _protected_optimizer(self, adapter: Adapter) -> MuonAndAdam:
+        parameters, schedule = learning_parameters(adapter), self.schedule
+        rows = [one for layer in adapter.class_layers() for one in layer.parameters()]
+        optimizer = MuonAndAdam(parameters.values(), rows, schedule.class_rate or schedule.rate)
+        # What a family adds along with its new classes has no old behaviour to keep.
+        added = parameters.keys() - dict(self.before.model.named_parameters()).keys()
+        with warnings.catch_warnings():  # Nor has a layer that serves only added classes, at first.
+            warnings.filterwarnings("ignore", ".*memory is empty")
+            return protect(optimizer, adapter.model, with_free(self.old.required_memory, added))
+
+    @torch.no_grad()
+    def _average(self, adapter: Adapter, share: float) -> None:
+        if LAST not in self.trials:
+            self.trials[LAST] = self.start.copy()
+            self.trials[LAST].assign(adapter.weights())
+        for name, average in learning_parameters(self.trials[LAST]).items():
+            average.lerp_(adapter.model.get_parameter(name), share)
+
+    def _material(self) -> Material:
+        plain = [views[0] for views, _ in self.images]
+        return Material(
+            [*map(self.start.classes.index, class_names(view.sample for view in plain))],
+            self.unlabelled,
+            map(self._example, plain),
+            (self._example(view, old_scene=True) for view in self.old_views),
         )
 
-
-def _groups(adapter: Adapter, schedule: Schedule) -> list[dict[str, Any]]:
-    rows = {parameter for layer in adapter.class_layers() for parameter in layer.parameters()}
-    learning = learning_parameters(adapter).values()
-    return [
-        {"params": [one for one in learning if one not in rows]},
-        {
-            "params": [one for one in learning if one in rows],
-            "peak": schedule.class_rate or schedule.rate,
-        },
-    ]
+    def _example(self, view: View, *, old_scene: bool = False) -> Example:
+        room, sample = view in self.notes or len(self.notes) < _MOST_NOTED, view.sample
+        own = sample.only(()) if old_scene else sample
+        refuted = replace(own, names=(self.start.classes[0],) * len(own.refuted), boxes=own.refuted)
+        labelled, filled, false = (
+            replace(view, sample=one).objects(self.start)
+            for one in (own, self.filled[sample], refuted)
+        )
+        return Example(
+            view_features(self.before, [view]),
+            labelled,
+            filled,
+            false.boxes,
+            range(len(self.before.classes)) if old_scene else self.unlabelled,
+            self.notes.setdefault(view, {}) if room else {},
+        )
 
 
 def _shuffled(views: Sequence[View]) -> Iterator[View]:

@@ -31,6 +31,7 @@ class NewImage(NamedTuple):
     pseudo_labelled: Sample
     plain: Any | None  # the old model's features of the first view, if they are known
     fold: int
+    contradicted: bool  # the old model detects a class in it that is absent
 
 
 class Learner(ABC):
@@ -150,7 +151,7 @@ class SolvingLearner(Learner):
         truth = replace(view, sample=image.pseudo_labelled).labels(self.new.classes)
         solving.count(self.new, self.parts[image.fold], inputs, [truth], len(image.views))
         # Only complete labels can say that a detection is false.
-        complete = self.complete or bool(view.sample.refuted)
+        complete = self.complete or image.contradicted or bool(view.sample.refuted)
         labelled = truth if complete else view.labels(self.new.classes)
         return self.stepper.step(
             lambda moving: moving.correction_of(inputs, self.old, labelled, complete)

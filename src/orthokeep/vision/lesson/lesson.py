@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from orthokeep.core.memory.budget import SECTION_HEADER_BYTES
 from orthokeep.core.memory.memory import Memory, header_bytes, header_of, states_of
-from orthokeep.errors import InputError, listing, warn
+from orthokeep.errors import InputError
 from orthokeep.progress import track
 from orthokeep.vision.data import Sample, class_names
 from orthokeep.vision.families.base import BaseAdapter
@@ -54,15 +54,11 @@ class Lesson:
             old_photos: Unlabelled images of the old scene.
             reviewed: Whether to keep what a review needs, which takes some time.
         """
-        if fixed := [name for name in class_names(images) if name in model.adapter.fixed_classes()]:
-            warn(
-                f"the scores of {listing(fixed)} stay as they are in this kind of model, so those "
-                "labels teach it nothing; only added classes learn"
-            )
         model = freed(model, class_names(images))  # A removed class may come back.
         repeats = model.adapter.traits.schedule is not None
         self._cache = FeatureCache(_CACHE_BYTES, "float16") if repeats else nullcontext()
         self.unlabelled, self.folds, self._reviewed = unlabelled, Folds(images), reviewed
+        self._absent = {*model.classes}.difference(unlabelled, class_names(images))
         self.labelled: list[Sample] = []
         self.seen: list[Sample] = []
         self._trial: tuple[BaseAdapter, int] | None = None  # and how many images it has seen
@@ -81,7 +77,9 @@ class Lesson:
         if not old.rates and (schedule := new.traits.schedule):
             from orthokeep.vision.lesson.epochs import EpochLearner  # which imports torch
 
-            return EpochLearner(old, new.in_torch(), schedule, self.unlabelled, old_photos)
+            return EpochLearner(
+                old, new.in_torch(), schedule, self.unlabelled, old_photos, reviewed=self._reviewed
+            )
         return SteppingLearner(old, new)
 
     def in_order(self, images: Sequence[Sample]) -> Sequence[Sample]:
@@ -107,9 +105,12 @@ class Lesson:
                 solved = isinstance(learner, SolvingLearner)
                 features = old.packed(plain, "float16") if solved and plain else ()
                 self.folds.keep(fold, Kept(filled, sample, found), features)
+            said = {old.classes[index] for index in (found.classes if found else ())}
             self.labelled.append(sample)
             self.seen.append(filled)
-            return learner.see(NewImage(views, filled, plain, fold))
+            return learner.see(
+                NewImage(views, filled, plain, fold, not said.isdisjoint(self._absent))
+            )
 
     def see_or_refuse(self, sample: Sample) -> None:
         if not self.see(sample):

@@ -1,15 +1,17 @@
 """Choosing the images to learn, and finding what their labels leave out."""
 
 import random
-from collections.abc import Sequence
+import warnings
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from orthokeep.errors import InputError
+from orthokeep.errors import InputError, listing
 from orthokeep.io.files import StrPath
-from orthokeep.vision.data import DataSet, Sample, class_names
+from orthokeep.vision.data import DataSet, NoLabelsError, Sample, class_names, photos_in
 from orthokeep.vision.data.totals import read_totals
 from orthokeep.vision.families.base import BaseAdapter
+from orthokeep.vision.inference.detection import detect_sample
 from orthokeep.vision.lesson.new_classes import new_classes
 from orthokeep.vision.lesson.pseudo_labels import unlabelled_classes
 from orthokeep.vision.lesson.totals import assigned
@@ -33,19 +35,48 @@ class NewImages:
         containing: str | None = None,
         limit: int | None = None,
         labels: str = "auto",
+        absent: Collection[str] = (),
         seed: int = 0,
     ) -> "NewImages":
-        dataset = DataSet(data).requiring(boxes=model.traits.has_boxes, classes=model.classes)
-        samples, known = dataset.training(), reported(model.classes)
-        if containing is not None:
-            dataset.require([containing], samples)
-        elif labels == "auto":
-            dataset.require_boxes(samples, known)
+        known = reported(model.classes)
+        _check_absent(model, absent)
+        if not (dataset := _with_labels(data) if absent else DataSet(data)):
+            samples, root = photos_in(data), Path(data)
+        else:
+            dataset.requiring(boxes=model.traits.has_boxes, classes=model.classes)
+            with warnings.catch_warnings():
+                if absent:  # Empty label files are then to be expected.
+                    warnings.filterwarnings("ignore", ".*images have no box")
+                samples, root = dataset.training(), dataset.root
+            if containing is None and labels == "auto":
+                dataset.require_boxes(samples, known)
+        if containing is not None and containing not in (names := class_names(samples)):
+            raise InputError(
+                f"{root}: has no class {containing!r}; it has {listing(names) or 'none'}"
+            )
         samples = choose_stream(samples, containing, limit, seed)
         named = class_names(samples)
-        unlabelled = unlabelled_classes(known, named, labels)
+        if both := set(named).intersection(absent):
+            raise InputError(f"{data}: has boxes of {min(both)!r}, which is said to be absent")
+        unlabelled = unlabelled_classes(known, named, labels, absent)
         new = new_classes(known, named, data)
-        return cls(samples, new, unlabelled if dataset.has_boxes else [], dataset.root)
+        return cls(samples, new, unlabelled if model.traits.has_boxes else [], root)
+
+    def require_something_to_learn(self, model: BaseAdapter, data: StrPath) -> None:
+        """A box, or a detection of a class that is absent."""
+        if class_names(self.samples):
+            return
+        if not (absent := [name for name in model.real_classes() if name not in self.unlabelled]):
+            raise InputError(
+                f"{data}: has no box, so there is nothing to learn. To stop false detections, name "
+                "the classes that these photos do not show with --absent, or give --labels all"
+            )
+        found = (model.confident(detect_sample(model, one)).classes for one in self.samples)
+        if not any(model.classes[index] in absent for own in found for index in own):
+            raise InputError(
+                f"{data}: the model finds no {listing(absent)} in these photos, so there is nothing "
+                "to learn; give photos in which it is wrong"
+            )
 
     @classmethod
     def of_totals(cls, model: Model, folder: StrPath, totals: StrPath) -> "NewImages":
@@ -57,6 +88,24 @@ class NewImages:
             raise InputError(f"{totals}: {error}") from error
         new = [name for name in class_names(samples) if name not in model.adapter.classes]
         return cls(samples, new, known, Path(folder))
+
+
+def _check_absent(model: BaseAdapter, absent: Collection[str]) -> None:
+    if absent and not model.traits.has_boxes:
+        raise InputError("--absent is for a detector; put a classifier's photos in their classes")
+    if unknown := set(absent).difference(known := model.real_classes()):
+        raise InputError(f"the model has no class {min(unknown)!r}, only {listing(known)}")
+
+
+def _with_labels(data: StrPath) -> DataSet | None:
+    """None for mere photos. Label files that cannot be used are a fault, and are not passed over."""
+    try:
+        dataset = DataSet(data)
+    except NoLabelsError as error:
+        if error.has_label_files:
+            raise
+        return None
+    return dataset if dataset.has_boxes and dataset.has_label_files() else None
 
 
 def choose_stream(

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from orthokeep.core.memory.memory import header_of
+from orthokeep.core.memory.memory import blank, header_of
 from orthokeep.core.memory.settings import Settings
 from orthokeep.core.memory.statistics import Statistics
 from orthokeep.errors import InputError, listing, warn
@@ -87,6 +87,13 @@ def ready_for_a_lesson(
 ) -> Model:
     """With the old `photos` in its memory. If it has none, one is made from what there is."""
     adapter = model.adapter
+    settings = memory_settings("auto", None, adapter.traits.schedule)
+    if adapter.fixed_classes() == adapter.classes:  # The photos serve as backgrounds instead.
+        return (
+            model
+            if model.memory
+            else replace(model, memory=blank(settings, adapter.learning_weights()))
+        )
     samples = pseudo_labelled(adapter, photos, adapter.classes)
     if model.memory and samples:
         return remembering_too(model, samples, solving.updated(adapter, samples, model.statistics))
@@ -102,7 +109,6 @@ def ready_for_a_lesson(
             "this classifier has no memory, and the new images show none of its old classes; give "
             "--old with unlabelled images of those, or run `remember` first"
         )
-    settings = memory_settings("auto", None, adapter.traits.schedule)
     if adapter.solvable() and samples:
         model = remembering(model, samples, settings, self_labelled=True)
     else:

@@ -84,7 +84,7 @@ class OngoingLesson:
         # A class that the folder brought and still names counts as new, as it would for `learn`.
         known = (self._lesson.old if self._lesson else self.model).classes
         old = [name for name in known if name in self.first_classes or name not in named]
-        unlabelled = unlabelled_classes(old, named, self.labels, all_in=False)
+        unlabelled = unlabelled_classes(old, named, self.labels)
         unlabelled = unlabelled if self.model.adapter.traits.has_boxes else []
         more = set(class_names(batch)).difference(self.model.classes)
         if more or not self._lesson or self._lesson.unlabelled != unlabelled:

@@ -20,23 +20,18 @@ _PART_OF = 0.8  # of its own area inside a labelled box
 
 
 def unlabelled_classes(
-    known: Sequence[str], named: Collection[str], labels: str, *, all_in: bool = True
+    known: Sequence[str], named: Collection[str], labels: str, absent: Collection[str] = ()
 ) -> list[str]:
     """The `known` classes that may be in the images without a label.
 
-    `named` are the classes that the labels name. Labels that bring no new class, and name either
-    nothing or most of the known classes, are a correction: what they leave out is not there. That
-    is guessed only once the labels are `all_in`, since the first few cannot show it.
+    `named` are the classes that the labels name. No other is ever guessed to be absent.
     """
     if labels not in ("auto", "all", "new"):
         raise InputError(f"labels must be auto, all or new, not {labels!r}")
-    unnamed = [name for name in known if name not in named]
     if labels == "all":
         return []
-    if labels == "new":
-        return list(known) if set(named).difference(known) else unnamed
-    correction = set(known).issuperset(named) and (not named or len(named) > len(unnamed))
-    return [] if correction and all_in else unnamed
+    complete = () if labels == "new" and set(named).difference(known) else named
+    return [name for name in known if name not in complete and name not in absent]
 
 
 def pseudo_labelled(

@@ -54,9 +54,10 @@ def memory_settings(
     keeps_samples = name != "input" and method_named(name).keeps_samples
     return resolve(
         method,
-        budget=schedule.budget if schedule and budget is None and method == "auto" else budget,
+        budget=budget,
         damping=schedule and schedule.damping,
-        samples=SAMPLES_IF_KEPT if keeps_samples else MOST_SAMPLES,
+        samples=(schedule and schedule.samples)
+        or (SAMPLES_IF_KEPT if keeps_samples else MOST_SAMPLES),
     )
 
 

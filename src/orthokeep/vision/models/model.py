@@ -17,6 +17,7 @@ from orthokeep.errors import InputError, listing, validating
 from orthokeep.io import tensorfile
 from orthokeep.io.files import StrPath
 from orthokeep.vision.data.images import Frame
+from orthokeep.vision.defaults import LARGEST_IMAGE_SIZE
 from orthokeep.vision.families.base import BaseAdapter
 from orthokeep.vision.inference.detection import detect
 from orthokeep.vision.models import naming, storage, watch_record
@@ -83,6 +84,16 @@ class Model:
         if wrong := [value for value in values if not 0 <= value <= 1]:
             raise InputError(f"a threshold is a score from 0 to 1, not {wrong[0]}")
         return np.array(values, np.float32)
+
+    def at_size(self, image_size: int | None) -> "Model":
+        """To run with this longer side of its input. None is its own."""
+        if image_size is None:
+            return self
+        if not 1 <= image_size <= LARGEST_IMAGE_SIZE:
+            raise InputError(f"the image size is from 1 to {LARGEST_IMAGE_SIZE}, not {image_size}")
+        adapter = self.adapter.copy()
+        adapter.set_image_size(image_size)
+        return replace(self, adapter=adapter)
 
     def __repr__(self) -> str:
         return f"<Model: {self.adapter.network_summary()[0]}, for {listing(self.classes)}>"
@@ -166,7 +177,9 @@ class Model:
         in_numpy = not self.adapter.differentiable()
         model = replace(
             self,
-            memory=memories.from_sections(sections, source, in_numpy=in_numpy)
+            memory=self.adapter.migrated(
+                memories.from_sections(sections, source, in_numpy=in_numpy)
+            )
             if remembers
             else None,
             watched=WatchRecord.from_section(watched, source) if watched else None,

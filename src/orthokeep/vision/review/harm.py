@@ -40,7 +40,7 @@ def harm_of(
     from its objects among the labels, whose fate its other objects will share.
     """
     fixed = set(old.adapter.fixed_classes())
-    lost = _lost_detections(new, learned, set(unlabelled) - fixed)
+    lost = _lost_detections(new, learned, unlabelled)
     harm = Harm({"moved": 0.0, "forgetting": None, "classes": {}}, {}, {})
     before, was, now = (
         all_to_numpy(old.adapter.learning_weights()),

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,13 +46,13 @@ def review(
     held_out, learned = _scorer(adapter, held), _scorer(adapter, seen)
     if held_out and adapter.traits.has_boxes and lesson.held_out_is_typical():
         own = {name: own_threshold(name, held_out, adapter.threshold) for name in new}
-        adapter.own_thresholds = {**old.own_thresholds, **{n: t for n, t in own.items() if t}}
+        adapter.set_thresholds({**old.own_thresholds, **{n: t for n, t in own.items() if t}})
     images = [] if by_totals else [kept for kept, _ in seen]
     lookalikes = [*lookalikes_in(lesson.old, adapter, images, held)]
     harm = harm_of(lesson.old, adapter, seen, lesson.unlabelled, lookalikes)
     check = guard.check(adapter)
     labelled = [] if by_totals else class_names(lesson.labelled)
-    judged = new or [name for name in labelled if name not in old.fixed_classes()]
+    judged = new or labelled
     thresholds, quality = adapter.thresholds(), dict[str, Quality | None](dict.fromkeys(judged))
     if held_out and learned:
         for name in judged:
@@ -92,12 +92,14 @@ def change_of(
     data: StrPath,
     root: Path,
     replaced: str | None = None,
+    absent: Collection[str] = (),
 ) -> Change:
     instead = f" in place of {replaced}" if replaced else ""
     what = f" {listing(new)}{instead}" if new else ""
+    without = f" with no {listing(absent)}" if absent else ""
     return {
         "command": "learn",
-        "text": f"Learned{what} from {len(images):,} image{'s' * (len(images) != 1)}.",
+        "text": f"Learned{what} from {len(images):,} image{'s' * (len(images) != 1)}{without}.",
         "data": printable(os.fspath(data)),
         "images": [
             printable(Path(os.path.relpath(one, root)).as_posix())

@@ -1,6 +1,6 @@
-"""Muon for convolutions, which torch's own does not take: momentum with equal singular values."""
+"""Muon, which is momentum with equal singular values. torch's own does not take convolutions."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -31,9 +31,35 @@ class Muon(torch.optim.Optimizer):
     def step(self) -> None:  # type: ignore[override]
         (group,) = self.param_groups
         for weight in group["params"]:
+            if weight.grad is None:
+                continue
             gradient = weight.grad.flatten(1)
             momentum = self.state[weight].setdefault("momentum", torch.zeros_like(gradient))
             momentum.lerp_(gradient, 1 - _MOMENTUM)
             step = _orthogonalised(gradient.lerp(momentum, _MOMENTUM)).view_as(weight)
             weight.mul_(1 - group["lr"] * group["weight_decay"])
             weight.sub_(step, alpha=group["lr"] * 0.2 * max(gradient.shape) ** 0.5)
+
+
+class MuonAndAdam(torch.optim.Optimizer):
+    """Muon for the weights that mix channels, and Adam for the rest and the class layers' `rows`.
+
+    They are one optimizer, since a memory protects a layer's weight and bias together.
+    """
+
+    def __init__(self, parameters: Iterable[Tensor], rows: Sequence[Tensor], peak: float) -> None:
+        last, learning = {*rows}, [*parameters]
+        mixing = {one for one in learning if one.ndim > 1 and min(one.shape[:2]) > 1} - last
+        groups = [
+            {"params": [one for one in learning if one not in mixing and one not in last]},
+            {"params": [one for one in learning if one in last], "peak": peak},
+        ]
+        self.parts: list[torch.optim.Optimizer] = [
+            torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True),
+            *([Muon([one for one in learning if one in mixing], 0)] if mixing else []),
+        ]
+        super().__init__([group for part in self.parts for group in part.param_groups], {})
+
+    def step(self) -> None:  # type: ignore[override]
+        for part in self.parts:
+            part.step()

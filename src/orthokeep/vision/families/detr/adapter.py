@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -32,7 +33,16 @@ from orthokeep.vision.families.detr.real_time import RealTime
 from orthokeep.vision.families.pooling import pooled_over
 from orthokeep.vision.families.registry import register
 from orthokeep.vision.families.traits import FOLDER, Schedule, Traits
-from orthokeep.vision.families.types import ClassRows, Example, Loss, Objects, Term, Transform
+from orthokeep.vision.families.types import (
+    ClassRows,
+    Example,
+    Loss,
+    Material,
+    Objects,
+    StepLoss,
+    Term,
+    Transform,
+)
 from orthokeep.vision.runtime.outputs import library_names
 
 _NETWORKS: dict[str, type[Network]] = {
@@ -154,7 +164,7 @@ class Detr(Adapter):
         return output_probe(self._queries(inputs), softmax=self.network.softmax)
 
     @torch.no_grad()
-    def start_lesson(self, old: Self) -> None:
+    def start_lesson(self, old: Self, material: Material) -> StepLoss:
         """A new class starts as the average one, or just below a "no object" that it must beat."""
         new = slice(len(old.classes), len(self.classes))
         for layer in self.class_layers():
@@ -162,8 +172,9 @@ class Detr(Adapter):
                 layer.weight[new], layer.bias[new] = layer.weight[-1], layer.bias[-1] - HANDICAP
             else:
                 layer.bias[new] += HANDICAP
+        return partial(self._step_loss, old)
 
-    def epoch_loss(self, batch: Sequence[Example], old: Self) -> Tensor:
+    def _step_loss(self, old: Self, batch: Sequence[Example]) -> Tensor:
         examples = [*batch, *self._imagined(batch[0], old)]
         rows = torch.arange(len(self.class_layers()[0].weight), device=self.device)
         labelled = torch.cat([example.objects.classes for example in batch])
@@ -192,7 +203,11 @@ class Detr(Adapter):
             scene = old.network.imagined_scene(encoded)
             nothing = Objects(example.objects.boxes[:0], example.objects.classes[:0])
             example.notes["imagined"] = (
-                [Example([size, *scene], nothing, range(len(old.classes)), True, {})]
+                [
+                    Example(
+                        [size, *scene], nothing, nothing, nothing.boxes, range(len(old.classes)), {}
+                    )
+                ]
                 if scene
                 else []
             )

@@ -31,7 +31,7 @@ from orthokeep.vision.families.exported.learnable import HEAD, Learnable, head_i
 from orthokeep.vision.families.exported.sessions import Session
 from orthokeep.vision.families.onnx_graphs import floats, with_classes, with_metadata
 from orthokeep.vision.families.preparation import Preparation
-from orthokeep.vision.families.pupils import Placement, Pupil
+from orthokeep.vision.families.pupils import Pupil
 from orthokeep.vision.families.traits import ONNX, Traits
 from orthokeep.vision.runtime.detections import EVERYWHERE, Detections, Labels, as_boxes
 from orthokeep.vision.runtime.outputs import class_ids, is_spare
@@ -119,11 +119,10 @@ class Exported(Solvable):
         head.weight[output], head.bias[output] = 0, SILENT
         self.set_head(head)
 
-    def join(self, pupils: Sequence[Pupil[Self]]) -> list[Placement]:
+    def join(self, pupils: Sequence[Pupil[Self]]) -> None:
         for name, start in self.learning_weights().items():
             changes = (one.share * (one.adapter._weights[name] - start) for one in pupils)
             self.assign({name: sum(changes, start)})
-        return []
 
     def correction_of(self, inputs: Any, old: Self, labels: Labels, complete: bool) -> list[Slope]:
         return []

@@ -1,1 +1,1 @@
-"""Ultralytics' YOLOv8, YOLO11 and YOLO26 detectors."""
+"""Ultralytics' detectors: a frozen network, a student beside it, and vetoes on its scores."""

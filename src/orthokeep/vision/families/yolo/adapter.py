@@ -1,6 +1,6 @@
-"""The adapter for Ultralytics' detectors: a frozen network, and a branch that learns beside it."""
+"""The adapter for Ultralytics' detectors."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
 from pathlib import Path
 from typing import Any
@@ -10,24 +10,39 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
+from orthokeep.arrays import Named, all_to_torch
+from orthokeep.core.memory.memory import Memory, blank, header_of
 from orthokeep.errors import InputError
-from orthokeep.vision.families.adapter import Adapter
-from orthokeep.vision.families.base import digest_of, output_names
+from orthokeep.vision.families.adapter import Adapter, learning_parameters, signed_sum
+from orthokeep.vision.families.base import output_names
 from orthokeep.vision.families.pooling import pooled
-from orthokeep.vision.families.pupils import Placement, Pupil
-from orthokeep.vision.families.registry import register
+from orthokeep.vision.families.pupils import Pupil
+from orthokeep.vision.families.registry import ready, register
 from orthokeep.vision.families.traits import Schedule, Traits
-from orthokeep.vision.families.types import Example, Objects, Transform
-from orthokeep.vision.families.yolo import checkpoint, losses
-from orthokeep.vision.families.yolo.branch import FLOOR
+from orthokeep.vision.families.types import Material, Objects, StepLoss, Transform
+from orthokeep.vision.families.yolo import checkpoint, lesson, merging, migration
+from orthokeep.vision.families.yolo.cells import SILENT, Cells
 from orthokeep.vision.families.yolo.checkpoint import Network
 from orthokeep.vision.families.yolo.grafting import graft, parted
-from orthokeep.vision.families.yolo.network import Extended, letterbox_in
+from orthokeep.vision.families.yolo.layout import Maps
+from orthokeep.vision.families.yolo.letterbox import Letterbox, letterbox_in
+from orthokeep.vision.families.yolo.losses import head_loss
+from orthokeep.vision.families.yolo.network import Extended
 from orthokeep.vision.families.yolo.unpickling import plain, starts_like_a_pickle
-from orthokeep.vision.families.yolo.widening import side_by_side
 from orthokeep.vision.runtime.outputs import library_names
 
-_DROPOUT = 0.2  # The branch would otherwise learn a hundred images by heart.
+_SCHEDULE = Schedule(
+    steps=300,
+    batch=lesson.PHOTOS_IN_A_STEP,
+    rate=3e-3,
+    views=1,
+    epochs=200,
+    old_batch=0,
+    damping=0.05,
+    samples=48,
+)
+_BACKGROUND = 1e-3  # a cell's weight in the memory, where that of a sure detection is 1
+_SUREST = 1 - 1e-6  # of the thresholds that can be folded
 
 
 @register
@@ -36,23 +51,24 @@ class Yolo(Adapter):
 
     model: Extended
     threshold = 0.25  # as in Ultralytics' `predict`
-    traits = Traits(
-        background=0,
-        scales_frames=True,
-        schedule=Schedule(steps=400, batch=8, rate=0.02, views=3, damping=1.0),
-        saved_as=".pt",
-    )
+    traits = Traits(background=0, scales_frames=True, schedule=_SCHEDULE, saved_as=".pt")
 
     def __init__(self, network: Network) -> None:
-        super().__init__(Extended(*parted(network)), list(network.names.values()))
-        self._key = f"yolo {self.model.room} {digest_of(self.model.original.state_dict()).hex()}"
+        super().__init__(parted(network), list(network.names.values()))
+        self._last: tuple[Tensor, Maps] | None = None
 
     def network(self) -> Network:
         """As one ordinary Ultralytics model."""
-        return graft(self.model.original, self.model.branch, library_names(self.classes))
+        return graft(self.model, library_names(self.classes))
 
     def network_summary(self) -> tuple[str, int]:
-        return Path(self.model.original.yaml.get("yaml_file", "yolo")).stem, max(self.model.room)
+        name = Path(self.model.original.yaml.get("yaml_file", "yolo")).stem
+        return name, int(self.model.room.max())
+
+    def set_image_size(self, side: int) -> None:
+        self.model.room.copy_(torch.tensor(self.model.room_for(side)))
+
+    # Opening and saving.
 
     @classmethod
     def recognises_file(cls, path: Path) -> bool:
@@ -93,18 +109,39 @@ class Yolo(Adapter):
         wrapper.ckpt = {"model": network, "train_args": network.args}
         return wrapper
 
+    def file_tensors(self) -> dict[str, Tensor]:
+        """A student that has had no lesson is not saved."""
+        taught = self.model.student.active or len(self.model.vetoes)
+        return (self.model if taught else self.model.original).state_dict()
+
+    def assign(self, weights: Named) -> None:
+        if weights.keys() <= self.model.state_dict().keys():
+            return super().assign(weights)
+        device, original = self.device, self.model.original.cpu()
+        self.model = Extended(migration.taken_back(original, all_to_torch(weights))).to(device)
+        ready(self)
+
+    def migrated(self, memory: Memory) -> Memory:
+        """A branch that release 0.1 taught is now frozen, and needs no memory."""
+        header = header_of(memory)
+        if not any(name.startswith(migration.BRANCH) for name in header.layers):
+            return memory
+        own = {"damping": _SCHEDULE.damping, "samples": _SCHEDULE.samples}
+        settings = header.settings.model_copy(update=own)
+        return blank(settings, learning_parameters(self), header.tasks)
+
+    # Its classes.
+
     def class_layers(self) -> list[nn.Conv2d]:
-        return [outlet.scores for outlet in self.model.outlets()]
+        return self.model.student.class_layers()
 
-    def learning(self) -> list[nn.Module]:
-        return [self.model.branch]
-
-    def fixed_classes(self) -> list[str]:
-        return self.classes[: self.model.original.nc]
+    def _rows_of(self, output: int) -> list[Any]:
+        """The layers that give this output its scores."""
+        theirs = self.model.original_class_layers() if output < self.model.original.nc else []
+        return theirs + (self.class_layers() if self.model.student.taught()[output] else [])
 
     def add_classes(self, names: Sequence[str]) -> None:
-        for outlet in self.model.outlets():
-            outlet.add_classes(len(names))
+        self.model.student.add_classes(len(names))
         self.classes += names
 
     def name_outputs(self, names: Sequence[str]) -> None:
@@ -112,41 +149,81 @@ class Yolo(Adapter):
 
     @torch.no_grad()
     def silence(self, output: int) -> None:
-        original = self.model.original
-        ends = [layers[-1] for head in checkpoint.heads(original) for layers in head.classes]
-        for layer in ends if output < original.nc else self.class_layers():
-            assert layer.bias is not None
-            layer.weight[output], layer.bias[output] = 0, 2 * FLOOR
+        for layer in self._rows_of(output):
+            layer.weight[output], layer.bias[output] = 0, SILENT
 
-    def join(self, pupils: Sequence[Pupil[Self]]) -> list[Placement]:
-        return side_by_side(self.model, pupils)
+    @torch.no_grad()
+    def set_thresholds(self, own: Mapping[str, float]) -> None:
+        """They are folded into the biases, so that Ultralytics' one threshold has their effect."""
+        for output, name in enumerate(library_names(self.classes)):
+            scores = torch.tensor([self.threshold, own.get(name, self.threshold)])
+            usual, wanted = scores.logit(1 - _SUREST).tolist()
+            for layer in self._rows_of(output):
+                layer.bias[output] += usual - wanted
+        self.own_thresholds = {}
 
-    def file_tensors(self) -> dict[str, Tensor]:
-        """A branch that has no class yet is not saved."""
-        return (self.model if self.model.added_classes else self.model.original).state_dict()
+    # Detecting.
 
     @property
     def frozen_key(self) -> str:
-        return self._key
+        return f"yolo {self.model.room.tolist()} {self.model.cell}"
 
     def prepare(self, images: Tensor) -> list[Tensor]:
-        return self.model.inputs([*(images * 255).round().byte().permute(0, 2, 3, 1).cpu().numpy()])
+        return self.prepare_images([*(images * 255).round().byte().permute(0, 2, 3, 1).cpu()])
 
     def prepare_images(self, images: Sequence[Any]) -> list[Tensor]:
-        return self.model.inputs([*map(np.asarray, images)])
+        arrays = [*map(np.asarray, images)]
+        letterbox = Letterbox.of(*arrays[0].shape[1::-1], self.model.room.tolist(), self.model.cell)
+        return [letterbox.pixels(arrays), torch.tensor([letterbox] * len(arrays))]
+
+    def _frozen(self, inputs: list[Tensor]) -> Maps:
+        """The last are kept, since `discover` asks for an image's detections and its features."""
+        if not self._last or self._last[0] is not inputs[0]:
+            self._last = inputs[0], self.model.frozen(inputs[0].to(self.device))
+        return self._last[1]
 
     def detect(self, inputs: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        return self.model.detect(inputs)
+        boxes, classes, scores = self.model.detect(self._frozen(inputs))
+        return letterbox_in(inputs).to_image(boxes), classes, scores
 
     def box_features(self, inputs: list[Tensor], boxes: Sequence[Tensor]) -> Tensor:
-        return pooled(inputs[:-1], self.model.strides, [letterbox_in(inputs).to_input(*boxes)])
+        """The backbone's features still show what the neck has learned to ignore."""
+        maps, layout = self._frozen(inputs), self.model.layout
+        pairs = zip(layout.levels, layout.backbone, strict=True)
+        levels = [torch.cat([maps[neck], maps[backbone]], 1) for neck, backbone in pairs]
+        return pooled(levels, self.model.strides, [letterbox_in(inputs).to_input(*boxes)])
+
+    # Learning.
+
+    def learning(self) -> list[nn.Module]:
+        return [self.model.student]
+
+    def fixed_classes(self) -> list[str]:
+        taught = self.model.student.taught().tolist()
+        return [name for name, own in zip(self.classes, taught, strict=True) if not own]
+
+    def start_lesson(self, old: Self, material: Material) -> StepLoss | None:
+        return lesson.start_lesson(self.model, old.model, material)
 
     def loss(self, inputs: list[Tensor], boxes: Tensor, classes: Tensor) -> tuple[None, Tensor]:
-        example = Example(inputs, Objects(boxes, classes), (), old_scene=False, notes={})
-        return None, losses.lesson_loss(self.model, self.model, [example])
+        """For the paper's one step for each image, in which the student learns what is labelled."""
+        lesson.wake(self.model, classes.tolist())
+        (taught,) = self.model.student.taught().nonzero().T
+        objects = Objects(letterbox_in(inputs).to_input(boxes), torch.searchsorted(taught, classes))
+        losses = [
+            head_loss(cells._replace(logits=cells.logits[..., taught]), head, [objects], None)
+            for head, cells in enumerate(self.model.student(self._frozen(inputs)))
+        ]
+        return None, torch.stack(losses).sum()
 
     def memory_probe(self, inputs: list[Tensor], objects: Objects) -> Tensor:
-        return losses.probe(self.model, inputs, objects.boxes)
+        """The student's outputs, weighted by its scores. Before any lesson, by the original's."""
+        maps, student = self._frozen(inputs), self.model.student
+        heads: list[Cells] = student(maps)
+        scored = heads[0] if student.active else self.model.original_cells(maps)
+        best = scored.logits.detach()[:, : heads[0].logits.shape[1]].amax(2, keepdim=True).sigmoid()
+        outputs = [torch.cat([one.sides.flatten(2), one.logits], 2) for one in heads]
+        return signed_sum(torch.cat(outputs) * (best + _BACKGROUND).sqrt())
 
-    def epoch_loss(self, batch: Sequence[Example], old: Self) -> Tensor:
-        return losses.lesson_loss(self.model, old.model, batch, _DROPOUT)
+    def join(self, pupils: Sequence[Pupil[Self]]) -> None:
+        merging.join(self.model, pupils)

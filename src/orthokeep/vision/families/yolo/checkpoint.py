@@ -19,7 +19,8 @@ from orthokeep.vision.families.yolo.unpickling import Record, plain, unpickle
 
 Network = Any  # Ultralytics' `DetectionModel`
 
-_LAYERS = {"Conv", "C2", "C2f", "C3k2", "SPPF", "C2PSA", "Concat", "nn.Upsample"}
+_DETECTING = ("Detect", "v10Detect")
+_DOWNLOADING = "TorchVision"  # This layer fetches whichever weights its arguments name.
 # What a model is, by the start of a telling layer's name. Heads come before the other layers.
 _OTHER_MODELS = {
     "YOLOE": "a YOLOE model",
@@ -31,16 +32,14 @@ _OTHER_MODELS = {
     "OBB": "a model of oriented boxes (OBB)",
     "Classify": "a classification model",
     "Depth": "a depth model",
-    "v10Detect": "a YOLOv10",
-    "A2C2f": "a YOLO12",
-    "RepNCSPELAN4": "a YOLOv9",
 }
 # Ultralytics evaluates this entry of the yaml. All of these leave a large value as it is.
 _ACTIVATION = re.compile(r"(torch\.)?nn\.(SiLU|ReLU|LeakyReLU|Hardswish|Mish|GELU)\([\d.]*\)")
 _SPPF_DEFAULTS = [5, 3, False]  # after the width: kernel size, poolings and shortcut
+_TWO_BRANCHES = {"RepConv": ("conv1", "conv2"), "RepVGGDW": ("conv", "conv1")}
 _HEADS = ("", "one2one_")
 _CREDITS = ("version", "license", "docs")
-_SUPPORTED = "only Ultralytics' YOLOv8, YOLO11 and YOLO26 detectors are supported"
+_SUPPORTED = "only Ultralytics' YOLOs that detect upright boxes are supported"
 
 
 class Head(NamedTuple):
@@ -91,7 +90,7 @@ def build(yaml: dict[str, Any], class_width: int | None = None) -> Network:
 
 
 def heads(network: Network) -> list[Head]:
-    """The head whose boxes go through NMS, and then YOLO26's second one, which needs none."""
+    """The head whose boxes go through NMS, and then any second one, which needs none."""
     detect = network.model[-1]
     both = [(getattr(detect, f"{p}cv2", None), getattr(detect, f"{p}cv3", None)) for p in _HEADS]
     return [Head(*branches) for branches in both if branches[0] is not None]
@@ -125,6 +124,10 @@ def _rebuilt(stored: nn.Module | Record, source: object) -> Network:
             "but further training in Ultralytics starts better from the unfused checkpoint"
         )
         weights = _unfused(weights, network)
+    for name in [name for name in weights if name.endswith(".conv.bias")]:
+        # YOLO12's first checkpoints have a bias before some BatchNorm layers.
+        if (mean := f"{name.removesuffix('conv.bias')}bn.running_mean") in weights:
+            weights[mean] = weights[mean].float() - weights.pop(name)
     _check_layers(network, parts, weights, source)
     network.load_state_dict(weights, strict=False)
     for name, layer in network.named_modules():
@@ -146,7 +149,8 @@ def _check_kind(yaml: dict[str, Any], source: object) -> None:
     for start, kind in _OTHER_MODELS.items():
         if any(layer.startswith(start) for layer in layers):
             raise InputError(f"{source}: is {kind}; {_SUPPORTED}")
-    if foreign := set(layers[:-1]) - _LAYERS | {layers[-1]} - {"Detect"}:
+    foreign = {name for name in layers[:-1] if not _is_a_layer(name)}
+    if foreign := foreign | {layers[-1]}.difference(_DETECTING):
         name = Path(str(yaml.get("yaml_file", "another model"))).stem
         raise InputError(f"{source}: is {name}, with a {min(foreign)} layer; {_SUPPORTED}")
     if (activation := yaml.get("activation")) and not _ACTIVATION.fullmatch(activation):
@@ -155,6 +159,14 @@ def _check_kind(yaml: dict[str, Any], source: object) -> None:
         raise InputError(
             f"{source}: takes images of {channels} channels, and only RGB is supported"
         )
+
+
+def _is_a_layer(name: str) -> bool:
+    """Ultralytics calls whatever a row names, so that must be one of its layers or of torch's."""
+    found = vars(nn).get(name[3:]) if name.startswith("nn.") else vars(networks()).get(name)
+    if not (isinstance(found, type) and issubclass(found, nn.Module)) or name == _DOWNLOADING:
+        return name == "Silence"  # which it replaces by `nn.Identity`
+    return found.__module__.startswith(("ultralytics.nn.modules.", "torch.nn.modules."))
 
 
 def _keep_plain_pooling(yaml: dict[str, Any], parts: dict[str, Any]) -> None:
@@ -205,6 +217,13 @@ def _unfused(weights: dict[str, Tensor], network: Network) -> dict[str, Tensor]:
     if not any(".cv3.0.2." in name for name in weights):  # Only the NMS-free head was kept.
         weights |= {name.replace("one2one_", ""): tensor for name, tensor in weights.items()}
     for name, layer in network.named_modules():
+        # Fusing adds up the two branches of YOLOv9's and YOLOv10's re-parameterised layers.
+        if branches := _TWO_BRANCHES.get(type(layer).__name__):
+            for key in ("weight", "bias"):
+                weights[f"{name}.{branches[0]}.conv.{key}"] = weights.pop(f"{name}.conv.{key}")
+            idle = layer.get_submodule(branches[1]).conv.weight
+            weights[f"{name}.{branches[1]}.conv.weight"] = torch.zeros_like(idle)
+            weights[f"{name}.{branches[1]}.conv.bias"] = torch.zeros(len(idle))
         if isinstance(layer, nn.BatchNorm2d):
             bias = weights.pop(f"{name.removesuffix('bn')}conv.bias").float()
             weights[f"{name}.bias"] = bias

@@ -1,11 +1,13 @@
-"""Writing a network and its branch as one ordinary Ultralytics model, and parting them again.
+"""Writing a network, its student and its vetoes as one ordinary Ultralytics model, and back.
 
-The branch's convolutions become `Conv` and `Concat` rows of the yaml, whose features are appended
-to the head's inputs. That widens the head. Its old weights are padded with zeros, so the old scores
-stay as they were. Each new class gets one of the class branch's added channels as a lane, which
-carries its logit unchanged to the last layer: raised so far that the activations let it through.
+The student's layers become further rows of the yaml, and further levels of the head. The vetoes are
+one `Conv` row, whose output is appended to each original level's input. That widens the head, and
+its weights are padded with zeros, so the old scores stay as they were. Each veto gets one of the
+class branch's added channels as a lane, which carries it to the last layer.
 """
 
+import math
+from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
 from typing import Any
@@ -13,180 +15,218 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orthokeep.vision.families.growing import assign
-from orthokeep.vision.families.yolo.branch import FLOOR, Branch, Level, Outlet, in_eights
+from orthokeep.vision.families.yolo.cells import SILENT
 from orthokeep.vision.families.yolo.checkpoint import Network, build, heads
+from orthokeep.vision.families.yolo.layout import sources
+from orthokeep.vision.families.yolo.network import WINDOW, Extended, stages_of
+from orthokeep.vision.families.yolo.student import Student, fold, unfolded
 
 _MOST_WIDTH_FROM_CLASSES = 100  # The class branch is as wide as its first input, or else this.
-_WITHOUT_A_WIDTH = ("Concat", "nn.Upsample")
 _CLASS_FILTERS = ("single_cls", "classes")  # Training settings that would hide the new classes.
 
 
 @torch.no_grad()
-def graft(original: Network, branch: Branch, classes: list[str]) -> Network:
+def graft(model: Extended, classes: list[str]) -> Network:
     """A new network on the CPU. It carries a note from which `parted` can undo this."""
-    branch = deepcopy(branch).cpu()
-    if len(classes) == original.nc:
-        same = deepcopy(original).to("cpu", memory_format=torch.contiguous_format)
-        same.names = dict(enumerate(classes))
-        return same
-    grown = build(_grown_yaml(original, branch, len(classes)))
-    start = len(original.model) - 1
-    for layer in grown.model[start:].modules():
-        if isinstance(layer, nn.Conv2d):
+    original = model.original
+    if model.student.active or len(model.vetoes) or len(classes) > original.nc:
+        network = _grown(model, len(classes))
+    else:
+        network = deepcopy(original).to("cpu", memory_format=torch.contiguous_format)
+    network.names, (width, height) = dict(enumerate(classes)), model.room.tolist()
+    if model.room_for(network.args.get("imgsz")) != [width, height]:
+        network.args["imgsz"] = width if width == height else [height, width]
+    return network
+
+
+def _grown(model: Extended, classes: int) -> Network:
+    original, vetoes = model.original, model.vetoes
+    yaml, veto_row = _grown_yaml(model, classes)
+    grown = build(yaml)
+    for layer in grown.model[veto_row:].modules():
+        if isinstance(layer, nn.Conv2d) and layer is not getattr(grown.model[-1].dfl, "conv", None):
             layer.weight.zero_()
-    _copy_shared(original, grown)
-    added = [layer for layer in grown.model[start:-1] if hasattr(layer, "bn")]
-    for index, level in enumerate(branch.each_level()):
-        look, mix = added.pop(), added.pop()
-        for layer, conv, seen in (mix, level.mix, level.mixed), (look, level.look, level.looked):
-            _corner(layer.conv.weight, conv.weight).copy_(conv.weight)
-            assert conv.bias is not None
-            _add_bias(layer, 0, conv.bias, *seen.of(conv.out_channels))
-        column = branch.taps[index].channels[0]
-        for head, outlet in zip(heads(grown), level.each_outlet(), strict=True):
-            _steer(head.boxes[index][0], outlet, column)
-            _lay_lanes(head.classes[index], level, outlet, column, _class_width(original))
-    grown.names = dict(enumerate(classes))
+            if layer.bias is not None:
+                layer.bias.fill_(SILENT)
+    copy_shared(original, grown)
+    if model.student.active:
+        for own, theirs in _counterparts(unfolded(model.student), grown, original):
+            _copy(own, theirs)
+    units, lane = torch.arange(len(vetoes)), class_width(original)
+    grown.model[veto_row].conv.weight[units, :, 0, 0] = vetoes.weight.cpu()
+    _only_add(grown.model[veto_row].bn, units, vetoes.bias.cpu())
+    for head in heads(grown):
+        for row, layers in zip(model.layout.levels, head.classes, strict=False):
+            _lay_lanes(layers, model.channels[row] + units, lane + units)
+            layers[-1].weight[: original.nc, lane + units, 0, 0] = -vetoes.classes.T.cpu()
     grown.args = {key: value for key, value in original.args.items() if key not in _CLASS_FILTERS}
     grown.credits = getattr(original, "credits", {})
     grown.orthokeep = {
         "classes": original.nc,
         "head_rows": len(original.yaml["head"]),
-        "class_width": _class_width(original),
-        "branch": dict(branch.state_dict()),
+        "levels": model.layout.levels,
+        "class_width": lane,
+        "student": bool(model.student.active),
+        "vetoes": len(vetoes),
+        "original": original.orthokeep,
     }
     return grown
 
 
 @torch.no_grad()
-def parted(network: Network) -> tuple[Network, Branch]:
-    """The original network and its branch, so that a further lesson adds no more layers.
+def parted(network: Network) -> Extended:
+    """So that a further lesson adds no more layers.
 
-    A network that was never grafted, or was trained since, is all original and gets a new branch.
+    A network that was never grafted, or was trained since, is all original.
     """
-    note, network.orthokeep = network.orthokeep, None
-    if note:
+    if isinstance(note := network.orthokeep, dict) and "student" in note:
+        network.orthokeep = None
         with suppress(LookupError, TypeError, ValueError, AttributeError, RuntimeError):
-            parts = _parted(network, note)
-            again = graft(*parts, list(network.names.values())).state_dict()
+            model = _parted(network, note)
+            again = graft(model, list(network.names.values())).state_dict()
             # Ultralytics rounds the weights to 16 bits whenever it saves a model.
             if all(
                 tensor.allclose(again[name], rtol=4e-3, atol=1e-4)
                 for name, tensor in network.state_dict().items()
+                if tensor.is_floating_point()
             ):
-                return parts
-    return network, Branch(network)
+                return model
+    return Extended(network)
 
 
-def _parted(network: Network, note: Any) -> tuple[Network, Branch]:
-    original = build(_original_yaml(network, note), note["class_width"])
-    _copy_shared(network, original)
-    original.names = {index: network.names[index] for index in range(original.nc)}
-    original.args, original.credits = network.args, getattr(network, "credits", {})
-    branch = Branch(original)
-    assign(branch, note["branch"])
-    return original, branch
+def _parted(network: Network, note: Any) -> Extended:
+    original = cut(network, note["head_rows"], note["levels"], note["classes"], note["class_width"])
+    original.orthokeep = note["original"]
+    model = Extended(original)
+    student = model.student = Student(original, model.layout)
+    student.add_classes(network.nc - original.nc)
+    if note["student"]:
+        student.active += 1
+        for own, theirs in _counterparts(student, network, original):
+            _copy(theirs, own)
+    fold(student)
+    units, lane = torch.arange(note["vetoes"]), note["class_width"]
+    layer = [one for one in network.model[:-1] if hasattr(one, "bn")][-1]
+    lowered = -heads(network)[0].classes[0][-1].weight[: original.nc, lane + units, 0, 0].T
+    model.vetoes.extend(layer.conv.weight[units, :, 0, 0], layer.bn.bias[units], lowered)
+    return model
 
 
-def _original_yaml(network: Network, note: Any) -> dict[str, Any]:
-    """Cut from the network's own yaml, which has been checked for what it would run."""
-    yaml = deepcopy(network.yaml)
-    *rows, detect = yaml["head"]
-    first = len(yaml["backbone"])
-    detect[0] = [rows[source - first][0][0] for source in detect[0]]
-    return dict(yaml, nc=note["classes"], head=[*rows[: note["head_rows"] - 1], detect])
+def cut(network: Network, head_rows: int, levels: list[int], classes: int, width: int) -> Network:
+    """With only its first rows, these inputs of its head, and the first classes and channels.
+
+    The yaml is cut from the network's own, which has been checked for what it would run.
+    """
+    *rows, detect = deepcopy(network.yaml["head"])
+    head = [*rows[: head_rows - 1], [[*map(int, levels)], *detect[1:]]]
+    smaller = build(dict(network.yaml, nc=classes, head=head), width)
+    copy_shared(network, smaller)
+    smaller.names = {index: network.names[index] for index in range(classes)}
+    smaller.args, smaller.credits = network.args, getattr(network, "credits", {})
+    smaller.orthokeep = None
+    return smaller
 
 
-def _grown_yaml(original: Network, branch: Branch, classes: int) -> dict[str, Any]:
-    yaml = deepcopy(original.yaml)
-    *rows, detect = yaml["head"]
-    scales = yaml.get("scales")
-    scale = scales and scales[yaml.get("scale") or next(iter(scales))]
-    multiple = scale[1] if scale else yaml.get("width_multiple", 1)
-    features = [level.look.out_channels for level in branch.each_level()]
-    needed = _class_width(original) + classes - original.nc
-    if min(classes, _MOST_WIDTH_FROM_CLASSES) < needed:  # Blank channels make room for the lanes.
-        features[0] = max(features[0], in_eights(needed - branch.taps[0].channels[0]))
-    widest = max(*features, *(level.mix.out_channels for level in branch.each_level())) / multiple
-    if scale and widest > scale[2]:  # Ultralytics would cut the new rows to that limit.
-        for _, _, layer, arguments in yaml["backbone"] + rows:
-            if layer not in _WITHOUT_A_WIDTH:
-                arguments[0] = min(arguments[0], scale[2])
-        scale[2] = int(widest)
-    detect[0] = []
-    for tap, level, count in reversed(
-        [*zip(branch.taps, branch.each_level(), features, strict=True)]
-    ):
-        sources = [tap.neck, tap.backbone]
-        if detect[0]:
-            rows.append([detect[0][0] - 1, 1, "nn.Upsample", [None, 2, "nearest"]])
-            sources.append(-1)
-        rows += [
-            [sources, 1, "Concat", [1]],
-            [-1, 1, "Conv", [int(level.mix.out_channels / multiple), 1]],
-            [-1, 1, "Conv", [int(count / multiple), 3]],
-            [[tap.neck, -1], 1, "Concat", [1]],
-        ]
-        detect[0].insert(0, len(yaml["backbone"]) + len(rows) - 1)
-    return dict(yaml, nc=classes, head=[*rows, detect])
+def _grown_yaml(model: Extended, classes: int) -> tuple[dict[str, Any], int]:
+    """And the row of the vetoes."""
+    original, layout, yaml = model.original, model.layout, deepcopy(model.original.yaml)
+    *rows, detect = yaml["backbone"] + yaml["head"]
+
+    def add(inputs: int | list[int], layer: str, arguments: list[Any], repeats: int = 1) -> int:
+        rows.append([inputs, repeats, layer, deepcopy(arguments)])
+        return len(rows) - 1
+
+    copies: dict[int, int] = {}
+    for row in layout.copied if model.student.active else ():
+        given, repeats, layer, arguments = rows[row]
+        inputs = [copies.get(one, one) for one in sources(original.model[row])]
+        copies[row] = add(
+            inputs[0] if isinstance(given, int) else inputs, layer, arguments, repeats
+        )
+
+    averaged = add(add(layout.taps, "Concat", [1]), "nn.AvgPool2d", [WINDOW, 1, WINDOW // 2])
+    veto_row = add(averaged, "Conv", [int(_veto_width(model, classes) / _width_multiple(yaml)), 1])
+    levels, own = [], layout.strides[layout.taps[0]]
+    for row in layout.levels:
+        fired, stride = veto_row, layout.strides[row]
+        if stride < own:
+            fired = add(fired, "nn.Upsample", [None, own // stride, "nearest"])
+        elif stride > own:
+            fired = add(fired, "nn.AvgPool2d", [stride // own])
+        levels.append(add([row, fired], "Concat", [1]))
+    if model.student.active:
+        levels += [copies.get(row, row) for row in model.student.levels]
+    head = [*rows[len(yaml["backbone"]) :], [levels, *detect[1:]]]
+    return dict(yaml, nc=classes, head=head), veto_row
 
 
-def _class_width(network: Network) -> int:
+def _veto_width(model: Extended, classes: int) -> int:
+    """Ultralytics takes the class branch's width from its first input, so blanks may make room."""
+    lanes = _in_eights(max(len(model.vetoes), 1))
+    needed = class_width(model.original) + lanes
+    if min(classes, _MOST_WIDTH_FROM_CLASSES) >= needed:
+        return lanes
+    return max(lanes, _in_eights(needed - model.channels[model.layout.levels[0]]))
+
+
+def _in_eights(channels: int) -> int:
+    """Rounded up as Ultralytics rounds every layer's width."""
+    return 8 * math.ceil(channels / 8)
+
+
+def _width_multiple(yaml: dict[str, Any]) -> float:
+    if scales := yaml.get("scales"):
+        return float(scales[yaml.get("scale") or next(iter(scales))][1])
+    return float(yaml.get("width_multiple", 1))
+
+
+def class_width(network: Network) -> int:
     return int(heads(network)[0].classes[0][-1].in_channels)
 
 
-def _copy_shared(source: Network, target: Network) -> None:
+def _counterparts(student: Student, grown: Network, original: Network) -> Iterator[tuple[Any, Any]]:
+    yield from zip(student.layers, grown.model[len(original.model) - 1 :], strict=False)
+    first = len(original.stride)
+    for own, theirs in zip(student.each_head(), heads(grown), strict=True):
+        yield from zip(own.boxes, theirs.boxes[first:], strict=True)
+        yield from zip(own.classes, theirs.classes[first:], strict=True)
+
+
+def copy_shared(source: Network, target: Network) -> None:
     """Copy what a network and its grown form have in common, in either direction."""
-    layers = [*zip(source.model[:-1], target.model[:-1], strict=False)]
-    for given, taking in [*layers, (source.model[-1], target.model[-1])]:
-        weights = taking.state_dict()
-        for name, tensor in given.state_dict().items():
-            _corner(weights[name], tensor).copy_(_corner(tensor, weights[name]))
-        for before, after in zip(given.modules(), taking.modules(), strict=True):
-            if isinstance(before, nn.BatchNorm2d):
-                after.eps = before.eps
+    for given, taking in zip(source.model[:-1], target.model[:-1], strict=False):
+        _copy(given, taking)
+    for ours, theirs in zip(heads(source), heads(target), strict=True):
+        for branches in zip(ours, theirs, strict=True):
+            for given, taking in zip(*branches, strict=False):
+                _copy(given, taking)
 
 
-def _corner(larger: Tensor, like: Tensor) -> Tensor:
+def _copy(source: nn.Module, target: nn.Module) -> None:
+    """Between layers of which one may be wider."""
+    weights = target.state_dict()
+    for name, tensor in source.state_dict().items():
+        corner(weights[name], tensor).copy_(corner(tensor, weights[name]))
+    for name, layer in source.named_modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            target.get_submodule(name).eps = layer.eps  # type: ignore[assignment]
+
+
+def corner(larger: Tensor, like: Tensor) -> Tensor:
     return larger[tuple(slice(size) for size in like.shape)]
 
 
-def _add_bias(layer: Any, row: int, bias: Tensor, mean: Tensor, variance: Tensor) -> None:
-    """Make a `Conv`'s BatchNorm only add `bias`, given the moments of what should come out."""
-    norm, rows = layer.bn, slice(row, row + len(mean))
-    norm.running_mean[rows], norm.running_var[rows] = mean - bias, variance
-    norm.weight[rows], norm.bias[rows] = (variance + norm.eps).sqrt(), mean
+def _only_add(norm: Any, rows: Tensor, bias: Tensor | float) -> None:
+    norm.running_mean[rows], norm.running_var[rows] = 0, 1 - norm.eps
+    norm.weight[rows], norm.bias[rows] = 1, bias
 
 
-def _pass_on(layer: Any, row: int, mean: Tensor, variance: Tensor) -> None:
-    """Make a `Conv` hand some channels on as they are, but for its activation."""
-    rows = torch.arange(row, row + len(mean))
-    middle = layer.conv.kernel_size[0] // 2
-    layer.conv.weight[rows, rows if layer.conv.groups == 1 else 0, middle, middle] = 1
-    _add_bias(layer, row, torch.zeros_like(mean), mean, variance)
-
-
-def _steer(layer: Any, outlet: Outlet, column: int) -> None:
-    steering = outlet.steering.weight
-    deviations = (layer.bn.running_var[: len(steering)] + layer.bn.eps).sqrt()
-    _corner(layer.conv.weight[:, column:], steering).copy_(steering * deviations.view(-1, 1, 1, 1))
-
-
-def _lay_lanes(layers: Any, level: Level, outlet: Outlet, column: int, lane: int) -> None:
-    stages = [layer for layer in layers.modules() if hasattr(layer, "bn")]
-    if level.depthwise:
-        _pass_on(stages.pop(0), column, *level.activated.of(level.look.out_channels))
-    first, *others = stages
-    known = outlet.original_classes
-    assert outlet.scores.bias is not None
-    weight, bias = outlet.scores.weight[known:, :, 0, 0], outlet.scores.bias[known:]
-    middle = first.conv.kernel_size[0] // 2
-    _corner(first.conv.weight[lane:, column:, middle, middle], weight).copy_(weight)
-    mean, variance = outlet.logits.of(len(bias))
-    _add_bias(first, lane, bias - FLOOR, mean - FLOOR, variance)
-    mean, variance = outlet.floored.of(len(bias))
-    for stage in others:
-        _pass_on(stage, lane, mean - FLOOR, variance)
-    layers[-1].weight[known:, lane : lane + len(bias), 0, 0] = torch.eye(len(bias))
-    layers[-1].bias[known:] = FLOOR
+def _lay_lanes(layers: Any, inputs: Tensor, lanes: Tensor) -> None:
+    """Make a class branch hand these input channels on as they are, but for its activations."""
+    for stage in stages_of(layers):
+        middle = stage.conv.kernel_size[0] // 2
+        if stage.conv.groups > 1:
+            stage.conv.weight[inputs, 0, middle, middle] = 1
+        else:
+            stage.conv.weight[lanes, inputs, middle, middle], inputs = 1, lanes
+        _only_add(stage.bn, inputs, 0)

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torchvision.ops import clip_boxes_to_image
 
-from orthokeep.errors import extra
+from orthokeep.vision.families.yolo.library import opencv
 
-_GREY = 114
+GREY = 114
 
 
 class Letterbox(NamedTuple):
@@ -26,22 +26,26 @@ class Letterbox(NamedTuple):
     spare_height: int
 
     @classmethod
-    def of(cls, width: int, height: int, room: tuple[int, int], stride: int) -> "Letterbox":
+    def of(cls, width: int, height: int, room: Sequence[int], stride: int) -> "Letterbox":
         """Scaled to fit the room's width and height, and padded to whole cells only."""
         ratio = min(room[0] / width, room[1] / height)
         across, down = (max(round(side * ratio), 1) for side in (width, height))
         return cls(width, height, across, down, -across % stride, -down % stride)
 
-    def pixels(self, images: Sequence[NDArray[np.uint8]], device: torch.device) -> Tensor:
-        """From bytes with the channels last. Only OpenCV's scaling gives their very scores."""
+    def pixels(self, images: Sequence[NDArray[np.uint8]]) -> Tensor:
+        """Bytes, with the channels last. Only OpenCV's scaling gives their very scores."""
         if (size := (self.scaled_width, self.scaled_height)) != (self.width, self.height):
-            with extra("yolo"):
-                import cv2
-            images = [np.asarray(cv2.resize(image, size), np.uint8) for image in images]
+            images = [opencv().resize(image, size) for image in images]
         left, top = self.spare_width // 2, self.spare_height // 2
         margins = 0, 0, left, self.spare_width - left, top, self.spare_height - top
-        padded = F.pad(torch.from_numpy(np.stack(images)), margins, value=_GREY)
-        return padded.to(device).permute(0, 3, 1, 2) / 255
+        return F.pad(torch.from_numpy(np.stack(images)), margins, value=GREY)
+
+    def unpadded(self, pixels: Tensor) -> Tensor:
+        left, top = self.spare_width // 2, self.spare_height // 2
+        return pixels[top : top + self.scaled_height, left : left + self.scaled_width]
+
+    def to_scaled(self, boxes: Tensor) -> Tensor:
+        return boxes * self._placement(boxes)[0]
 
     def to_input(self, boxes: Tensor) -> Tensor:
         scale, corner = self._placement(boxes)
@@ -56,3 +60,8 @@ class Letterbox(NamedTuple):
         scale = [self.scaled_width / self.width, self.scaled_height / self.height]
         corner = [self.spare_width // 2, self.spare_height // 2]
         return like.new_tensor(scale * 2), like.new_tensor(corner * 2)
+
+
+def letterbox_in(inputs: Sequence[Tensor]) -> Letterbox:
+    """A YOLO's `inputs` are the images' `pixels`, and then each one's letterbox."""
+    return Letterbox(*inputs[1][0].tolist())

@@ -1,122 +1,96 @@
-"""The loss of a lesson's step, and the probe from which the memory is made."""
+"""What the student minimises.
+
+The cells inside an object compete for it. As in task-aligned learning (Feng et al., TOOD, 2021),
+those whose score and box are already best win it, and learn to give the quality of their box as
+their score.
+"""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torchvision.ops import box_iou, complete_box_iou_loss
 
-from orthokeep.vision.families.adapter import signed_sum
-from orthokeep.vision.families.types import Example, Objects
-from orthokeep.vision.families.yolo import boxes as box_branch
-from orthokeep.vision.families.yolo.assignment import (
-    Patches,
-    Shown,
-    joined,
-    object_loss,
-    patches_around,
-)
-from orthokeep.vision.families.yolo.branch import Output
-from orthokeep.vision.families.yolo.network import Extended, letterbox_in
+from orthokeep.vision.families.types import Objects
+from orthokeep.vision.families.yolo.cells import Cells
 
-_STILL_ON_OLD = 30.0  # the weight of steering where the old model sees an object
-_STILL_ELSEWHERE = 0.1
-_BACKGROUND = 1e-4  # a cell's weight in the memory, where that of a sure detection is 1
+# The loss sees every logit raised by this. A view with few objects has few wrong cells to learn
+# from, so the scores come out high: this puts Ultralytics' threshold where the loss has 0.4.
+MARGIN = 0.7
+
+_WINNERS = (10, 1)  # for each object, in the head with NMS and in the one without
+_SCORE_POWER, _OVERLAP_POWER = 0.5, 6.0
+_LEAST_REACH = 0.75  # of the finest cell, so that the smallest object has some cell
+_CLASS, _BOX, _SIDES = 1.5, 7.5, 1.5  # the weights of the terms
+_LEAST_KEPT = 0.05  # the lowest of the teacher's scores whose box is held
 
 
-class _Notes(NamedTuple):
-    """What is worked out once for each view. The lists have an entry for each level."""
+class Kept(NamedTuple):
+    """What the teacher, which is the model as it was, says that the student should go on saying."""
 
-    objects: Objects  # in the input's pixels, with indices among the added classes
-    patches: list[Patches]
-    stillness: list[Tensor]  # the weight of any change of the steering, in each cell
-    distilled: Tensor  # for each class of the earlier lessons, whether it may lack labels here
+    scores: Tensor  # (images, cells, classes)
+    sides: Tensor  # as in `Cells`
 
 
-def lesson_loss(
-    new: Extended, old: Extended, batch: Sequence[Example], dropped: float = 0
-) -> Tensor:
-    """Find the labelled objects and nothing else, and leave the old model's boxes where they are.
-
-    The original classes' scores need no term, since the branch cannot reach them. Each view
-    hides the share `dropped` of the frozen channels.
-    """
-    by_shape: dict[torch.Size, list[Example]] = {}
-    for example in batch:
-        by_shape.setdefault(example.inputs[0].shape, []).append(example)
-    shown: list[Shown] = []
-    scores, steering = [], []
-    for group in by_shape.values():
-        maps = [torch.cat(own) for own in zip(*(one.inputs[:-1] for one in group), strict=True)]
-        maps = [F.dropout2d(own, dropped) for own in maps]
-        notes = [_notes(old, example) for example in group]
-        outputs = new.branch(maps, noting=not shown)
-        with torch.no_grad():
-            before = old.branch(maps) if old.added_classes else [None] * len(maps)
-        distilled = torch.stack([one.distilled for one in notes])[..., None, None]
-        patches = []
-        for level, (output, was) in enumerate(zip(outputs, before, strict=True)):
-            stillness = torch.cat([one.stillness[level] for one in notes])
-            scores.append(_unlabelled_loss(output, was, distilled))
-            steering.append((_moved(output, was) * stillness).sum())
-            patches.append(joined([one.patches[level] for one in notes], stillness[0].numel()))
-        objects = Objects(*map(torch.cat, zip(*(one.objects for one in notes), strict=True)))
-        shown.append(Shown(objects, patches, outputs))
-    found, weight = object_loss(new.original, shown)
-    total = found + torch.stack(scores).sum()
-    return total / weight.clamp(min=1) + torch.stack(steering).sum() / len(batch)
+class _Won(NamedTuple):
+    images: Tensor
+    cells: Tensor
+    classes: Tensor
+    scores: Tensor
+    boxes: Tensor
 
 
-def probe(model: Extended, inputs: list[Tensor], boxes: Tensor) -> Tensor:
-    """The branch's outputs with random signs, weighted by the model's scores inside `boxes`.
-
-    The new features count too, since nothing depends on them yet before the first lesson.
-    """
-    boxes, parts = letterbox_in(inputs).to_input(boxes), []
-    outputs = model.branch(inputs[:-1])
-    for level, output in enumerate(outputs):
-        with torch.no_grad():
-            best = model.logits(inputs, level, output).amax(1, keepdim=True).sigmoid()
-        at = box_branch.grid(best)[..., None, :] * model.strides[level]
-        inside = ((at >= boxes[:, :2]) & (at <= boxes[:, 2:])).all(-1).any(-1)
-        weights = (best * inside + _BACKGROUND).sqrt()
-        parts += [maps * weights for maps in (output.features, *output.logits, *output.steering)]
-    return signed_sum(torch.cat([part.flatten() for part in parts]))
+def head_loss(now: Cells, head: int, objects: Sequence[Objects], kept: Kept | None) -> Tensor:
+    """`objects` are those of the first images. `now` has only the classes that are taught."""
+    logits = now.logits + MARGIN
+    each = [_assigned(now, image, own, _WINNERS[head]) for image, own in enumerate(objects)]
+    won = _Won(*map(torch.cat, zip(*each, strict=True)))
+    targets = kept.scores.clone() if kept else torch.zeros_like(logits)
+    targets[won.images, won.cells, won.classes] = won.scores
+    total = _CLASS * F.binary_cross_entropy_with_logits(logits, targets, reduction="sum")
+    total = total + won.scores @ _box_loss(now, won.images, won.cells, won.boxes)
+    weight = won.scores.sum()
+    if kept:
+        best = kept.scores.amax(2).index_put((won.images, won.cells), weight.new_zeros(()))
+        images, cells = (best > _LEAST_KEPT).nonzero().T
+        boxes = now._replace(sides=kept.sides).boxes(images, cells)
+        total = total + best[images, cells] @ _box_loss(now, images, cells, boxes)
+    return total / weight.clamp(min=len(objects))
 
 
 @torch.no_grad()
-def _notes(old: Extended, example: Example) -> _Notes:
-    kept: dict[str, Any] = example.notes
-    if "yolo" not in kept:
-        inputs, (boxes, classes), first = example.inputs, example.objects, old.original.nc
-        added = classes >= first
-        boxes = letterbox_in(inputs).to_input(boxes[added])
-        patches, seen = [], []
-        for level, output in enumerate(old.branch(inputs[:-1])):
-            patches.append(patches_around(old.original, level, old.neck(inputs, level), boxes))
-            best = old.logits(inputs, level, output).amax(1, keepdim=True).sigmoid()
-            seen.append(F.max_pool2d(best, 3, 1, 1))  # A cell's box depends on its neighbours.
-        total = torch.stack([one.sum() for one in seen]).sum().clamp(min=1)
-        stillness = [_STILL_ON_OLD * one / total + _STILL_ELSEWHERE / one.numel() for one in seen]
-        unsure = set(example.unlabelled).difference(classes.tolist())
-        distilled = boxes.new_tensor([first + n in unsure for n in range(old.added_classes)])
-        kept["yolo"] = _Notes(Objects(boxes, classes[added] - first), patches, stillness, distilled)
-    notes: _Notes = kept["yolo"]
-    return notes
+def _assigned(now: Cells, image: int, objects: Objects, winners: int) -> _Won:
+    truth, classes = objects
+    middles, reach = (truth[:, :2] + truth[:, 2:]) / 2, (truth[:, 2:] - truth[:, :2]) / 2
+    reach = reach.clamp(min=_LEAST_REACH * now.strides.min())
+    inside = ((now.centres - middles[:, None]).abs() < reach[:, None]).all(2)
+    (cells,) = inside.any(0).nonzero().T
+    if not len(cells):
+        return _Won(cells, cells, cells, truth[:0, 0], truth[:0])
+    inside = inside[:, cells]  # (objects, cells), as are the following
+    overlaps = box_iou(truth, now.boxes(image, cells)).clamp(min=0.01) * inside
+    scores = (now.logits[image, cells].T[classes] + MARGIN).sigmoid().clamp(min=1e-6)
+    fit = scores**_SCORE_POWER * overlaps**_OVERLAP_POWER
+    won = inside & (fit >= fit.topk(min(winners, len(cells))).values[:, -1:])
+    # A cell that two objects have won goes to the one that it fits better.
+    won &= F.one_hot((overlaps * won).argmax(0), len(truth)).T.bool()
+    fit, best = fit * won, (overlaps * won).amax(1, keepdim=True)
+    targets = fit / fit.amax(1, keepdim=True).clamp(min=1e-30) * best
+    taken, by = won.nonzero().T
+    images = torch.full_like(by, image)
+    return _Won(images, cells[by], classes[taken], targets[taken, by], truth[taken])
 
 
-def _unlabelled_loss(output: Output, was: Output | None, distilled: Tensor) -> Tensor:
-    """The cross-entropy with no object anywhere, but for the old model's view of its classes."""
-    loss = torch.stack([F.softplus(logits).sum() for logits in output.logits]).sum()
-    for logits, before in zip(output.logits, was.logits, strict=True) if was else ():
-        loss = loss - (logits[:, : before.shape[1]] * before.sigmoid() * distilled).sum()
-    return loss
-
-
-def _moved(output: Output, was: Output | None) -> Tensor:
-    """For each cell, the mean square of the change in steering."""
-    changes = output.steering
-    if was:
-        changes = [now - before for now, before in zip(changes, was.steering, strict=True)]
-    return torch.stack([change.square().mean(1, keepdim=True) for change in changes]).sum(0)
+def _box_loss(now: Cells, images: Tensor, cells: Tensor, truth: Tensor) -> Tensor:
+    """For each cell: its box's overlap, and each side's distance."""
+    sides, centres = now.sides[images, cells].float(), now.centres[cells]
+    wanted = torch.cat([centres - truth[:, :2], truth[:, 2:] - centres], 1) / now.strides[cells]
+    if (bins := sides.shape[-1]) > 1:  # The two nearest bins share the distance.
+        gaps = wanted.clamp(0, bins - 1)[..., None] - torch.arange(bins, device=sides.device)
+        errors = -((1 - gaps.abs()).clamp(min=0) * sides.log_softmax(2)).sum(2)
+    else:
+        errors = (sides[..., 0] - wanted).abs() / wanted.abs().mean(1, keepdim=True).clamp(min=1)
+    misplaced: Tensor = complete_box_iou_loss(now.boxes(images, cells), truth)
+    return _BOX * misplaced + _SIDES * errors.mean(1)

@@ -1,79 +1,122 @@
-"""A frozen YOLO and its branch, run together.
-
-Their `inputs` are the frozen features of each level, and then each image's `Letterbox`.
-"""
+"""A frozen YOLO, its student and its vetoes, run together."""
 
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.ops import batched_nms
 
-from orthokeep.vision.families.yolo import boxes as box_branch
-from orthokeep.vision.families.yolo.branch import Branch, Outlet, Output, trunk
+from orthokeep.vision.families.yolo.cells import SILENT, Cells, in_a_row
 from orthokeep.vision.families.yolo.checkpoint import Network, heads
-from orthokeep.vision.families.yolo.letterbox import Letterbox
+from orthokeep.vision.families.yolo.layout import Layout, Maps, run
+from orthokeep.vision.families.yolo.student import Student, fold
 
 # The defaults of Ultralytics' `predict`, and the lowest score that its `val` counts.
 _SIDE, _OVERLAP, _MOST_DETECTIONS, _LOWEST_SCORE = 640, 0.7, 300, 0.001
 _SMALLEST_CELL = 32  # It pads to a multiple of this, whatever the network's strides.
+WINDOW = 3  # cells, over which the vetoes' features are averaged
+
+
+class Vetoes(nn.Module):
+    """Linear units over frozen features. Where one fires, it lowers some classes' old scores."""
+
+    weight: Tensor  # (units, features)
+    bias: Tensor
+    classes: Tensor  # (units, the original's classes): 1 for those that it lowers
+
+    def __init__(self, features: int, classes: int) -> None:
+        super().__init__()
+        for name, shape in {"weight": [features], "bias": [], "classes": [classes]}.items():
+            self.register_buffer(name, torch.zeros(0, *shape))
+
+    def __len__(self) -> int:
+        return len(self.bias)
+
+    def extend(self, weight: Tensor, bias: Tensor, classes: Tensor) -> None:
+        for held, more in (self.weight, weight), (self.bias, bias), (self.classes, classes):
+            held.data = torch.cat([held, more.to(held)])
 
 
 class Extended(nn.Module):
-    def __init__(self, original: Network, branch: Branch) -> None:
+    room: Tensor  # the width and height into which an image is scaled
+
+    def __init__(self, original: Network) -> None:
         super().__init__()
+        self.layout = Layout.of(original)
+        self.student = Student(original, self.layout)
+        fold(self.student)
         self.original: Network = original.to(memory_format=torch.channels_last)
-        self.branch = branch
         self.strides = [int(stride) for stride in original.stride]
         self.cell = max(*self.strides, _SMALLEST_CELL)
-        size = original.args.get("imgsz") or _SIDE
-        sides = (size * 2)[:2] if isinstance(size, list) else [size, size]
-        height, width = (math.ceil(side / self.cell) * self.cell for side in sides)
-        self.room = width, height
+        self.register_buffer("room", torch.tensor(self.room_for(original.args.get("imgsz"))))
+        blank = next(original.parameters()).new_zeros(1, self.cell, self.cell, 3)
+        maps = self.frozen(blank)
+        self.channels = {row: own.shape[1] for row, own in maps.items()}
+        self.vetoes = Vetoes(sum(self.channels[row] for row in self.layout.taps), original.nc)
 
-    def outlets(self) -> list[Outlet]:
-        return [outlet for level in self.branch.each_level() for outlet in level.each_outlet()]
+    def room_for(self, size: int | list[int] | None) -> list[int]:
+        """From Ultralytics' `imgsz`, which may be a height and a width."""
+        height, width = (size * 2)[:2] if isinstance(size, list) else [size or _SIDE] * 2
+        return [math.ceil(side / self.cell) * self.cell for side in (width, height)]
 
     @property
-    def added_classes(self) -> int:
-        return len(self.outlets()[0].scores.weight) - int(self.original.nc)
+    def outputs(self) -> int:
+        return len(self.student.taught())
 
-    def inputs(self, images: Sequence[NDArray[np.uint8]]) -> list[Tensor]:
-        """For RGB images of one size: (height, width, 3)."""
-        height, width, _ = images[0].shape
-        letterbox = Letterbox.of(width, height, self.room, self.cell)
-        device = self.outlets()[0].scores.weight.device
-        outputs = trunk(self.original, letterbox.pixels(images, device))
-        maps = [torch.cat([outputs[t.neck], outputs[t.backbone]], 1) for t in self.branch.taps]
-        return [*maps, torch.tensor([letterbox] * len(images), device=device)]
+    @torch.no_grad()
+    def frozen(self, pixels: Tensor) -> Maps:
+        """All that is read of the original, for RGB bytes: (images, height, width, 3)."""
+        maps = run(self.original.model[:-1], {-1: pixels.permute(0, 3, 1, 2) / 255})
+        _, levels, backbone, _, taps = self.layout
+        return {row: maps[row] for row in (*levels, *backbone, *taps, *self.student.reads)}
 
-    def neck(self, inputs: list[Tensor], level: int) -> Tensor:
-        """What the original head reads."""
-        return inputs[level][:, : self.branch.taps[level].channels[0]]
+    def veto_features(self, maps: Maps) -> Tensor:
+        joined = torch.cat([maps[row] for row in self.layout.taps], 1)
+        return F.avg_pool2d(joined, WINDOW, 1, WINDOW // 2).float()
 
-    def logits(self, inputs: list[Tensor], level: int, output: Output) -> Tensor:
-        """Of all classes, in the head whose boxes go through NMS."""
-        original = heads(self.original)[0].classes[level](self.neck(inputs, level))
-        return torch.cat([original, output.logits[0]], 1)
+    @torch.no_grad()
+    def original_cells(self, maps: Maps) -> Cells:
+        """After the vetoes, in the head whose boxes go through NMS."""
+        head, levels = heads(self.original)[0], [maps[row] for row in self.layout.levels]
+        cells = Cells.of(head, levels, self.strides)
+        logits = cells.logits
+        if len(self.vetoes):
+            logits = logits - self._fired(maps, levels) @ self.vetoes.classes
+        padding = 0, self.outputs - self.original.nc
+        return cells._replace(logits=F.pad(logits, padding, value=SILENT))
 
-    def detect(self, inputs: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """In one image. Each cell gives its best class only."""
-        boxes, logits = [], []
-        for level, output in enumerate(self.branch(inputs[:-1])):
-            layers = heads(self.original)[0].boxes[level]
-            raw = box_branch.whole_map(layers, self.neck(inputs, level), output.steering[0])
-            placed = box_branch.decoded(raw, box_branch.grid(raw), self.strides[level])
-            boxes.append(placed.flatten(0, 2))
-            logits.append(self.logits(inputs, level, output)[0].flatten(1))
-        best, classes = torch.cat(logits, 1).max(0)
-        likely = best.sigmoid() >= _LOWEST_SCORE
-        corners, classes, scores = torch.cat(boxes)[likely], classes[likely], best[likely].sigmoid()
-        kept = batched_nms(corners, scores, classes, _OVERLAP)[:_MOST_DETECTIONS]
-        return letterbox_in(inputs).to_image(corners[kept]), classes[kept], scores[kept]
+    def _fired(self, maps: Maps, levels: Sequence[Tensor]) -> Tensor:
+        """As in the saved network, where they pass through each activation of the class branch."""
+        stages = stages_of(heads(self.original)[0].classes[0])
+        weight, bias = self.vetoes.weight[..., None, None], self.vetoes.bias
+        units = stages[0].act(F.conv2d(self.veto_features(maps), weight, bias))
+        fired = in_a_row([F.adaptive_avg_pool2d(units, (*one.shape[2:],)) for one in levels])  # type: ignore[arg-type]
+        for stage in stages:
+            fired = stage.act(fired)
+        return fired.float()
+
+    @torch.no_grad()
+    def cells(self, maps: Maps) -> list[Cells]:
+        """The original's, and then the student's if it is in use."""
+        return [self.original_cells(maps), *(self.student(maps)[:1] if self.student.active else [])]
+
+    def detect(self, maps: Maps) -> tuple[Tensor, Tensor, Tensor]:
+        """In one image, in the input's pixels. Each cell gives its best class only."""
+        found = []
+        for cells in self.cells(maps):
+            best, classes = cells.logits[0].max(1)
+            (likely,) = (best.sigmoid() >= _LOWEST_SCORE).nonzero().T
+            found.append((cells.boxes(0, likely), classes[likely], best[likely].sigmoid()))
+        boxes, classes, scores = map(torch.cat, zip(*found, strict=True))
+        kept = batched_nms(boxes, scores, classes, _OVERLAP)[:_MOST_DETECTIONS]
+        return boxes[kept], classes[kept], scores[kept]
+
+    def original_class_layers(self) -> list[nn.Conv2d]:
+        return [layers[-1] for head in heads(self.original) for layers in head.classes]
 
 
-def letterbox_in(inputs: list[Tensor]) -> Letterbox:
-    return Letterbox(*inputs[-1][0].tolist())
+def stages_of(layers: nn.Module) -> list[Network]:
+    """The layers of a class branch that have an activation."""
+    return [layer for layer in layers.modules() if hasattr(layer, "bn")]

@@ -83,7 +83,7 @@ def _check(names: list[str], path: Path) -> None:
     if any(name.startswith(_YOLOV5) for name in names):
         raise InputError(
             f"{path}: is from the YOLOv5 or YOLOv7 repository; only the ultralytics package's "
-            "YOLOv8, YOLO11 and YOLO26 are supported"
+            "models are supported, of which YOLOv5u is one"
         )
     if any(name.startswith("__torch__.") for name in names):
         raise InputError(f"{path}: is a TorchScript export; give the .pt that it was made from")

@@ -1,0 +1,134 @@
+"""Solving the vetoes, which silence the original where a lesson contradicts it.
+
+Each is a linear discriminant over frozen features. It tells the cells in which the original is
+wrong from those in which it is not known to be, and from the old data. Lacking that data, it takes
+the lesson's own photos with the old data's statistics. So it stays near what the lesson showed.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torchvision.ops import batched_nms, box_area, box_iou
+
+from orthokeep.vision.devices import fast_arithmetic
+from orthokeep.vision.families.types import Objects
+from orthokeep.vision.families.yolo.layout import Maps
+from orthokeep.vision.families.yolo.mosaics import REFUTED
+from orthokeep.vision.families.yolo.network import Extended
+
+_FAINT, _SURE = 0.1, 0.25  # scores: of a cell that counts at all, and of a detection
+_SAME_IOU = 0.6
+_INSIDE = 0.8  # of an object's area, within a box that holds it
+_OTHERS, _RIDGE = 2.0, 0.02  # in the covariance: the weights of the other cells, and of noise
+_CUT = 0.42  # where it starts to fire, from the old data's mean at 0 to the wrong cells' at 1
+_GAIN = 20.0  # logits for each such unit
+_SPARED = 0.95  # the share of a class's other detections in the lesson that it must leave alone
+
+
+class _Seen(NamedTuple):
+    """The cells in which the original sees something."""
+
+    features: Tensor
+    scores: Tensor  # (cells, the original's classes)
+    same: Tensor  # (cells, classes + 1): it boxes an object of that class, or last a refuted one
+    inside: Tensor  # likewise: its centre lies in one
+    holds: Tensor  # likewise: its box holds one, and is larger
+    detected: Tensor  # (cells,): it is sure, and passes NMS
+
+
+@torch.no_grad()
+def solve_vetoes(
+    model: Extended,
+    views: Iterable[tuple[Maps, Sequence[Objects]]],
+    old_scenes: Iterable[Maps],
+    labelled: Collection[int],
+    unlabelled: Collection[int],
+) -> None:
+    """Add what these batches of views ask for."""
+    each = [one for maps, objects in views for one in _seen(model, maps, objects)]
+    seen = _Seen(*map(torch.cat, zip(*each, strict=True)))
+    if not (faults := [*_faults(seen, labelled, unlabelled)]):
+        return
+    mean, covariance = _moments(model, old_scenes)
+    scale = covariance.diagonal().sqrt().clamp(min=0.01)
+    features = (seen.features.double() - mean) / scale
+    old = covariance / scale / scale[:, None] + _RIDGE * torch.eye(len(mean), device=mean.device)
+    for classes, wrong, others in faults:
+        scores = (seen.scores * classes).amax(1).double()
+        middle, spread = _weighted(features[wrong], scores[wrong])
+        spread -= middle.outer(middle)
+        if others.any():
+            spread += _OTHERS * _weighted(features[others], seen.scores[others].amax(1).double())[1]
+        direction = torch.linalg.solve(old + spread, middle)
+        direction /= (direction @ middle).clamp(min=1e-12)
+        spared = features[others & (scores >= _SURE)] @ direction
+        cut = max(_CUT, float(spared.quantile(_SPARED))) if len(spared) else _CUT
+        weight = _GAIN * direction / scale
+        model.vetoes.extend(weight[None], -(weight @ mean + _GAIN * cut)[None], classes[None])
+
+
+def _faults(
+    seen: _Seen, labelled: Collection[int], unlabelled: Collection[int]
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """For each veto: its classes, the cells where they are wrong, and those to leave alone."""
+    known = range(seen.scores.shape[1])
+
+    def among(classes: Collection[int]) -> Tensor:
+        return torch.tensor([one in classes for one in known], device=seen.scores.device)
+
+    def firing(classes: Tensor, least: float = _FAINT) -> Tensor:
+        return (seen.scores * classes).amax(1) >= least
+
+    # An absent class is wrong anywhere, and one that has all its labels is now the student's.
+    absent, complete = among({*known} - {*labelled, *unlabelled}), {*labelled} - {*unlabelled}
+    for classes in (absent, *(among([one]) for one in complete)):
+        if (wrong := firing(classes)).any():
+            yield classes, wrong, ~wrong
+    # Any other class is wrong on a labelled object, unless it is more often around one.
+    for label in (*labelled, REFUTED):
+        detections = (seen.scores >= _SURE) & seen.detected[:, None]
+        same, holds = (detections[own[:, label]].sum(0) for own in (seen.same, seen.holds))
+        classes = (same > holds * (label != REFUTED)) & among({*unlabelled} - {label})
+        if (wrong := seen.same[:, label] & firing(classes)).any():
+            yield classes, wrong, ~seen.inside[:, label] & ~wrong
+
+
+def _seen(model: Extended, maps: Maps, batch: Sequence[Objects]) -> Iterator[_Seen]:
+    with fast_arithmetic(model.room.device):
+        cells = model.original_cells(maps)
+    features, stride = model.veto_features(maps), model.layout.strides[model.layout.taps[0]]
+    for image, (truth, labels) in enumerate(batch):
+        scores = cells.logits[image, :, : model.original.nc].sigmoid()
+        (chosen,) = (scores.amax(1) >= _FAINT).nonzero().T
+        boxes, centres, scores = cells.boxes(image, chosen), cells.centres[chosen], scores[chosen]
+        best, classes = scores.max(1)
+        detected = torch.zeros_like(best, dtype=torch.bool)
+        detected[batched_nms(boxes, best, classes, _SAME_IOU)] = True
+        overlap = box_iou(boxes, truth)
+        shared = overlap / (1 + overlap) * (box_area(boxes)[:, None] + box_area(truth))
+        same = overlap > _SAME_IOU
+        inside = ((centres[:, None] >= truth[:, :2]) & (centres[:, None] <= truth[:, 2:])).all(2)
+        holds = (shared > _INSIDE * box_area(truth)) & ~same
+        of_class = torch.eye(model.outputs + 1, device=labels.device)[labels]
+        by_class = (own.float() @ of_class > 0 for own in (same, inside, holds))
+        column, row = (centres // stride).long().T
+        yield _Seen(features[image, :, row, column].T, scores, *by_class, detected)
+
+
+def _moments(model: Extended, scenes: Iterable[Maps]) -> tuple[Tensor, Tensor]:
+    """The mean and the covariance of the features, over all cells."""
+    sums, products = [], []
+    for maps in scenes:
+        rows = model.veto_features(maps).movedim(1, -1).flatten(0, 2)
+        sums.append(rows.mean(0).double())
+        products.append((rows.T @ rows / len(rows)).double())
+    mean = torch.stack(sums).mean(0)
+    return mean, torch.stack(products).mean(0) - mean.outer(mean)
+
+
+def _weighted(rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean of the rows, and that of their outer products."""
+    shares = weights / weights.sum()
+    return shares @ rows, (rows.T * shares) @ rows
