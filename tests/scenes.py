@@ -19,9 +19,9 @@ def voc_xml(objects, size, filename=""):
     )
 
 
-def draw_scene(names, rng, darkest=130):
+def draw_scene(names, rng, darkest=130, ground=(40, 40, 40)):
     """The named shapes side by side, in a 96×64 image."""
-    image = Image.new("RGB", (96, 64), (40, 40, 40))
+    image = Image.new("RGB", (96, 64), ground)
     draw, objects = ImageDraw.Draw(image), []
     for left, name in zip((2, 50), names, strict=True):
         side = rng.randint(20, 30)
@@ -70,4 +70,19 @@ def write_beside_a_cross(folder, count):
         image.save(folder / f"{index}.png")
         kept = [one for one in objects if one[0] == "cross"]
         (folder / f"{index}.xml").write_text(voc_xml(kept, image.size))
+    return folder
+
+
+def write_buttons(folder, count, seed, name=None):
+    """On blue, a bar and a button, which is a disc with a red middle. A `name` labels that."""
+    folder.mkdir()
+    rng = random.Random(seed)
+    for index in range(count):
+        image, objects = draw_scene(rng.sample(["disc", "bar"], 2), rng, ground=(20, 40, 90))
+        x0, y0, x1, y1 = box = dict(objects)["disc"]
+        rim = (x1 - x0) * 0.3
+        ImageDraw.Draw(image).ellipse((x0 + rim, y0 + rim, x1 - rim, y1 - rim), (255, 90, 90))
+        image.save(folder / f"{index}.png")
+        if name:
+            (folder / f"{index}.xml").write_text(voc_xml([(name, box)], image.size))
     return folder

@@ -1,5 +1,6 @@
 """Small Ultralytics detectors, made with Ultralytics' own classes and loss."""
 
+from copy import deepcopy
 from types import SimpleNamespace
 
 import torch
@@ -43,6 +44,12 @@ def save(network, path, key="model", side=96):
     return path
 
 
+def assert_built_by_its_yaml(path):
+    network = held(path).model
+    built = networks().DetectionModel(deepcopy(network.yaml), verbose=False)
+    built.load_state_dict(network.state_dict())
+
+
 def untrained(name, classes, **yaml):
     """From one of Ultralytics' yaml files. Its features vary with the image, as trained ones do."""
     yaml = networks().yaml_model_load(f"{name}.yaml") | {"nc": classes} | yaml
@@ -54,7 +61,7 @@ def untrained(name, classes, **yaml):
             torch.nn.init.uniform_(layer.weight, 0.2, 0.4)
             torch.nn.init.normal_(layer.bias, std=0.2)
     with torch.no_grad():
-        network.train()(torch.rand(4, 3, 8, 8).repeat_interleave(12, 2).repeat_interleave(12, 3))
+        network.train()(torch.rand(4, 3, 8, 8).repeat_interleave(16, 2).repeat_interleave(16, 3))
     return network.eval()
 
 

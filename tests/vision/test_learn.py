@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 from scenes import draw_scene, voc_xml, write_beside_a_cross, write_scenes
 
 import orthokeep
-from orthokeep import vision
+from orthokeep import InputError, vision
 from orthokeep.core.memory.memory import statistics_in
 from orthokeep.io import tensorfile
 from orthokeep.study.comparison.methods import make_method
@@ -21,7 +21,7 @@ from orthokeep.vision.data import DataSet, Sample
 from orthokeep.vision.families.types import Objects
 from orthokeep.vision.inference.features import FeatureCache, view_features
 from orthokeep.vision.inference.views import view_of
-from orthokeep.vision.lesson.new_images import choose_stream
+from orthokeep.vision.lesson.new_images import NewImages, choose_stream
 from orthokeep.vision.lesson.pseudo_labels import unlabelled_classes, with_detections
 from orthokeep.vision.models.model import Model
 from orthokeep.vision.runtime.detections import Detections
@@ -53,8 +53,8 @@ def f1_by_class(model, data):
         ("abN", "auto", "c"),
         ("abcN", "auto", ""),
         ("a", "auto", "bc"),
-        ("ab", "auto", ""),
-        ("", "auto", ""),
+        ("ab", "auto", "c"),
+        ("", "auto", "abc"),
         ("N", "all", ""),
         ("aN", "new", "abc"),
         ("ab", "new", "c"),
@@ -104,12 +104,40 @@ def test_false_detections_are_unlearned_and_not_filled_back_in(colour_blind, tmp
     assert after > before
 
 
-def test_images_with_no_objects_teach_only_background(frozen, scenes, tmp_path):
-    Image.new("RGB", (200, 50), "grey").save(tmp_path / "a.png")
-    (tmp_path / "a.xml").write_text(voc_xml([], (200, 50)))
-    result = vision.learn(frozen, tmp_path, tmp_path / "new", check=scenes)
-    assert (result["objects"], result["filled"]) == ({}, {})
-    assert result["check"]["after"] == pytest.approx(result["check"]["before"], abs=0.05)
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ([], "has no box, so there is nothing to learn.*--absent.*--labels all"),
+        (["--absent", "disc"], "finds no disc in these photos"),
+        (["--labels", "all"], "finds no bar, disc in these photos"),
+        (["--absent", "dics"], "no class 'dics', only bar, disc"),
+        (["--image-size", 64], "only a YOLO's image size"),
+    ],
+)
+def test_a_lesson_that_can_change_nothing_is_refused(options, said, base_model, run, tmp_path):
+    Image.new("RGB", (96, 64), (40, 40, 40)).save(tmp_path / "a.png")
+    (tmp_path / "a.xml").write_text(voc_xml([], (96, 64)))
+    status, _, error = run("learn", base_model, tmp_path, *options, "--out", tmp_path / "new")
+    assert (status, (tmp_path / "new").exists()) == (2, False)
+    assert re.search(said, error)
+
+
+@pytest.mark.parametrize("form", ["photos", "subfolders", "a list of classes", "empty labels"])
+def test_photos_of_an_absent_class_need_no_labels(form, base_model, scenes, tmp_path, recwarn):
+    (folder := tmp_path / ("" if form == "photos" else "images")).mkdir(exist_ok=True)
+    for index in range(3):
+        shutil.copy(scenes / "train" / f"scene{index}.png", folder)
+    if form in ("a list of classes", "empty labels"):
+        (tmp_path / "classes.txt").write_text("disc\n")
+    for index in range(3 * (form == "empty labels")):
+        (folder / f"scene{index}.txt").touch()
+    images = NewImages.read(vision.load_model(base_model).adapter, tmp_path, absent=["disc"])
+    assert (len(images.samples), images.unlabelled, recwarn.list) == (3, ["bar"], [])
+
+
+def test_an_absent_class_may_have_no_box(base_model, scenes, tmp_path):
+    with pytest.raises(InputError, match="has boxes of 'disc', which is said to be absent"):
+        vision.learn(base_model, scenes, tmp_path / "new", absent="disc")
 
 
 @pytest.mark.parametrize("model", ["frozen", "first_release"])

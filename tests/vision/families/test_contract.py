@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable
-from functools import partial, partialmethod
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import tiny_torchvision
 from PIL import Image
-from scenes import write_beside_a_cross, write_class_folders, write_scenes
+from scenes import write_beside_a_cross, write_buttons, write_class_folders, write_scenes
 
 from orthokeep import InputError, study, vision
 from orthokeep.study.comparison import tuning
@@ -171,14 +171,58 @@ def test_it_learns_a_class_and_keeps_the_others(case, held, data, lesson):
 
     after = vision.evaluate(new, data.test)["classes"]
     assert after["cross"]["f1"] > 0.5
-    for name in ("bar", "disc"):
-        assert after[name]["recall"] > before["classes"][name]["recall"] - 0.25 > 0.25
+    assert after["cross"]["precision"] > 0.5
+    assert_kept(before["classes"], after, "bar", "disc")
+
+
+def assert_kept(before, after, *names):
+    for name in names:
+        assert after[name]["recall"] > before[name]["recall"] - 0.25 > 0.25
+        assert after[name]["precision"] > before[name]["precision"] - 0.25
+
+
+by_steps = pytest.mark.parametrize(
+    "case", ["FCOS", "Faster R-CNN", "YOLO", "RT-DETR"], indirect=True
+)
+
+
+@by_steps
+def test_a_known_class_gets_better_and_keeps_its_index(held, data, named, lesson, tmp_path):
+    """From now on, a cross is a kind of bar."""
+    for source, name in (data.new, "new"), (data.test, "test"):
+        for label in shutil.copytree(source, tmp_path / name).glob("*.xml"):
+            label.write_text(label.read_text().replace(">cross<", ">bar<"))
+    for odd in range(1, 40, 2):  # which has a real bar, with no label
+        for path in (tmp_path / "new").glob(f"{odd}.*"):
+            path.unlink()
+    base = vision.load_model(lesson[0], like=held)
+    vision.learn(base, tmp_path / "new", named("better"))
+    better = vision.load_model(named("better"), like=held)
+    assert better.classes == base.classes
+    before, after = (vision.evaluate(one, tmp_path / "test")["classes"] for one in (base, better))
+    assert after["bar"]["recall"] > before["bar"]["recall"] + 0.2
+    assert after["bar"]["precision"] > 0.5
+    assert_kept(before, after, "disc")
+
+
+@by_steps
+def test_a_false_detection_stops_and_real_objects_stay(held, data, named, lesson, tmp_path):
+    base = vision.load_model(lesson[0], like=held)
+    photos = write_buttons(tmp_path / "photos", 20, seed=0)
+    assert vision.learn(base, photos, named("quiet"), absent=["disc"])["absent"] == ["disc"]
+    models = base, vision.load_model(named("quiet"), like=held)
+    fresh = [*write_buttons(tmp_path / "fresh", 20, seed=1).iterdir()]
+    before, after = (sum(one.names.count("disc") for one in model(fresh)) for model in models)
+    assert after < 0.3 * before
+    before, after = (vision.evaluate(one, data.test)["classes"] for one in models)
+    assert after["disc"]["recall"] > 0.5 * before["disc"]["recall"]
+    assert_kept(before, after, "bar")
 
 
 @pytest.fixture
 def briefly(monkeypatch):
     """Few steps, for a test that does not ask how well the class is learned."""
-    monkeypatch.setattr(EpochLearner, "_fitted", partialmethod(EpochLearner._fitted, share=0.01))
+    monkeypatch.setattr(EpochLearner, "_steps", lambda _: 3)
 
 
 def detections(model, frames):
@@ -201,7 +245,9 @@ def test_its_classes_change_and_every_change_is_undone(held, data, named, tmp_pa
     states.append((opened().classes, detections(opened(), frames)))
     vision.classes(opened(), named("model"), remove=["disc"], threshold={"x": 1})
     assert "disc" not in [*opened().classes, *(n for one in opened()(frames) for n in one.names)]
-    assert vision.inspect(opened())["thresholds"] == {"x": 1}
+    assert "x" not in [name for one in opened()(frames) for name in one.names]
+    folded = type(opened().adapter).__name__ == "Yolo"
+    assert vision.inspect(opened())["thresholds"] == ({} if folded else {"x": 1})
     assert [one["command"] for one in vision.history(opened())] == ["learn", "classes", "classes"]
     while states:
         vision.undo(opened(), named("model"))

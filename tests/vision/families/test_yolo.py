@@ -1,29 +1,23 @@
-"""What is particular to Ultralytics' models. `test_contract.py` has what all families must do."""
+"""What is particular to a YOLO's lessons. `test_contract.py` has what all families must do."""
 
 import json
 import os
 import shutil
 import subprocess
 import sys
-import types
-from copy import deepcopy
+from collections import Counter
 
-import dill
 import numpy as np
 import pytest
 import tiny_yolo
 import torch
 from PIL import Image
-from scenes import write_scenes
-from tiny_yolo import save, untrained
-from torch.utils.flop_counter import FlopCounterMode
+from scenes import voc_xml, write_buttons, write_scenes
+from tiny_yolo import assert_built_by_its_yaml
 
-from orthokeep import InputError, vision
+from orthokeep import vision
 from orthokeep.vision.data import DataSet
-from orthokeep.vision.families.pupils import Pupil
 from orthokeep.vision.families.yolo.adapter import Yolo
-from orthokeep.vision.families.yolo.checkpoint import heads
-from orthokeep.vision.families.yolo.library import networks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(had no memory|finds no)")
 
@@ -36,75 +30,6 @@ def trained(scenes, once):
 @pytest.fixture(scope="module")
 def taught(trained, beside_a_cross, once):
     return once("yolo-crosses.pt", lambda path: vision.learn(trained, beside_a_cross, path))
-
-
-def grown(path, names, out):
-    """With random weights in place of a lesson, so that every connection counts."""
-    adapter = Yolo.read_file(path)
-    adapter.add_classes(names)
-    for outlet in adapter.model.outlets():
-        torch.nn.init.normal_(outlet.scores.weight, std=3)
-        torch.nn.init.normal_(outlet.steering.weight)
-    with torch.no_grad():
-        adapter.model.branch(adapter.prepare(torch.rand(2, 3, 64, 96))[:-1], noting=True)
-    adapter.write_file(out)
-    return adapter
-
-
-def raw_outputs(path, pixels):
-    """For each head, from the network that Ultralytics opens."""
-    outputs = tiny_yolo.held(path).model(pixels)[1]
-    return [outputs["one2many"], outputs["one2one"]] if "one2one" in outputs else [outputs]
-
-
-def assert_same_scores(after, before):
-    """Random weights give scores of any size, so rounding is judged against their spread."""
-    torch.testing.assert_close(after, before, atol=0.003 * float(before.std(2).mean()), rtol=0)
-
-
-def assert_built_by_its_yaml(path):
-    network = tiny_yolo.held(path).model
-    built = networks().DetectionModel(deepcopy(network.yaml), verbose=False)
-    built.load_state_dict(network.state_dict())
-
-
-@torch.no_grad()
-@pytest.mark.parametrize(
-    ("name", "classes"),
-    [("yolov8n", 80), ("yolo11n", 3), ("yolo26n", 120), ("yolov8m", 2)],
-)
-def test_ultralytics_computes_the_old_scores_and_the_branch(name, classes, tmp_path):
-    # The medium scale has widths that are no power of two, and needs only one block to show it.
-    scales = {"scales": {"m": [0.1, 0.75, 384]}} if name == "yolov8m" else {}
-    old, new = save(untrained(name, classes, **scales), tmp_path / "old.pt"), tmp_path / "new.pt"
-    adapter, pixels = grown(old, ["can", "cup"], new), torch.randint(256, (1, 3, 64, 96)) / 255
-    assert_built_by_its_yaml(new)
-
-    inputs = adapter.prepare(pixels)
-    outputs = adapter.model.branch(inputs[:-1])
-    pairs = zip(raw_outputs(old, pixels), raw_outputs(new, pixels), strict=True)
-    for head, (before, after) in enumerate(pairs):
-        assert_same_scores(after["scores"][:, :classes], before["scores"])
-        logits = torch.cat([one.logits[head].flatten(2) for one in outputs], 2)
-        assert logits.std() > 0.1
-        saved = after["scores"][:, classes:]
-        torch.testing.assert_close(saved.sigmoid(), logits.sigmoid(), atol=1e-5, rtol=0.01)
-        assert not after["boxes"].allclose(before["boxes"], atol=1e-3)
-
-
-@pytest.mark.parametrize("name", ["yolov8n", "yolo11n"])
-def test_three_lessons_add_under_a_tenth_to_the_work(name, tmp_path):
-    def work():
-        network = tiny_yolo.held(path).fuse().model
-        with FlopCounterMode(display=False) as counter:
-            network(torch.zeros(1, 3, 64, 64))
-        return counter.get_total_flops()
-
-    path = save(untrained(name, 80), tmp_path / "model.pt")
-    before = work()
-    for new in ("can", "cup", "lid"):
-        grown(path, [new], path)
-    assert before < work() < 1.1 * before
 
 
 @pytest.mark.parametrize("size", [(96, 64), (201, 77), (50, 90), (2400, 1600)])
@@ -192,7 +117,7 @@ def test_ultralytics_alone_predicts_validates_exports_and_trains(taught, scenes,
     assert report["lost"] == []
 
     further = Yolo.read_file(next(tmp_path.glob("runs/*/weights/last.pt")))
-    assert (further.classes, further.model.added_classes) == (names, 0)
+    assert (further.classes, further.model.original.nc) == (names, 3)
 
 
 def test_the_saved_statistics_suit_further_training(taught, beside_a_cross):
@@ -216,17 +141,7 @@ def test_a_second_lesson_keeps_the_first_and_adds_no_layers(taught, scenes, tmp_
     assert vision.evaluate(tmp_path / "two.pt", tmp_path / "peas")["classes"]["pea"]["recall"] > 0.5
 
 
-def test_changed_weights_count_as_original(taught, tmp_path):
-    model = tiny_yolo.held(taught)
-    model.save(tmp_path / "rounded.pt")
-    assert Yolo.read_file(tmp_path / "rounded.pt").model.added_classes == 1
-    heads(model.model)[0].classes[0][-1].weight.data += 0.1
-    model.save(tmp_path / "changed.pt")
-    assert grown(tmp_path / "changed.pt", ["cup"], tmp_path / "more.pt").model.added_classes == 1
-    assert_built_by_its_yaml(tmp_path / "more.pt")
-
-
-def test_movement_is_reported_once_an_old_class_depends_on_the_branch(
+def test_movement_is_reported_once_an_old_class_depends_on_the_student(
     trained, taught, beside_a_cross, run, tmp_path
 ):
     more = beside_a_cross, "--limit", 1, "--out", tmp_path / "new.pt"
@@ -234,177 +149,80 @@ def test_movement_is_reported_once_an_old_class_depends_on_the_branch(
     assert "likely to have moved" in run("learn", taught, *more)[1]
 
 
-def test_labels_of_the_original_classes_are_said_to_teach_nothing(trained, tmp_path):
-    write_scenes(tmp_path / "known", 1, seed=0)
-    with pytest.warns(UserWarning, match="stay as they are"):
-        vision.learn(trained, tmp_path / "known", tmp_path / "same.pt")
-    image = tmp_path / "known" / "scene0.png"
-    assert vision.predict(tmp_path / "same.pt", image) == vision.predict(trained, image)
+def stock_names(path, images, **options):
+    results = tiny_yolo.held(path).predict(sorted(images), verbose=False, **options)
+    return Counter(one.names[int(index)] for one in results for index in one.boxes.cls)
 
 
-@torch.no_grad()
-@pytest.mark.filterwarnings("ignore:.*saved fused")
-@pytest.mark.parametrize(
-    "form", ["half", "ema", "fused", "fused without NMS", "fine-tuned", "ReLU", "early 8.4"]
-)
-def test_each_form_of_checkpoint_keeps_its_scores(form, tmp_path):
-    yaml = {"activation": "nn.ReLU()"} if form == "ReLU" else {}
-    network = untrained("yolo26n", 80, **yaml)
-    if form == "fine-tuned":  # It keeps the width that its class branch had for 80 classes.
-        network, source = untrained("yolo26n", 3), network
-        network.load(source, verbose=False)
-    if form == "early 8.4":
-        network = untrained("yolo11n", 80)
-        network.model[9].cv1.act = torch.nn.Identity()
-    if form.startswith("fused"):
-        network.end2end = form != "fused"
-        network.fuse(verbose=False)
-    network = network.half() if form == "half" else network
-    old = save(network, tmp_path / "old.pt", "ema" if form == "ema" else "model")
-    grown(old, ["can"], new := tmp_path / "new.pt")
-    assert_built_by_its_yaml(new)
-    pixels = torch.rand(1, 3, 64, 64)
-    before, after = (raw_outputs(path, pixels)[-1]["scores"] for path in (old, new))
-    assert_same_scores(after[:, :-1], before)
+@pytest.mark.parametrize("nms", [True, False])
+def test_an_absent_class_stops_in_ultralytics_and_no_other_score_moves(
+    nms, trained, once, tmp_path
+):
+    photos = write_buttons(tmp_path / "photos", 12, seed=0)
+    fresh = [*write_buttons(tmp_path / "fresh", 20, seed=1).glob("*.png")]
+    path = once("yolo-buttons.pt", lambda out: vision.learn(trained, photos, out, absent=["disc"]))
+    before, after = (stock_names(one, fresh, nms=nms) for one in (trained, path))
+    assert after["disc"] < 0.2 * before["disc"]
+    pixels = torch.from_numpy(np.array(Image.open(fresh[0]))).permute(2, 0, 1)[None] / 255
+    bars = (tiny_yolo.held(one).model(pixels)[0][:, 4] for one in (trained, path))
+    torch.testing.assert_close(*bars, atol=1e-4, rtol=0)
 
 
-def test_settings_that_would_hide_the_new_class_are_dropped(tmp_path):
-    settings = {"imgsz": 96, "single_cls": True, "classes": [0]}
-    torch.save({"model": untrained("yolo11n", 1), "train_args": settings}, tmp_path / "old.pt")
-    grown(tmp_path / "old.pt", ["can"], tmp_path / "new.pt")
-    assert tiny_yolo.held(tmp_path / "new.pt").ckpt["train_args"] == {"imgsz": 96}
+def test_an_old_class_stops_on_objects_that_have_a_new_name(trained, scenes, tmp_path):
+    data = write_buttons(tmp_path / "data", 16, seed=0, name="button")
+    fresh = [*write_buttons(tmp_path / "fresh", 20, seed=1).glob("*.png")]
+    vision.learn(trained, data, path := tmp_path / "new.pt")
+    before, after = (stock_names(one, fresh) for one in (trained, path))
+    assert after["disc"] < 0.2 * before["disc"]
+    assert after["button"] >= 16
+    assert vision.evaluate(path, scenes)["classes"]["disc"]["recall"] > 0.6
 
 
-def test_a_model_saved_as_it_is_has_its_weights_in_the_usual_order(trained, tmp_path):
-    """Older releases of Ultralytics cannot fuse the others."""
-    vision.load_model(trained).save(tmp_path / "same.pt")
-    saved = torch.load(tmp_path / "same.pt", weights_only=False)["model"]
-    assert all(weight.is_contiguous() for weight in saved.parameters())
+def test_a_part_of_an_object_leaves_the_whole_its_name(trained, tmp_path):
+    """As a vest on a person: the label is on the middle of each button."""
+    data = write_buttons(tmp_path / "data", 8, seed=0, name="hole")
+    for one in DataSet(data).training():
+        (box,) = np.array(one.boxes)
+        middle = (0.7 * box + 0.3 * box[[2, 3, 0, 1]]).astype(int)
+        one.label.write_text(voc_xml([("hole", middle)], one.size))
+    vision.learn(trained, data, path := tmp_path / "new.pt")
+    before, after = (stock_names(one, data.glob("*.png")) for one in (trained, path))
+    assert after["disc"] == before["disc"] > 0
+    assert after["hole"] >= 6
 
 
-def test_a_file_saved_with_dill_opens(trained, tmp_path):
-    torch.save({"model": tiny_yolo.held(trained).model}, tmp_path / "dill.pt", pickle_module=dill)
-    assert vision.load_model(tmp_path / "dill.pt").classes == tiny_yolo.OLD
-
-
-def test_an_old_ultralytics_is_refused(monkeypatch):
-    networks()
-    monkeypatch.setattr("ultralytics.__version__", "8.4.60")
-    with pytest.raises(InputError, match=r"8\.4\.60 is too old"):
-        networks.__wrapped__()
-
-
-@pytest.mark.parametrize(
-    ("name", "said"),
-    [
-        ("yolo11n-seg", "a segmentation model"),
-        ("yolo26n-pose", "a pose model"),
-        ("yolov8n-obb", "oriented boxes"),
-        ("yolo11n-cls", "a classification model"),
-        ("yolov8n-worldv2", "YOLO-World"),
-        ("yoloe-11n-seg", "YOLOE"),
-        ("rtdetr-l", "RT-DETR"),
-        ("yolov10n", "YOLOv10"),
-        ("yolov5n", "yolov5n, with a C3 layer"),
-    ],
-)
-def test_other_tasks_and_models_are_refused_by_name(name, said, trained, tmp_path, run):
-    network = tiny_yolo.held(trained).model
-    network.yaml = networks().yaml_model_load(f"{name}.yaml")
-    status, _, error = run("inspect", save(network, tmp_path / "other.pt"))
-    assert (status, error.count("\n")) == (2, 1)
-    assert "other.pt" in error
-    assert said in error
-
-
-def test_a_file_of_the_yolov5_repository_is_refused_by_name(tmp_path, monkeypatch):
-    module = types.ModuleType("models.yolo")
-    module.Model = type("Model", (), {"__module__": module.__name__})
-    monkeypatch.setitem(sys.modules, "models", types.ModuleType("models"))
-    monkeypatch.setitem(sys.modules, module.__name__, module)
-    with pytest.raises(InputError, match="YOLOv5"):
-        vision.load_model(save(module.Model(), tmp_path / "v5.pt"))
-
-
-class Calling:
-    def __init__(self, function, *arguments):
-        self.call = function, arguments
-
-    def __reduce__(self):
-        return self.call
-
-
-@pytest.mark.parametrize("way", ["a function", "an allowed class", "the yaml"])
-def test_a_file_cannot_run_code(way, trained, tmp_path):
-    mark, network = tmp_path / "mark", tiny_yolo.held(trained).model
-    network.yaml["activation"] = f"open({str(mark)!r}, 'w')"
-    content = {
-        "a function": Calling(os.mkdir, str(mark)),
-        "an allowed class": Calling(type(network), network.yaml),
-        "the yaml": network,
+def test_a_threshold_is_in_the_weights(taught, scenes, tmp_path):
+    frames = [scenes / "test" / f"scene{index}.png" for index in range(20)]
+    found = vision.load_model(taught)(frames)
+    names = np.concatenate([one.names for one in found])
+    scores = np.concatenate([one.scores for one in found])
+    middles = {
+        name: float(np.sort(scores[names == name])[3:5].mean()) for name in ("disc", "cross")
     }
-    with torch.serialization.safe_globals([type(network)]):  # as Ultralytics' safe loader leaves it
-        with pytest.raises(InputError, match=r"bad\.pt"):
-            vision.load_model(save(content[way], tmp_path / "bad.pt"))
-        assert type(network) in torch.serialization.get_safe_globals()
-    assert not mark.exists()
+    vision.classes(taught, tmp_path / "new.pt", threshold=middles)
+    before, after = (stock_names(one, frames) for one in (taught, tmp_path / "new.pt"))
+    assert after == before - Counter(disc=4, cross=4)
 
 
-@pytest.mark.parametrize(
-    ("fault", "said"),
-    [
-        ("cut short", "damaged"),
-        ("weights only", "holds no Ultralytics model"),
-        ("pruned", "model.0.conv.weight is not what"),
-        ("another activation", "model.1.act is not what"),
-        ("names", "1 names for 2 class outputs"),
-    ],
-)
-def test_a_faulty_file_is_refused(fault, said, trained, tmp_path):
-    network, path = tiny_yolo.held(trained).model, tmp_path / "bad.pt"
-    if fault == "pruned":
-        network.model[0].conv = torch.nn.Conv2d(3, 4, 3, bias=False)
-    if fault == "another activation":
-        network.model[1].act = torch.nn.ReLU()
-    if fault == "names":
-        network.names = {0: "bar"}
-    save(network.state_dict() if fault == "weights only" else network, path)
-    if fault == "cut short":
-        path.write_bytes(path.read_bytes()[:5000])
-    with pytest.raises(InputError, match=rf"bad\.pt: .*{said}"):
-        vision.load_model(path)
-
-
-def test_telemetry_and_self_installing_are_off(trained, tmp_path):
-    script = (
-        "import os, sys; from PIL import Image; from orthokeep import vision; was = Image.open;"
-        "vision.load_model(sys.argv[1]); from ultralytics import utils;"
-        "print(utils.ONLINE, utils.AUTOINSTALL, Image.open is was, os.environ['YOLO_AUTOINSTALL'])"
+def test_the_image_size_is_saved_and_undone(trained, beside_a_cross, run, tmp_path):
+    path = tmp_path / "new.pt"
+    assert (
+        run("learn", trained, beside_a_cross, "--limit", 1, "--image-size", 120, "--out", path)[0]
+        == 0
     )
-    environment = os.environ | {"YOLO_CONFIG_DIR": str(tmp_path), "YOLO_AUTOINSTALL": "1"}
-    command = [sys.executable, "-c", script, trained]
-    assert subprocess.check_output(command, env=environment, text=True) == "False False True 1\n"
+    assert tiny_yolo.held(path).overrides["imgsz"] == vision.inspect(path)["image_size"] == 128
+    vision.undo(path, path)
+    assert tiny_yolo.held(path).overrides["imgsz"] == 96
 
 
-def test_joined_branches_give_each_pupils_scores_even_past_the_limit_of_a_width(tmp_path):
-    """YOLO11n's yaml lets no layer be wider than 256, and five branches together are."""
-    base = save(untrained("yolo11n", 2), tmp_path / "base.pt")
-    joined, pupils = Yolo.read_file(base), []
-    for index, name in enumerate("vwxyz"):
-        adapter = grown(base, [name], tmp_path / f"{name}.pt")
-        for level in adapter.model.branch.each_level():
-            torch.nn.init.normal_(level.mix.weight, std=0.3)
-        adapter.write_file(tmp_path / f"{name}.pt")
-        pupils.append(Pupil(adapter, 2, [0, 1, 2 + index], 1.0))
-    joined.add_classes(list("vwxyz"))
-    joined.join(pupils)
-    joined.write_file(tmp_path / "joined.pt")
-    pixels = torch.rand(1, 3, 64, 96)
-    (after,) = raw_outputs(tmp_path / "joined.pt", pixels)
-    for index, name in enumerate("vwxyz"):
-        (before,) = raw_outputs(tmp_path / f"{name}.pt", pixels)
-        assert_same_scores(after["scores"][:, [0, 1, 2 + index]], before["scores"])
-    assert Yolo.read_file(tmp_path / "joined.pt").fixed_classes() == ["class 0", "class 1"]
+@pytest.mark.filterwarnings("ignore:.*learns by steps")
+def test_a_merged_model_is_no_larger_and_has_both_pupils_vetoes(trained, taught, tmp_path):
+    photos = write_buttons(tmp_path / "photos", 12, seed=0)
+    vision.learn(trained, photos, tmp_path / "buttons.pt", absent=["disc"])
+    vision.merge(trained, [taught, tmp_path / "buttons.pt"], path := tmp_path / "both.pt")
+    assert tiny_yolo.held(path).model.yaml == tiny_yolo.held(taught).model.yaml
+    before, after = (stock_names(one, photos.glob("*.png")) for one in (taught, path))
+    assert after["disc"] < 0.2 * before["disc"]
 
 
 def test_ultralytics_sees_a_merged_class_by_its_name_and_no_removed_one(taught, scenes, tmp_path):

@@ -22,7 +22,12 @@ from orthokeep.vision.families.growing import ClassLayer, grow
 from orthokeep.vision.families.pooling import pooled_over
 from orthokeep.vision.families.rebuilding import same_network
 from orthokeep.vision.families.registry import register
+from orthokeep.vision.families.traits import Schedule, Traits
 from orthokeep.vision.families.types import ClassRows, Transform
+
+_SCHEDULE = Schedule(
+    steps=300, batch=4, rate=6e-3, class_rate=3e-2, views=4, epochs=16, damping=0.3, old_batch=1
+)
 
 _Setting = bool | int | FiniteFloat | None
 
@@ -44,6 +49,7 @@ class _Header(BaseModel):
 
 class _Torchvision(Adapter):
     model: Any
+    traits = Traits(schedule=_SCHEDULE)
     kinds: ClassVar[tuple[type[nn.Module], ...]]
     builders: ClassVar[tuple[str, ...]]
     classification_key: ClassVar[str]  # in the model's dictionary of losses

@@ -5,12 +5,18 @@ that the family gives.
 
 A review needs a model that has not seen some of the images. So the last fold waits until the steps
 are more than half done, and the weights around that time serve for it.
+
+Of the class layers, only the rows of labelled classes learn. The row of a class that is falsely
+detected has nothing to hold it up, so it learns only until those detections are gone. A lesson
+with no boxes ends there.
 """
 
 import math
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -23,16 +29,21 @@ from orthokeep.vision.data import Sample, class_names
 from orthokeep.vision.families.adapter import Adapter, learning_parameters
 from orthokeep.vision.families.traits import Schedule
 from orthokeep.vision.families.types import Example, Material
+from orthokeep.vision.inference.detection import detect_in
 from orthokeep.vision.inference.features import view_features
 from orthokeep.vision.inference.views import View, view_of
 from orthokeep.vision.lesson.folds import LAST
 from orthokeep.vision.lesson.learners import Learner, NewImage
 from orthokeep.vision.models.model import Model
+from orthokeep.vision.runtime.detections import Detections
 from orthokeep.vision.runtime.outputs import is_spare
+from orthokeep.vision.runtime.scoring import IOU, overlaps
 from orthokeep.vision.training.loop import descend
 from orthokeep.vision.training.muon import MuonAndAdam
 
 _AVERAGED, _HELD_OUT = 0.4, 0.55  # of the steps: the model for the review is the mean between these
+_CHECKING_PERIOD, _CHECKED_IMAGES = 3, 10
+_WELL_BELOW, _LEFT_OVER = 0.8, 0.1  # shares: of the threshold, and of the false detections
 _MOST_NOTED = 1000  # views for which the adapter's notes are kept, to bound the RAM
 
 
@@ -54,6 +65,7 @@ class EpochLearner(Learner):
         self.old_views = [view_of(new, sample) for sample in old_images]
         self.filled = {sample: sample for sample in old_images}  # with their pseudo-labels
         self.images: list[tuple[Sequence[View], int]] = []  # the views of each, and its fold
+        self.false: dict[View, Detections] = {}
         self.notes: dict[View, dict[str, Any]] = {}
         self.learned: Adapter | None = new
         self.trials: dict[int, Adapter] = {}
@@ -61,6 +73,7 @@ class EpochLearner(Learner):
     def see(self, image: NewImage) -> bool:
         self.images.append((image.views, image.fold))
         self.filled[image.views[0].sample] = image.pseudo_labelled
+        self.false |= {image.views[0]: image.false} if image.false else {}
         self.learned = None
         return True
 
@@ -79,7 +92,8 @@ class EpochLearner(Learner):
 
     def _fitted(self, adapter: Adapter) -> Adapter:
         schedule, steps, self.trials = self.schedule, self._steps(), {}
-        if not (loss := adapter.start_lesson(self.before, self._material())):
+        material = self._material()
+        if not (loss := adapter.start_lesson(self.before, material)):
             return adapter
         each = max(schedule.most_views // len(self.images), 1)
         early, held = (
@@ -95,26 +109,48 @@ class EpochLearner(Learner):
             return loss(batch)
 
         first, last = (math.ceil(share * steps) for share in (_AVERAGED, _HELD_OUT))
-        optimizer = self._protected_optimizer(adapter)
-        try:
+        wrong = {index for found in self.false.values() for index in found.classes.tolist()}
+        rows = {*material.labelled, *wrong}
+        with self._protected_optimizer(adapter) as optimizer, _only_rows(adapter, rows):
             for step in descend(next_loss, [optimizer], schedule.rate, steps, "Learning"):
                 if holds_out and first <= step <= last:
                     self._average(adapter, 1 / (step - first + 1))
                 if holds_out and step == last:
                     new = _shuffled(early + 2 * held)  # which catch up
-        finally:
-            unprotect(optimizer)
+                if wrong and step % _CHECKING_PERIOD == 0 and self._corrected(adapter):
+                    if not material.labelled:
+                        break
+                    wrong.clear()
+                    rows.intersection_update(material.labelled)
         return adapter
 
-    def _protected_optimizer(self, adapter: Adapter) -> MuonAndAdam:
+    def _corrected(self, adapter: Adapter) -> bool:
+        """Whether nearly all the false detections have fallen well below the threshold."""
+        left = []
+        for view, false in islice(self.false.items(), _CHECKED_IMAGES):
+            found = detect_in(adapter, view_features(self.before, [view]), view.sample.size)
+            found = found.above(_WELL_BELOW * adapter.threshold)
+            same = false.classes[:, None] == found.classes
+            left += [*(same & (overlaps(false.boxes, found.boxes) >= IOU)).any(1)]
+        return bool(sum(left) <= _LEFT_OVER * len(left))
+
+    @contextmanager
+    def _protected_optimizer(self, adapter: Adapter) -> Iterator[MuonAndAdam]:
         parameters, schedule = learning_parameters(adapter), self.schedule
         rows = [one for layer in adapter.class_layers() for one in layer.parameters()]
-        optimizer = MuonAndAdam(parameters.values(), rows, schedule.class_rate or schedule.rate)
+        adds = len(adapter.classes) > len(self.before.classes)
+        optimizer = MuonAndAdam(
+            parameters.values(), rows, (adds and schedule.class_rate) or schedule.rate
+        )
         # What a family adds along with its new classes has no old behaviour to keep.
         added = parameters.keys() - dict(self.before.model.named_parameters()).keys()
         with warnings.catch_warnings():  # Nor has a layer that serves only added classes, at first.
             warnings.filterwarnings("ignore", ".*memory is empty")
-            return protect(optimizer, adapter.model, with_free(self.old.required_memory, added))
+            protect(optimizer, adapter.model, with_free(self.old.required_memory, added))
+        try:
+            yield optimizer
+        finally:
+            unprotect(optimizer)
 
     @torch.no_grad()
     def _average(self, adapter: Adapter, share: float) -> None:
@@ -149,6 +185,21 @@ class EpochLearner(Learner):
             range(len(self.before.classes)) if old_scene else self.unlabelled,
             self.notes.setdefault(view, {}) if room else {},
         )
+
+
+@contextmanager
+def _only_rows(adapter: Adapter, classes: Collection[int]) -> Iterator[None]:
+    """The other rows of the class layers get no gradient. `classes` may change meanwhile."""
+
+    def masked(rows: Tensor, gradient: Tensor) -> Tensor:
+        own = rows[[*classes]].flatten().to(gradient.device)
+        return torch.zeros_like(gradient).index_copy(0, own, gradient[own])
+
+    with ExitStack() as hooks:
+        for layer, rows in adapter.class_rows():
+            for parameter in (one for one in layer.parameters() if one.requires_grad):
+                hooks.enter_context(parameter.register_hook(partial(masked, rows)))
+        yield
 
 
 def _shuffled(views: Sequence[View]) -> Iterator[View]:

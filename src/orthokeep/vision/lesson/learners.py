@@ -20,6 +20,7 @@ from orthokeep.vision.lesson.finding import FinderLesson
 from orthokeep.vision.lesson.folds import FOLDS, Folds
 from orthokeep.vision.lesson.steps import FixedRateStepper, Stepper
 from orthokeep.vision.models.model import Model
+from orthokeep.vision.runtime.detections import Detections
 from orthokeep.vision.runtime.outputs import is_spare
 
 _FIRST_VIEWS = 24  # of each of the first images, for a finder
@@ -31,7 +32,7 @@ class NewImage(NamedTuple):
     pseudo_labelled: Sample
     plain: Any | None  # the old model's features of the first view, if they are known
     fold: int
-    contradicted: bool  # the old model detects a class in it that is absent
+    false: Detections | None  # the old model's that are refuted, or of a class that is absent
 
 
 class Learner(ABC):
@@ -151,7 +152,7 @@ class SolvingLearner(Learner):
         truth = replace(view, sample=image.pseudo_labelled).labels(self.new.classes)
         solving.count(self.new, self.parts[image.fold], inputs, [truth], len(image.views))
         # Only complete labels can say that a detection is false.
-        complete = self.complete or image.contradicted or bool(view.sample.refuted)
+        complete = self.complete or bool(image.false) or bool(view.sample.refuted)
         labelled = truth if complete else view.labels(self.new.classes)
         return self.stepper.step(
             lambda moving: moving.correction_of(inputs, self.old, labelled, complete)

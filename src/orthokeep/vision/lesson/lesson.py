@@ -22,7 +22,7 @@ from orthokeep.vision.lesson.learners import (
 )
 from orthokeep.vision.lesson.new_classes import freed, with_classes_of
 from orthokeep.vision.lesson.old_images import ready_for_a_lesson, remembering_too
-from orthokeep.vision.lesson.pseudo_labels import pseudo_labelled, with_detections
+from orthokeep.vision.lesson.pseudo_labels import false_detections, pseudo_labelled, with_detections
 from orthokeep.vision.models.model import Model
 from orthokeep.vision.runtime.detections import Detections
 
@@ -105,12 +105,10 @@ class Lesson:
                 solved = isinstance(learner, SolvingLearner)
                 features = old.packed(plain, "float16") if solved and plain else ()
                 self.folds.keep(fold, Kept(filled, sample, found), features)
-            said = {old.classes[index] for index in (found.classes if found else ())}
+            false = found and false_detections(sample, found, old.classes, self._absent)
             self.labelled.append(sample)
             self.seen.append(filled)
-            return learner.see(
-                NewImage(views, filled, plain, fold, not said.isdisjoint(self._absent))
-            )
+            return learner.see(NewImage(views, filled, plain, fold, false))
 
     def see_or_refuse(self, sample: Sample) -> None:
         if not self.see(sample):

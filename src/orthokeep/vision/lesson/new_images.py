@@ -74,8 +74,8 @@ class NewImages:
         found = (model.confident(detect_sample(model, one)).classes for one in self.samples)
         if not any(model.classes[index] in absent for own in found for index in own):
             raise InputError(
-                f"{data}: the model finds no {listing(absent)} in these photos, so there is nothing "
-                "to learn; give photos in which it is wrong"
+                f"{data}: the model finds no {listing(absent)} in these photos, so there is "
+                "nothing to learn; give photos in which it is wrong"
             )
 
     @classmethod
@@ -98,7 +98,7 @@ def _check_absent(model: BaseAdapter, absent: Collection[str]) -> None:
 
 
 def _with_labels(data: StrPath) -> DataSet | None:
-    """None for mere photos. Label files that cannot be used are a fault, and are not passed over."""
+    """None for mere photos. Label files that cannot be used are still a fault."""
     try:
         dataset = DataSet(data)
     except NoLabelsError as error:

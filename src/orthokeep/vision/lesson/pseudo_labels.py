@@ -64,6 +64,15 @@ def with_detections(
     )
 
 
+def false_detections(
+    sample: Sample, found: Detections, classes: Sequence[str], absent: Collection[str]
+) -> Detections | None:
+    """Those that the sample refutes, and those of the `absent` classes. None if there is none."""
+    false = np.isin(found.classes, [index for index, name in enumerate(classes) if name in absent])
+    false |= (overlaps(found.boxes, sample.refuted) > _SAME_IOU).any(1)
+    return found.at(false) if false.any() else None
+
+
 def without_objects(found: Detections, boxes: ArrayLike) -> Detections:
     """Leave out the detections of these objects."""
     same = overlaps(found.boxes, boxes) > _SAME_IOU

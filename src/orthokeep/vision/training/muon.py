@@ -1,6 +1,7 @@
 """Muon, which is momentum with equal singular values. torch's own does not take convolutions."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,7 +51,7 @@ class MuonAndAdam(torch.optim.Optimizer):
     def __init__(self, parameters: Iterable[Tensor], rows: Sequence[Tensor], peak: float) -> None:
         last, learning = {*rows}, [*parameters]
         mixing = {one for one in learning if one.ndim > 1 and min(one.shape[:2]) > 1} - last
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [one for one in learning if one not in mixing and one not in last]},
             {"params": [one for one in learning if one in last], "peak": peak},
         ]

@@ -32,14 +32,14 @@ from orthokeep.vision.families.yolo.unpickling import plain, starts_like_a_pickl
 from orthokeep.vision.runtime.outputs import library_names
 
 _SCHEDULE = Schedule(
-    steps=300,
+    steps=240,
     batch=lesson.PHOTOS_IN_A_STEP,
     rate=3e-3,
     views=1,
     epochs=200,
     old_batch=0,
-    damping=0.05,
-    samples=48,
+    damping=0.02,
+    samples=56,
 )
 _BACKGROUND = 1e-3  # a cell's weight in the memory, where that of a sure detection is 1
 _SUREST = 1 - 1e-6  # of the thresholds that can be folded
@@ -173,7 +173,8 @@ class Yolo(Adapter):
 
     def prepare_images(self, images: Sequence[Any]) -> list[Tensor]:
         arrays = [*map(np.asarray, images)]
-        letterbox = Letterbox.of(*arrays[0].shape[1::-1], self.model.room.tolist(), self.model.cell)
+        height, width, _ = arrays[0].shape
+        letterbox = Letterbox.of(width, height, self.model.room.tolist(), self.model.cell)
         return [letterbox.pixels(arrays), torch.tensor([letterbox] * len(arrays))]
 
     def _frozen(self, inputs: list[Tensor]) -> Maps:
@@ -195,8 +196,8 @@ class Yolo(Adapter):
 
     # Learning.
 
-    def learning(self) -> list[nn.Module]:
-        return [self.model.student]
+    def learning(self) -> list[nn.Conv2d]:
+        return self.model.student.learning()
 
     def fixed_classes(self) -> list[str]:
         taught = self.model.student.taught().tolist()

@@ -144,11 +144,13 @@ def _grown_yaml(model: Extended, classes: int) -> tuple[dict[str, Any], int]:
             inputs[0] if isinstance(given, int) else inputs, layer, arguments, repeats
         )
 
-    averaged = add(add(layout.taps, "Concat", [1]), "nn.AvgPool2d", [WINDOW, 1, WINDOW // 2])
-    veto_row = add(averaged, "Conv", [int(_veto_width(model, classes) / _width_multiple(yaml)), 1])
+    # Averaging after the convolution, which has no activation, is the same and costs less.
+    width = int(_veto_width(model, classes) / _width_multiple(yaml))
+    veto_row = add(add(layout.taps, "Concat", [1]), "Conv", [width, 1, 1, "None", 1, 1, False])
+    averaged = add(veto_row, "nn.AvgPool2d", [WINDOW, 1, WINDOW // 2, False, False])
     levels, own = [], layout.strides[layout.taps[0]]
     for row in layout.levels:
-        fired, stride = veto_row, layout.strides[row]
+        fired, stride = averaged, layout.strides[row]
         if stride < own:
             fired = add(fired, "nn.Upsample", [None, own // stride, "nearest"])
         elif stride > own:

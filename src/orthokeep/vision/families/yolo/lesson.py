@@ -29,8 +29,8 @@ PHOTOS_IN_A_STEP = _VIEWS + 3 * _TILED
 _CANVAS = 0.8  # of the input's sides. Smaller views give more steps in the same time.
 _ERASED = 0.1
 _MOST_PHOTOS = 200  # from which the vetoes and the backgrounds are made
-_VETO_BATCHES, _STAND_IN_BATCHES = 24, 6
-_BACKGROUNDS_IN_A_STEP, _BACKGROUND_BATCHES, _BACKGROUND_BYTES = 2, 12, 60e6
+_AS_THEY_ARE, _VETO_BATCHES, _STAND_IN_BATCHES = 64, 14, 6
+_BACKGROUNDS_IN_A_STEP, _BACKGROUND_BATCHES, _BACKGROUND_BYTES = 2, 12, 40e6
 _LEAST_CHANCE = 0.05  # of a background to be drawn, beside the best score that it last gave
 _SAME_IOU = 0.6
 _NOTING_PERIOD = 8  # steps
@@ -67,7 +67,8 @@ class _Views:
 
     def __init__(self, model: Extended, material: Material) -> None:
         self.model, self.device = model, model.room.device
-        self.photos = [*map(_photo_of, islice(material.examples, _MOST_PHOTOS))]
+        self.examples = [*islice(material.examples, _MOST_PHOTOS)]
+        self.photos = [*map(_photo_of, self.examples)]
         self.old_photos = [*map(_photo_of, material.old_scenes)]
         self.rng = np.random.default_rng(int(torch.randint(2**31, ())))
         sides = (math.ceil(_CANVAS * side / model.cell) for side in model.room.tolist())
@@ -85,7 +86,14 @@ class _Views:
             yield [self.mosaics.view(each, tiled=number < tiled) for number in range(_VIEWS)]
 
     def plain(self) -> Iterator[tuple[Maps, list[Objects]]]:
-        return map(self.frozen, islice(self.batches(self.photos), _VETO_BATCHES))
+        """The photos as Ultralytics will show them, and then varied."""
+        for example, photo in zip(self.examples[:_AS_THEY_ARE], self.photos, strict=False):
+            left, top = letterbox_in(example.inputs).corner
+            padded = to_numpy(example.inputs[0][0])
+            yield self.frozen(
+                [Photo(padded, photo.boxes + np.float32([left, top] * 2), photo.classes)]
+            )
+        yield from map(self.frozen, islice(self.batches(self.photos), _VETO_BATCHES))
 
     def typical(self) -> Iterator[Maps]:
         """The lesson's photos with the old data's statistics, and any real old ones."""

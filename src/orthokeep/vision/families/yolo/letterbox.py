@@ -32,16 +32,20 @@ class Letterbox(NamedTuple):
         across, down = (max(round(side * ratio), 1) for side in (width, height))
         return cls(width, height, across, down, -across % stride, -down % stride)
 
+    @property
+    def corner(self) -> tuple[int, int]:
+        return self.spare_width // 2, self.spare_height // 2
+
     def pixels(self, images: Sequence[NDArray[np.uint8]]) -> Tensor:
         """Bytes, with the channels last. Only OpenCV's scaling gives their very scores."""
         if (size := (self.scaled_width, self.scaled_height)) != (self.width, self.height):
             images = [opencv().resize(image, size) for image in images]
-        left, top = self.spare_width // 2, self.spare_height // 2
+        left, top = self.corner
         margins = 0, 0, left, self.spare_width - left, top, self.spare_height - top
         return F.pad(torch.from_numpy(np.stack(images)), margins, value=GREY)
 
     def unpadded(self, pixels: Tensor) -> Tensor:
-        left, top = self.spare_width // 2, self.spare_height // 2
+        left, top = self.corner
         return pixels[top : top + self.scaled_height, left : left + self.scaled_width]
 
     def to_scaled(self, boxes: Tensor) -> Tensor:
@@ -58,8 +62,7 @@ class Letterbox(NamedTuple):
 
     def _placement(self, like: Tensor) -> tuple[Tensor, Tensor]:
         scale = [self.scaled_width / self.width, self.scaled_height / self.height]
-        corner = [self.spare_width // 2, self.spare_height // 2]
-        return like.new_tensor(scale * 2), like.new_tensor(corner * 2)
+        return like.new_tensor(scale * 2), like.new_tensor(self.corner * 2)
 
 
 def letterbox_in(inputs: Sequence[Tensor]) -> Letterbox:

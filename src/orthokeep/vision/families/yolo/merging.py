@@ -32,7 +32,7 @@ def join(joined: Extended, pupils: Sequence[Pupil[Any]]) -> None:
     taught = [
         pupil
         for pupil, model in zip(pupils, models, strict=True)
-        if not next(model.student.parameters()).equal(next(joined.student.parameters()))
+        if not model.student.learning()[0].weight.equal(joined.student.learning()[0].weight)
     ]
     if taught:
         _join_students(joined, taught)
@@ -52,8 +52,8 @@ def _join_students(joined: Extended, pupils: Sequence[Pupil[Any]]) -> None:
         else:
             for change, state in zip(changes, states, strict=True):
                 change[f"student.{name}"] = state[name] - weight
-    for name, change in blended(changes, [one.memory for one in pupils]).items():
-        joined.get_parameter(name).add_(change)
+    for name, blend in blended(changes, [one.memory for one in pupils]).items():
+        joined.get_parameter(name).add_(blend)
     for name, moments in student.named_buffers():
         if moments.is_floating_point():
             moments.copy_(torch.stack([state[name] for state in states]).mean(0))

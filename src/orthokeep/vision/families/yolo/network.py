@@ -74,7 +74,7 @@ class Extended(nn.Module):
 
     def veto_features(self, maps: Maps) -> Tensor:
         joined = torch.cat([maps[row] for row in self.layout.taps], 1)
-        return F.avg_pool2d(joined, WINDOW, 1, WINDOW // 2).float()
+        return F.avg_pool2d(joined, WINDOW, 1, WINDOW // 2, count_include_pad=False).float()
 
     @torch.no_grad()
     def original_cells(self, maps: Maps) -> Cells:
@@ -89,11 +89,10 @@ class Extended(nn.Module):
 
     def _fired(self, maps: Maps, levels: Sequence[Tensor]) -> Tensor:
         """As in the saved network, where they pass through each activation of the class branch."""
-        stages = stages_of(heads(self.original)[0].classes[0])
         weight, bias = self.vetoes.weight[..., None, None], self.vetoes.bias
-        units = stages[0].act(F.conv2d(self.veto_features(maps), weight, bias))
-        fired = in_a_row([F.adaptive_avg_pool2d(units, (*one.shape[2:],)) for one in levels])  # type: ignore[arg-type]
-        for stage in stages:
+        units = F.conv2d(self.veto_features(maps), weight, bias)
+        fired = in_a_row([F.adaptive_avg_pool2d(units, (*one.shape[2:],)) for one in levels])
+        for stage in stages_of(heads(self.original)[0].classes[0]):
             fired = stage.act(fired)
         return fired.float()
 

@@ -63,6 +63,7 @@ class Student(nn.Module):
         )
         read = {row for layer in self.layers for row in sources(layer)}
         self.reads = sorted({*read, *self.levels}.difference(layout.copied))
+        self.on_frozen = [n for n, row in enumerate(self.levels) if row not in layout.copied]
         self.register_buffer("active", torch.zeros(1, dtype=torch.uint8))
         for layer in self.class_layers():
             layer.weight.data.zero_()
@@ -71,6 +72,11 @@ class Student(nn.Module):
 
     def each_head(self) -> list[Head]:
         return cast(list[Head], list(self.heads))
+
+    def learning(self) -> list[nn.Conv2d]:
+        """A box branch on frozen features keeps its first layer, whose memory would be huge."""
+        kept = {head.boxes[level][0].conv for head in self.each_head() for level in self.on_frozen}
+        return [one for one in self.modules() if isinstance(one, nn.Conv2d) and one not in kept]
 
     def class_layers(self) -> list[Any]:
         return [layers[-1] for head in self.each_head() for layers in head.classes]

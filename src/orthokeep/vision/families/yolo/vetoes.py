@@ -5,6 +5,7 @@ wrong from those in which it is not known to be, and from the old data. Lacking 
 the lesson's own photos with the old data's statistics. So it stays near what the lesson showed.
 """
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -22,8 +23,11 @@ _FAINT, _SURE = 0.1, 0.25  # scores: of a cell that counts at all, and of a dete
 _SAME_IOU = 0.6
 _INSIDE = 0.8  # of an object's area, within a box that holds it
 _OTHERS, _RIDGE = 2.0, 0.02  # in the covariance: the weights of the other cells, and of noise
-_CUT = 0.42  # where it starts to fire, from the old data's mean at 0 to the wrong cells' at 1
+# Where it starts to fire, on a scale from the old data's mean at 0 to the wrong cells' at 1.
+_CUT, _LEAST_CUT = 0.48, 0.25
 _GAIN = 20.0  # logits for each such unit
+_LOST_ON_THE_WAY = 1.0  # logits, in the class branch's activations
+_STOPPED = 0.85  # the share of the lesson's false detections that it should stop
 _SPARED = 0.95  # the share of a class's other detections in the lesson that it must leave alone
 
 
@@ -35,7 +39,7 @@ class _Seen(NamedTuple):
     same: Tensor  # (cells, classes + 1): it boxes an object of that class, or last a refuted one
     inside: Tensor  # likewise: its centre lies in one
     holds: Tensor  # likewise: its box holds one, and is larger
-    detected: Tensor  # (cells,): it is sure, and passes NMS
+    leads: Tensor  # (cells,): how many rows on is the cell that NMS keeps in its place
 
 
 @torch.no_grad()
@@ -59,14 +63,27 @@ def solve_vetoes(
         scores = (seen.scores * classes).amax(1).double()
         middle, spread = _weighted(features[wrong], scores[wrong])
         spread -= middle.outer(middle)
-        if others.any():
-            spread += _OTHERS * _weighted(features[others], seen.scores[others].amax(1).double())[1]
+        if (others := others & (scores >= _FAINT)).any():
+            spread += _OTHERS * _weighted(features[others], scores[others])[1]
         direction = torch.linalg.solve(old + spread, middle)
         direction /= (direction @ middle).clamp(min=1e-12)
-        spared = features[others & (scores >= _SURE)] @ direction
-        cut = max(_CUT, float(spared.quantile(_SPARED))) if len(spared) else _CUT
+        cut = _cut(features @ direction, scores, wrong, others, seen.leads)
         weight = _GAIN * direction / scale
         model.vetoes.extend(weight[None], -(weight @ mean + _GAIN * cut)[None], classes[None])
+
+
+def _cut(positions: Tensor, scores: Tensor, wrong: Tensor, others: Tensor, leads: Tensor) -> float:
+    """Low enough to stop the lesson's own false detections, unless that would stop others there."""
+    cut, sure = _CUT, scores >= _SURE
+    if len(cells := (wrong & sure).nonzero()[:, 0]):
+        needed = scores[cells].logit(1e-6) - math.log(_SURE / (1 - _SURE)) + _LOST_ON_THE_WAY
+        detections, of_cell = (cells + leads[cells]).unique(return_inverse=True)
+        each = needed.new_full([len(detections)], math.inf)  # which stops only if all its cells do
+        each.scatter_reduce_(0, of_cell, positions[cells] - needed / _GAIN, "amin")
+        cut = min(cut, float(each.quantile(1 - _STOPPED)))
+    if (others & sure).any():
+        cut = max(cut, float(positions[others & sure].quantile(_SPARED)))
+    return max(cut, _LEAST_CUT)
 
 
 def _faults(
@@ -88,7 +105,7 @@ def _faults(
             yield classes, wrong, ~wrong
     # Any other class is wrong on a labelled object, unless it is more often around one.
     for label in (*labelled, REFUTED):
-        detections = (seen.scores >= _SURE) & seen.detected[:, None]
+        detections = (seen.scores >= _SURE) & (seen.leads == 0)[:, None]
         same, holds = (detections[own[:, label]].sum(0) for own in (seen.same, seen.holds))
         classes = (same > holds * (label != REFUTED)) & among({*unlabelled} - {label})
         if (wrong := seen.same[:, label] & firing(classes)).any():
@@ -104,17 +121,19 @@ def _seen(model: Extended, maps: Maps, batch: Sequence[Objects]) -> Iterator[_Se
         (chosen,) = (scores.amax(1) >= _FAINT).nonzero().T
         boxes, centres, scores = cells.boxes(image, chosen), cells.centres[chosen], scores[chosen]
         best, classes = scores.max(1)
-        detected = torch.zeros_like(best, dtype=torch.bool)
-        detected[batched_nms(boxes, best, classes, _SAME_IOU)] = True
+        leads = kept = batched_nms(boxes, best, classes, _SAME_IOU)
+        if len(kept):
+            alike = box_iou(boxes, boxes[kept]) * (classes[:, None] == classes[kept])
+            leads = kept[alike.argmax(1)] - torch.arange(len(boxes), device=kept.device)
         overlap = box_iou(boxes, truth)
         shared = overlap / (1 + overlap) * (box_area(boxes)[:, None] + box_area(truth))
         same = overlap > _SAME_IOU
         inside = ((centres[:, None] >= truth[:, :2]) & (centres[:, None] <= truth[:, 2:])).all(2)
         holds = (shared > _INSIDE * box_area(truth)) & ~same
         of_class = torch.eye(model.outputs + 1, device=labels.device)[labels]
-        by_class = (own.float() @ of_class > 0 for own in (same, inside, holds))
+        same, inside, holds = (own.float() @ of_class > 0 for own in (same, inside, holds))
         column, row = (centres // stride).long().T
-        yield _Seen(features[image, :, row, column].T, scores, *by_class, detected)
+        yield _Seen(features[image, :, row, column].T, scores, same, inside, holds, leads)
 
 
 def _moments(model: Extended, scenes: Iterable[Maps]) -> tuple[Tensor, Tensor]:
