@@ -18,9 +18,10 @@ from tempfile import TemporaryDirectory
 
 import torch
 import transformers
+from coco_scores import read
 from common import SEEDS, print_table, spread, timed_command
 from detr_baselines import BASELINES, fine_tune
-from detr_cases import NEW, Case, read
+from detr_cases import NEW, Case
 from detr_trunk import check_same_trunk, memoised_trunk
 from PIL import Image
 from subsets import write_dataset

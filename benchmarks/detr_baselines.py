@@ -1,7 +1,7 @@
 """What people do today to add a class to DETR: our own loop around transformers' own loss.
 
 Each gets the steps, batches and new class rows that `learn` gets, and keeps the backbone and the
-encoder frozen as it does. Like `learn`, each has a loss on every decoder layer, as in DETR's own
+encoder frozen as it does. Each has a loss on every decoder layer, as in DETR's own
 training. transformers leaves that off by default, which the first baseline shows.
 """
 
@@ -19,6 +19,7 @@ from torchvision.ops import box_convert
 
 from orthokeep import vision
 from orthokeep.vision.data import Sample, class_names
+from orthokeep.vision.families.types import Material
 from orthokeep.vision.seeding import seeded
 from orthokeep.vision.training.loop import descend
 
@@ -39,7 +40,7 @@ def fine_tune(
     start, rng = vision.load_model(base).adapter, random.Random(seed)
     adapter, schedule = start.copy(), start.traits.schedule
     adapter.add_classes(class_names(new))
-    adapter.start_lesson(start)
+    adapter.start_lesson(start, Material([], [], [], []))
     model, decoder = adapter.model.requires_grad_(False), adapter.model.model.decoder
     parts = [decoder, model.model.query_position_embeddings]
     if kind in ("frozen", "replay"):

@@ -1,147 +1,127 @@
-"""A YOLO11n that was trained without one class learns it from 100 images.
+"""Lessons for a COCO-trained YOLO11n, beside Ultralytics' fine-tuning. See docs/results.md.
 
-    python benchmarks/yolo.py DATA --cache FOLDER
-    python benchmarks/yolo.py DATA --cache FOLDER --speed
+    OMP_NUM_THREADS=1 python benchmarks/yolo.py DATA COCO.pt BELT.pt WORK
 
-DATA holds `ppe` and `trashnet-boxes`. Ultralytics trains the base models and the baselines, and
-scores every saved file. Whatever is finished stays in the cache, so a run can be resumed.
+DATA holds `ppe`, `real-belt` and `coco-sample`. BELT.pt is COCO.pt, fine-tuned on the frames of
+`real-belt` that show no metal. It resumes from what WORK holds, and copies of it may share WORK.
 """
 
 import argparse
-import json
-import random
+import os
+import subprocess
+import sys
 import warnings
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import fmean
 
-from common import print_table, spread
-from subsets import write_dataset
-from torchvision.ops import box_iou
-from yolo_speed import print_speed
-from yolo_training import (
-    CASES,
-    YOLO,
-    Case,
-    base_model,
-    old_names,
-    retrained_model,
-    splits,
-    trained,
-    whole_dataset,
-)
+from common import SEEDS, print_table, spread
+from yolo_cases import CASES, IN_A_ROW, frame_cost
 
 from orthokeep import vision
-from orthokeep.vision.data import Sample
+from orthokeep.core.memory.memory import blank, header_of
+from orthokeep.study.comparison.journal import Journal
 
-NEW_IMAGES, OLD_PHOTOS, REPLAYED = 100, 100, 50
-BACKBONE_LAYERS = 11
-FINE_TUNING_RATE = 0.001  # about what Ultralytics chooses by itself for five classes
-COLUMNS = "old mAP50", "old mAP50-95", "new AP50", "mAP50", "mAP50-95"
-
-
-def with_detections(model: YOLO, sample: Sample) -> Sample:
-    """Without those that only mistake a labelled object for an old class."""
-    (result,) = model.predict(sample.image, verbose=False)
-    found = result.boxes
-    found = found[box_iou(found.xyxy, found.xyxy.new_tensor(sample.boxes)).amax(1) < 0.5]
-    names = tuple(model.names[int(index)] for index in found.cls)
-    boxes = tuple(map(tuple, found.xyxy.tolist()))
-    return replace(sample, names=sample.names + names, boxes=sample.boxes + boxes)
+METHODS = ("before", "learn", "learn-old", "fine-tuning")
+ROWS = ("in-a-row", "unprotected", "merged")
+COLUMNS = ("ap", "others", "false", "false here", "kept", "frame", "seconds", "GB")
+FINE_TUNING = """
+import sys; from ultralytics import YOLO
+base, data, size, work = sys.argv[1:]
+YOLO(base).train(data=data, imgsz=int(size), epochs=30, batch=8, nbs=8, val=False, plots=False,
+                 amp=False, workers=0, cache=True, project=work, name="run", exist_ok=True)
+"""
 
 
-class Draw:
-    """One choice of new images, and each way of learning them."""
-
-    def __init__(self, case: Case, data: Path, cache: Path, seed: int) -> None:
-        self.case, self.seed, self.folder = case, seed, cache / f"draw-{seed}"
-        self.base = base_model(case, data, cache)
-        parts, rng = splits(case, data), random.Random(seed)
-        self.names = [*old_names(case, parts), case.new]
-        showing = [sample for sample in parts["train"] if case.new in sample.names]
-        self.new = [sample.only([case.new]) for sample in rng.sample(showing, NEW_IMAGES)]
-        old = [sample for sample in parts["train"] if case.new not in sample.names]
-        self.old = rng.sample(old, min(OLD_PHOTOS, len(old)))
-
-    def learned(self, name: str, *, old: bool = False) -> Path:
-        if not (out := self.folder / f"{name}.pt").exists():
-            new = write_dataset(self.folder / "new", [self.case.new], train=self.new)
-            photos = write_dataset(self.folder / "photos", [], train=self.old).parent
-            old_photos = photos / "train" / "images" if old else None
-            vision.learn(self.base, new.parent, out, old=old_photos, seed=self.seed)
-        return out
-
-    def fine_tuned(self, name: str) -> Path:
-        if (out := self.folder / f"{name}.pt").exists():
-            return out
-        samples, settings = self.new, {"lr0": FINE_TUNING_RATE, **self.case.settings}
-        if name == "frozen":
-            samples = [*map(partial(with_detections, YOLO(self.base)), samples)]
-            settings["freeze"] = BACKBONE_LAYERS
-        elif name == "replay":
-            samples = samples + self.old[:REPLAYED]
-        # The trainer insists on validating at the end, but nothing is chosen by that.
-        data = write_dataset(
-            self.folder / f"{name}-data", self.names, train=samples, val=samples[:2]
-        )
-        return trained(
-            self.base, data, out, epochs=self.case.tuning_epochs, seed=self.seed, **settings
-        )
+def measured(*command: object) -> dict[str, float]:
+    """Its CPU time and its peak RAM."""
+    child = subprocess.Popen([sys.executable, *map(str, command)], stdout=sys.stderr)
+    _, status, used = os.wait4(child.pid, 0)
+    assert status == 0
+    return {"seconds": used.ru_utime + used.ru_stime, "GB": used.ru_maxrss * 1024 / 1e9}
 
 
-def scores(model: Path, dataset: Path, classes: int) -> list[float]:
-    """`COLUMNS`, from Ultralytics' own `val` on the test split."""
-    if not (kept := model.with_suffix(".json")).exists():
-        where = {"project": model.parent, "name": "val", "exist_ok": True}
-        found = YOLO(model).val(data=dataset, split="test", plots=False, workers=0, **where).box
-        kept.write_text(json.dumps([found.ap50.tolist(), found.ap.tolist()]))
-    # The base model has no figure for the new class.
-    ap50, ap = ([*each, 0.0][:classes] for each in json.loads(kept.read_text()))
-    return [fmean(ap50[:-1]), fmean(ap[:-1]), ap50[-1], fmean(ap50), fmean(ap)]
+def taught(name: str, method: str, draw: int, options: argparse.Namespace) -> dict[str, float]:
+    case, folder = CASES[name], options.work / f"{name}-{draw}"
+    base, data = getattr(options, case.base), case.lesson(options.data, folder / "data", draw)
+    if method == "fine-tuning":
+        cost = measured("-c", FINE_TUNING, base, data / "data.yaml", case.size, folder.resolve())
+        (folder / "run/weights/last.pt").replace(folder / f"{method}.pt")
+        return cost
+    more = [word for one in case.absent for word in ("--absent", one)]
+    more += ["--old", options.data / "coco-sample/train/images"] if method == "learn-old" else []
+    more += ["--image-size", case.size, "--seed", draw, "--out", folder / f"{method}.pt"]
+    return measured("-m", "orthokeep", "learn", base, data, *more)
 
 
-def models(
-    case: Case, data: Path, cache: Path, draws: int, baseline_draws: int
-) -> Iterator[tuple[str, list[Path]]]:
-    each = [Draw(case, data, cache, seed) for seed in range(draws)]
-    yield "the base model", [base_model(case, data, cache)]
-    yield "`learn`", [draw.learned("learn") for draw in each]
-    yield "`learn --old`", [draw.learned("learn-old", old=True) for draw in each]
-    for name, title in (
-        ("plain", "plain fine-tuning"),
-        ("frozen", "frozen backbone, own detections as labels"),
-        ("replay", f"replay of {REPLAYED} old images"),
-    ):
-        yield title, [draw.fine_tuned(name) for draw in each[:baseline_draws]]
-    yield "retraining on all the data", [retrained_model(case, data, cache)]
+def run(name: str, method: str, draw: int, options: argparse.Namespace) -> dict[str, float]:
+    case, folder = CASES[name], options.work / f"{name}-{draw}"
+    if method == "before":
+        return case.scores(getattr(options, case.base), options.data, options.split)
+    cost = Journal(folder, {}).once(method, partial(taught, name, method, draw, options))
+    frame = frame_cost(model := folder / f"{method}.pt", getattr(options, case.base), case.size)
+    return case.scores(model, options.data, options.split) | cost | {"frame": frame}
+
+
+def several(kind: str, options: argparse.Namespace) -> dict[str, list[float]]:
+    """Each class's AP when it was taught, and at the end. `unprotected` empties the memory."""
+    warnings.simplefilter("ignore")
+    folder, scores, pupils = options.work / "several", {}, []
+    for name, case in [*IN_A_ROW.items()][: 2 if kind == "merged" else None]:
+        apart = kind == "merged" or not pupils
+        model = vision.load_model(options.coco if apart else pupils[-1])
+        if model.memory and kind == "unprotected":
+            settings, names = header_of(model.memory).settings, model.adapter.learning_weights()
+            model = replace(model, memory=blank(settings, names))
+        pupils.append(out := folder / f"{'alone' if apart else kind}-{name}.pt")
+        if not out.exists():
+            vision.learn(model, case.lesson(options.data, folder / name, 0), out, image_size=320)
+        scores[name] = [case.average_precision(out, options.data, options.split)]
+    if kind == "merged":
+        vision.merge(options.coco, pupils, out := folder / "merged.pt")
+    for name, own in scores.items():
+        own.append(IN_A_ROW[name].average_precision(out, options.data, options.split))
+    return scores | {"frame": [frame_cost(one, options.coco, 320) for one in (pupils[0], out)]}
+
+
+def report(journal: Journal) -> None:
+    rows = []
+    for name in CASES:
+        for method in METHODS:
+            keys = (f"{name}-{method}-{draw}" for draw in SEEDS)
+            if runs := [journal.once(key, dict) for key in keys if journal.has(key)]:
+                cells = (spread((x[c] for x in runs), 2) if c in runs[0] else "" for c in COLUMNS)
+                rows.append([name, method, len(runs), *cells])
+    print_table(["case", "method", "draws", *COLUMNS], rows)
+    rows = [
+        [kind, name, *(f"{one:.2f}" for one in own)]
+        for kind in filter(journal.has, ROWS)
+        for name, own in journal.once(kind, dict).items()
+    ]
+    print_table(["lessons", "class", "when taught", "at the end"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--cache", type=Path, required=True)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--draws", type=int, default=3)
-    parser.add_argument("--baseline-draws", type=int, default=3)
-    parser.add_argument("--speed", action="store_true", help="measure time and RAM instead")
+    for name in ("data", "coco", "belt", "work"):
+        parser.add_argument(name, type=Path)
+    parser.add_argument("--cases", nargs="*", choices=[*CASES, *ROWS], default=[*CASES, *ROWS])
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument("--draws", nargs="+", type=int, choices=SEEDS, default=SEEDS)
+    parser.add_argument("--split", choices=["val", "test"], default="test")
     options = parser.parse_args()
-    data, root = options.data.resolve(), options.cache.resolve()
-    warnings.filterwarnings("ignore", "the model had no memory")
-    if options.speed:
-        return print_speed(data, root / "speed")
-    tables = {}
-    for name in options.cases:
-        case, cache = CASES[name], root / name
-        dataset, tables[name] = whole_dataset(case, data, cache), []
-        classes = len(old_names(case, splits(case, data))) + 1
-        for title, paths in models(case, data, cache, options.draws, options.baseline_draws):
-            columns = zip(*(scores(path, dataset, classes) for path in paths), strict=True)
-            tables[name].append([title, len(paths), *map(spread, columns)])
-    for name, rows in tables.items():
-        print_table([f"{name} learns {CASES[name].new}", "runs", *COLUMNS], rows)
-    return None
+    journal = Journal(options.work / options.split, {})
+    for draw in options.draws:
+        for name in options.cases:
+            if name in ROWS:
+                journal.once(name, partial(several, name, options))
+                continue
+            for method in options.methods:
+                unfit = {"fine-tuning": CASES[name].absent, "learn-old": CASES[name].base != "coco"}
+                if not unfit.get(method) and not (draw and method == "before"):
+                    key = f"{name}-{method}-{draw}"
+                    journal.once(key, partial(run, name, method, draw, options))
+    report(journal)
 
 
 if __name__ == "__main__":

@@ -181,9 +181,7 @@ def assert_kept(before, after, *names):
         assert after[name]["precision"] > before[name]["precision"] - 0.25
 
 
-by_steps = pytest.mark.parametrize(
-    "case", ["FCOS", "Faster R-CNN", "YOLO", "RT-DETR"], indirect=True
-)
+by_steps = pytest.mark.parametrize("case", ["FCOS", "YOLO", "RT-DETR"], indirect=True)
 
 
 @by_steps

@@ -173,11 +173,20 @@ def test_a_model_in_python_keeps_its_image_processor_and_is_not_changed(folder, 
 def test_an_object_takes_an_idle_query_and_the_busy_one_keeps_its_answer():
     logits = torch.tensor([[6.0, -6, 0], [-6, -6, 0]], requires_grad=True)
     now = Queries(logits, torch.full((2, 4), 0.5), torch.arange(2))
-    wanted = wanted_of(now, now._replace(logits=logits.detach()[:, ::2]), [0], softmax=True)
+    wanted = wanted_of(
+        now, now._replace(logits=logits.detach()[:, ::2]), [0], torch.zeros(0, 4), softmax=True
+    )
     cross = Objects(torch.full((1, 4), 0.5), torch.tensor([1]))
     image_loss(now, cross, wanted, softmax=True)[1].backward()
     assert logits.grad[0, 0] <= 0 <= logits.grad[0, 1]
     assert logits.grad[1, 1] < -1
+
+
+def test_the_query_that_boxed_a_labelled_object_is_not_held_to_its_old_name():
+    boxes = torch.tensor([[0.5, 0.5, 0.2, 0.2], [0.5, 0.5, 0.4, 0.8]])  # a vest, and a person
+    now = Queries(torch.tensor([[6.0, 0], [6, 0]]), boxes, torch.arange(2))
+    wanted = wanted_of(now, now, [0], boxes[:1], softmax=True)
+    assert wanted.scores[:, 0].tolist() == pytest.approx([0, 1], abs=0.01)
 
 
 def test_images_of_different_shapes_are_answered_in_one_step_as_they_are_alone(folder, image):
@@ -187,7 +196,6 @@ def test_images_of_different_shapes_are_answered_in_one_step_as_they_are_alone(f
     for encoded, together in zip(batch, adapter.network.decode_for_learning(batch), strict=True):
         alone = adapter.network.decode(encoded)
         assert (together.logits - alone.logits).norm() < 0.02 * alone.logits.norm()
-        assert len(together.earlier) == 1
 
 
 def test_the_row_of_a_known_class_learns_from_its_labels(folder, crosses, steps, tmp_path):

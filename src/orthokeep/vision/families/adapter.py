@@ -225,6 +225,10 @@ class Adapter(BaseAdapter):
         weighted = [(x * d.abs().sqrt()).flatten() for x, d in zip(outputs, deltas, strict=True)]
         return signed_sum(torch.cat(weighted)) + (localisation.total if localisation else 0)
 
+    def stand_in(self, inputs: Any) -> Any:
+        """For a memory that has no old image: those of a new one, or of a scene made up from it."""
+        return inputs
+
     def start_lesson(self, old: Self, material: Material) -> StepLoss | None:
         """The loss of each step, for a family with a `Schedule`. None if no step is needed.
 

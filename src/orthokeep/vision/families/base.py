@@ -114,6 +114,9 @@ class BaseAdapter(ABC):
         """Those whose scores do not depend on the weights that take steps."""
         return []
 
+    def steps_can_harm(self) -> bool:
+        return self.fixed_classes() != self.classes
+
     def name_outputs(self, names: Sequence[str]) -> None:
         """Its weights already have a row for each."""
         self.classes = list(names)

@@ -26,7 +26,7 @@ from orthokeep.vision.families.traits import Schedule, Traits
 from orthokeep.vision.families.types import ClassRows, Transform
 
 _SCHEDULE = Schedule(
-    steps=300, batch=4, rate=6e-3, class_rate=3e-2, views=4, epochs=16, damping=0.3, old_batch=1
+    steps=300, batch=4, rate=1e-2, class_rate=5e-2, views=4, epochs=16, old_batch=1
 )
 
 _Setting = bool | int | FiniteFloat | None

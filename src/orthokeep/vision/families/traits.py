@@ -13,6 +13,7 @@ class Schedule:
     batch: int  # views of new images in a step
     rate: float  # the peak learning rate
     class_rate: float | None = None  # that of the class layers, in a lesson that adds a class
+    muon: bool = True  # for the weights that mix channels; the others always take Adam's steps
     views: int = 2  # of each new image
     most_views: int = 10**6  # of all the images together, though each always has one
     epochs: int = 100  # passes over the images, at most, which shortens a lesson on a few

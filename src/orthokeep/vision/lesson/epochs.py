@@ -23,7 +23,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orthokeep.core.memory.memory import with_free
+from orthokeep.core.memory.memory import retuned, with_free
 from orthokeep.core.protect import protect, unprotect
 from orthokeep.vision.data import Sample, class_names
 from orthokeep.vision.families.adapter import Adapter, learning_parameters
@@ -34,6 +34,7 @@ from orthokeep.vision.inference.features import view_features
 from orthokeep.vision.inference.views import View, view_of
 from orthokeep.vision.lesson.folds import LAST
 from orthokeep.vision.lesson.learners import Learner, NewImage
+from orthokeep.vision.lesson.pseudo_labels import pseudo_labelled
 from orthokeep.vision.models.model import Model
 from orthokeep.vision.runtime.detections import Detections
 from orthokeep.vision.runtime.outputs import is_spare
@@ -44,6 +45,7 @@ from orthokeep.vision.training.muon import MuonAndAdam
 _AVERAGED, _HELD_OUT = 0.4, 0.55  # of the steps: the model for the review is the mean between these
 _CHECKING_PERIOD, _CHECKED_IMAGES = 3, 10
 _WELL_BELOW, _LEFT_OVER = 0.8, 0.1  # shares: of the threshold, and of the false detections
+_GENTLE_DAMPING = 1.0
 _MOST_NOTED = 1000  # views for which the adapter's notes are kept, to bound the RAM
 
 
@@ -63,7 +65,9 @@ class EpochLearner(Learner):
         outputs = enumerate(old.adapter.classes)
         self.unlabelled = [n for n, name in outputs if name in unlabelled or is_spare(name)]
         self.old_views = [view_of(new, sample) for sample in old_images]
-        self.filled = {sample: sample for sample in old_images}  # with their pseudo-labels
+        every = old.adapter.classes if schedule.old_batch else ()
+        filled = pseudo_labelled(old.adapter, old_images, every)
+        self.filled = dict(zip(old_images, filled, strict=True))  # each with its pseudo-labels
         self.images: list[tuple[Sequence[View], int]] = []  # the views of each, and its fold
         self.false: dict[View, Detections] = {}
         self.notes: dict[View, dict[str, Any]] = {}
@@ -137,16 +141,20 @@ class EpochLearner(Learner):
     @contextmanager
     def _protected_optimizer(self, adapter: Adapter) -> Iterator[MuonAndAdam]:
         parameters, schedule = learning_parameters(adapter), self.schedule
-        rows = [one for layer in adapter.class_layers() for one in layer.parameters()]
-        adds = len(adapter.classes) > len(self.before.classes)
+        # The row of a new class has far to go, and an old one should move as little as it can.
+        layers = adapter.class_layers() if adapter.classes != self.before.classes else []
+        rows = [one for layer in layers for one in layer.parameters()]
         optimizer = MuonAndAdam(
-            parameters.values(), rows, (adds and schedule.class_rate) or schedule.rate
+            parameters.values(), rows, schedule.class_rate or schedule.rate, muon=schedule.muon
         )
         # What a family adds along with its new classes has no old behaviour to keep.
         added = parameters.keys() - dict(self.before.model.named_parameters()).keys()
+        memory = with_free(self.old.required_memory, added)
+        if not self.before.steps_can_harm():  # It then only keeps a new class out of old scenes.
+            memory = retuned(memory, damping=_GENTLE_DAMPING)
         with warnings.catch_warnings():  # Nor has a layer that serves only added classes, at first.
             warnings.filterwarnings("ignore", ".*memory is empty")
-            protect(optimizer, adapter.model, with_free(self.old.required_memory, added))
+            protect(optimizer, adapter.model, memory)
         try:
             yield optimizer
         finally:
@@ -171,11 +179,11 @@ class EpochLearner(Learner):
 
     def _example(self, view: View, *, old_scene: bool = False) -> Example:
         room, sample = view in self.notes or len(self.notes) < _MOST_NOTED, view.sample
-        own = sample.only(()) if old_scene else sample
-        refuted = replace(own, names=(self.start.classes[0],) * len(own.refuted), boxes=own.refuted)
+        names = (self.start.classes[0],) * len(sample.refuted)
+        refuted = replace(sample, names=names, boxes=sample.refuted)
         labelled, filled, false = (
             replace(view, sample=one).objects(self.start)
-            for one in (own, self.filled[sample], refuted)
+            for one in (sample, self.filled[sample], refuted)
         )
         return Example(
             view_features(self.before, [view]),

@@ -71,6 +71,8 @@ def remembering_too(
     model: Model, samples: Sequence[Sample], statistics: Statistics | None
 ) -> Model:
     """With these images added to its memory, as one more task."""
+    if not model.adapter.steps_can_harm():
+        return model
     previous = model.required_memory
     settings = header_of(previous).settings
     memory = make_memory(
@@ -88,7 +90,7 @@ def ready_for_a_lesson(
     """With the old `photos` in its memory. If it has none, one is made from what there is."""
     adapter = model.adapter
     settings = memory_settings("auto", None, adapter.traits.schedule)
-    if adapter.fixed_classes() == adapter.classes:  # The photos serve as backgrounds instead.
+    if not adapter.steps_can_harm():  # The photos serve as backgrounds instead.
         return (
             model
             if model.memory
@@ -112,10 +114,9 @@ def ready_for_a_lesson(
     if adapter.solvable() and samples:
         model = remembering(model, samples, settings, self_labelled=True)
     else:
-        samples += [
-            s.only(adapter.classes) for s in pseudo_labelled(adapter, new_images, unlabelled)
-        ]
-        model = replace(model, memory=make_memory(adapter, samples, settings))
+        new = [s.only(adapter.classes) for s in pseudo_labelled(adapter, new_images, unlabelled)]
+        samples += new
+        model = replace(model, memory=make_memory(adapter, samples, settings, stand_ins={*new}))
     _say_what_is_unprotected(_absent(adapter, samples), with_photos=bool(photos))
     return model
 

@@ -1,7 +1,7 @@
 """Making a model's memory from labelled images."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -35,10 +35,13 @@ _SUREST = 40  # logit, beyond which a cell's weight would be subnormal, and slow
 _ALWAYS_ENOUGH = 100_000  # bytes, for the other methods, which can shrink to little but a header
 
 
-def _output_column(adapter: BaseAdapter, sample: Sample) -> "Tensor":
+def _output_column(adapter: BaseAdapter, sample: Sample, *, stand_in: bool) -> "Tensor":
     """The value whose gradient the memory records: one image's column of the matrix A."""
-    view = view_of(adapter, sample)
-    return adapter.in_torch().memory_probe(rough_features(adapter, [view]), view.objects(adapter))
+    view, network = view_of(adapter, sample), adapter.in_torch()
+    inputs = rough_features(adapter, [view])
+    return network.memory_probe(
+        network.stand_in(inputs) if stand_in else inputs, view.objects(adapter)
+    )
 
 
 def image_loss(adapter: BaseAdapter, sample: Sample) -> "Loss":
@@ -76,10 +79,12 @@ def make_memory(
     *,
     named: bool = False,
     of_loss: bool = False,
+    stand_ins: Collection[Sample] = (),
 ) -> Memory:
     """Of the model's outputs on these images, or as in the paper `of_loss`.
 
-    `named` is for a memory that has no model file around it to name the classes.
+    `named` is for a memory that has no model file around it to name the classes. Of the samples,
+    `stand_ins` are new images that are there for lack of old ones.
     """
     chosen = track(spread(samples, settings.samples), "Remembering")
     classes = adapter.classes if named else ()
@@ -89,9 +94,9 @@ def make_memory(
     from orthokeep.core.remember import remember_beside  # which imports torch
 
     def column(_: object, sample: Sample) -> "Tensor":
-        return (
-            image_loss(adapter, sample).mean()[None] if of_loss else _output_column(adapter, sample)
-        )
+        if of_loss:
+            return image_loss(adapter, sample).mean()[None]
+        return _output_column(adapter, sample, stand_in=sample in stand_ins)
 
     return remember_beside(statistics, settings, network.model, chosen, column, previous, classes)
 

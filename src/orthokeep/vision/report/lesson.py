@@ -39,7 +39,6 @@ def write_report(path: Path, lesson: Lesson, reviewed: Reviewed, data: StrPath) 
         new=[name for name in reported(adapter.classes) if name not in old.classes],
         old=known[:_MOST_ROWS],
         more_old=len(known[_MOST_ROWS:]),
-        fixed=old.fixed_classes(),
         thresholds=adapter.thresholds(),
         labelled=labelled,
         filled=dict((seen - labelled).most_common()),

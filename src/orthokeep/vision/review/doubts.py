@@ -16,12 +16,14 @@ from orthokeep.vision.models.memory import spread
 from orthokeep.vision.models.records import Check, Doubt, Quality
 from orthokeep.vision.review.harm import Harm
 from orthokeep.vision.review.lookalikes import Lookalikes
+from orthokeep.vision.runtime.scoring import Scorer
 
 HARMFUL = 0.1  # a measured fall in one class's F1
 
 _LIKELY_HARMFUL = 0.15  # an estimated one, which can be 0.1 too high
 _ANOTHER_NAME = 0.7  # the share of a new class's objects that the model takes for one old class
 _UNLEARNED, _LEAST_TO_LEARN = 0.2, 5  # a held-out F1, and the objects on which it must rest
+_FITTED = 0.6  # the least F1 on the images that were learned
 _AT_FAULT = 0.2  # the share of a class's labels that must be blank or too small
 _SMALLEST = 6  # pixels across, in the model's input
 _BLANK = 6  # of 255: the most by which a blank picture's darkest and lightest parts differ
@@ -64,6 +66,16 @@ def of_boxes(name: str, quality: Quality | None) -> Iterator[Doubt]:
             "class": name,
             "text": f"After learning from the other images, the model finds hardly any of "
             f"{quality['objects']} labels of {name}. Are they on objects, and of one kind?",
+        }
+
+
+def of_fit(name: str, learned: Scorer, threshold: float) -> Iterator[Doubt]:
+    """A model that misses the very labels that it learned from will do no better on others."""
+    if name in learned.present and (f1 := learned.class_f1(name, threshold)) < _FITTED:
+        yield {
+            "class": name,
+            "text": f"The F1 of {name} is only {f1:.2f} on the very images that were learned. "
+            f"Does every {name} in them have a label, and do the labels agree?",
         }
 
 

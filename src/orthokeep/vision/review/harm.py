@@ -39,7 +39,6 @@ def harm_of(
     They come from the class statistics, from its old detections that are gone in `learned`, and
     from its objects among the labels, whose fate its other objects will share.
     """
-    fixed = set(old.adapter.fixed_classes())
     lost = _lost_detections(new, learned, unlabelled)
     harm = Harm({"moved": 0.0, "forgetting": None, "classes": {}}, {}, {})
     before, was, now = (
@@ -51,7 +50,7 @@ def harm_of(
         before.pop(was.head_names()[0], None)
         confusions = likely_confusions(old.statistics, was.head(), now.head())
         harm = _by_statistics(*confusions, old.statistics.counts, new.classes)
-    if not fixed.issuperset(old.adapter.classes):  # Or else no old score uses what has learned.
+    if old.adapter.steps_can_harm():
         harm.estimate["moved"] = movement(
             old.required_memory, before, all_to_numpy(new.learning_weights())
         )

@@ -64,6 +64,8 @@ def review(
         found += doubts.of_pictures(adapter, lesson.labelled)
         for name in sorted(set(new).difference(doubt["class"] for doubt in found)):
             found += doubts.of_boxes(name, quality[name])
+        for name in sorted(set(judged).difference(doubt["class"] for doubt in found)):
+            found += doubts.of_fit(name, learned, thresholds[name]) if learned else ()
     for doubt in found:
         doubt["text"] = printable(doubt["text"])  # which may hold a file's name
     result: Review = {

@@ -48,9 +48,13 @@ class MuonAndAdam(torch.optim.Optimizer):
     They are one optimizer, since a memory protects a layer's weight and bias together.
     """
 
-    def __init__(self, parameters: Iterable[Tensor], rows: Sequence[Tensor], peak: float) -> None:
+    def __init__(
+        self, parameters: Iterable[Tensor], rows: Sequence[Tensor], peak: float, *, muon: bool
+    ) -> None:
         last, learning = {*rows}, [*parameters]
-        mixing = {one for one in learning if one.ndim > 1 and min(one.shape[:2]) > 1} - last
+        mixing = {
+            one for one in learning if muon and one.ndim > 1 and min(one.shape[:2]) > 1
+        } - last
         groups: list[dict[str, Any]] = [
             {"params": [one for one in learning if one not in mixing and one not in last]},
             {"params": [one for one in learning if one in last], "peak": peak},

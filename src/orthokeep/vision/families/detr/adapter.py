@@ -1,12 +1,11 @@
 """The adapter for DETR, RT-DETR and D-FINE.
 
-The backbone, the encoder and the box heads stay frozen. The last layers of the decoder learn, with
-the new classes' rows. The network keeps its size, apart from those rows.
+The backbone, the encoder and the box heads stay frozen. The feed-forward parts of the decoder's
+last layers learn, with the labelled classes' rows. The network keeps its size, apart from new rows.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -16,11 +15,11 @@ from typing import Any
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from torch.nn.functional import linear
 from torchvision.ops import box_convert
 from torchvision.transforms.functional import to_pil_image
 from typing_extensions import Self
 
+from orthokeep.core.memory.memory import Memory, header_of, retuned
 from orthokeep.core.modes import unwrapped
 from orthokeep.errors import InputError
 from orthokeep.vision.families.adapter import Adapter
@@ -52,16 +51,19 @@ _NETWORKS: dict[str, type[Network]] = {
     "d_fine": RealTime,
 }
 _UNUSED = "N/A"  # DETR's name for the numbers that COCO skips
+_DAMPING = 0.02
 _SCHEDULE = Schedule(
     steps=300,
     batch=3,
-    rate=1e-3,
+    rate=2e-3,
     class_rate=3e-3,
     views=4,
-    most_views=120,
+    most_views=240,
     epochs=40,
     old_batch=1,
-    damping=1.0,
+    damping=_DAMPING,
+    samples=64,
+    muon=False,
 )
 
 
@@ -86,8 +88,13 @@ class Detr(Adapter):
         return self.network.deciding_layers()
 
     def learning(self) -> list[nn.Module]:
-        parts = (part for layer in self.network.learning_layers() for part in layer.modules())
-        return [*(one for one in parts if isinstance(one, nn.Linear)), *self.class_layers()]
+        """Training the attention too fits no better, and forgets more."""
+        return [*(layer.mlp for layer in self.network.learning_layers()), *self.class_layers()]
+
+    def migrated(self, memory: Memory) -> Memory:
+        """Release 0.1 trained the attention too, and left the keeping more to its loss."""
+        earlier = any("attn" in name for name in header_of(memory).layers)
+        return retuned(memory, damping=_DAMPING) if earlier else memory
 
     def real_classes(self) -> list[str]:
         return [name for name in super().real_classes() if not name.startswith(_UNUSED)]
@@ -175,15 +182,8 @@ class Detr(Adapter):
         return partial(self._step_loss, old)
 
     def _step_loss(self, old: Self, batch: Sequence[Example]) -> Tensor:
-        examples = [*batch, *self._imagined(batch[0], old)]
-        rows = torch.arange(len(self.class_layers()[0].weight), device=self.device)
-        labelled = torch.cat([example.objects.classes for example in batch])
-        learning = torch.isin(
-            rows, torch.cat([rows[len(old.classes) : len(self.classes)], labelled])
-        )
-        with _only_rows(self.class_layers(), learning):
-            answers = self.network.decode_for_learning([one.inputs[1:] for one in examples])
-        pairs = zip(examples, answers, strict=True)
+        answers = self.network.decode_for_learning([one.inputs[1:] for one in batch])
+        pairs = zip(batch, answers, strict=True)
         return torch.stack([self._example_loss(example, now, old) for example, now in pairs]).mean()
 
     def _example_loss(self, example: Example, now: Queries, old: Self) -> Tensor:
@@ -191,27 +191,16 @@ class Detr(Adapter):
             with torch.no_grad():
                 example.notes["old"] = old._queries(example.inputs)._replace(candidates=None)
         softmax = self.network.softmax
-        wanted = wanted_of(now, example.notes["old"], example.unlabelled, softmax=softmax)
         objects = _relative(example.objects, example.inputs)
+        refuted = _relative(objects._replace(boxes=example.refuted), example.inputs).boxes
+        settled = torch.cat([objects.boxes, refuted])
+        wanted = wanted_of(now, example.notes["old"], example.unlabelled, settled, softmax=softmax)
         boxes, classes = image_loss(now, objects, wanted, softmax=softmax)
         return boxes + classes
 
-    def _imagined(self, example: Example, old: Self) -> list[Example]:
-        """A made-up scene that is full of the old classes, if the network has any."""
-        if "imagined" not in example.notes:
-            size, *encoded = example.inputs
-            scene = old.network.imagined_scene(encoded)
-            nothing = Objects(example.objects.boxes[:0], example.objects.classes[:0])
-            example.notes["imagined"] = (
-                [
-                    Example(
-                        [size, *scene], nothing, nothing, nothing.boxes, range(len(old.classes)), {}
-                    )
-                ]
-                if scene
-                else []
-            )
-        return example.notes["imagined"]
+    def stand_in(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        scene = self.network.imagined_scene(inputs[1:])
+        return [inputs[0], *scene] if scene else inputs
 
     # Opening and saving.
 
@@ -259,17 +248,3 @@ def _relative(objects: Objects, inputs: Sequence[Tensor]) -> Objects:
     return objects._replace(
         boxes=box_convert(objects.boxes / inputs[0].repeat(1, 2), "xyxy", "cxcywh")
     )
-
-
-@contextmanager
-def _only_rows(layers: Sequence[nn.Linear], rows: Tensor) -> Iterator[None]:
-    """Outside the mask, the rows of these layers get no gradient, though their inputs do."""
-
-    def hold(layer: Any, inputs: tuple[Tensor], outputs: Tensor) -> Tensor:
-        fixed = linear(inputs[0], layer.weight.detach(), layer.bias.detach())
-        return outputs.where(rows, fixed)
-
-    with ExitStack() as hooks:
-        for layer in layers:
-            hooks.enter_context(layer.register_forward_hook(hold))
-        yield

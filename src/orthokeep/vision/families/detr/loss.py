@@ -1,7 +1,11 @@
 """What a lesson minimises for one image.
 
-Each labelled object takes one query, if possible one that the old model left idle. Every other
-query should answer as it did in the old model, and give no score to a class that has labels.
+Each labelled object takes one query, if possible one that the old model left idle or had on that
+object. Every other query should answer as it did in the old model, and give no score to a class
+that has labels.
+
+They are held by smooth terms only. The gradient of an absolute difference does not shrink as it is
+met, so with a hundred queries it drowns that of the few objects.
 """
 
 from collections.abc import Collection
@@ -9,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits, one_hot, pad
+from torch.nn.functional import binary_cross_entropy_with_logits, one_hot, pad, smooth_l1_loss
 from torchvision.ops import box_convert, box_iou, generalized_box_iou, generalized_box_iou_loss
 
 from orthokeep.vision.families.adapter import signed_sum
@@ -18,16 +22,14 @@ from orthokeep.vision.families.types import Objects
 
 # The weights of the terms. Those for boxes are DETR's own.
 _L1, _GIOU, _CLASS = 5.0, 2.0, 6.0
-_EARLIER_BOXES, _EARLIER_CLASS = 0.5, 0.1  # of those, for each earlier layer's answer to an object
-_KEPT_BOXES, _KEPT_SCORES = 6.0, 4.0
-_QUIET_SCENE = 4.0  # of the scores in a scene that has no labelled object
+_KEPT_BOXES, _SLACK = 1.0, 0.1  # and the drift, in a box's sides, up to which it is squared
+_PROBED_BOXES = 6.0
 
 _FAVOURITE = 0.3  # makes an object stay with the query that has begun to learn it
 _BUSY = 1.0  # the cost of taking a query with which the old model detects something
 _LEAST_TARGET = 0.25  # an object's score should rise from this to 1 with the fit of its box
-_LEAST_KEPT = 0.02  # the lowest of the old scores that are held firmly
 _SMALLEST_SIDE = 0.05  # a box's drift is measured against its side plus this share of the image
-_IDLE_BOXES = 0.05  # how much they count in a scene that has no new object
+_SAME_IOU = 0.6
 _CANDIDATES = 3  # that the encoder should select for each object
 
 
@@ -42,12 +44,15 @@ def scores_of(logits: Tensor, *, softmax: bool) -> Tensor:
     return logits.softmax(1)[:, :-1] if softmax else logits.sigmoid()
 
 
-def wanted_of(now: Queries, old: Queries, unlabelled: Collection[int], *, softmax: bool) -> Wanted:
-    """A query that the old model did not select should show no old class."""
+def wanted_of(
+    now: Queries, old: Queries, unlabelled: Collection[int], settled: Tensor, *, softmax: bool
+) -> Wanted:
+    """A query should show no old class if it was not selected, or boxed what is now `settled`."""
     found, rows = (now.places[:, None] == old.places).max(1)
+    held = found & ~(box_iou(corners(old.boxes[rows]), corners(settled)) > _SAME_IOU).any(1)
     kept = list(unlabelled)
     scores = torch.zeros_like(scores_of(now.logits, softmax=softmax))
-    scores[:, kept] = scores_of(old.logits, softmax=softmax)[rows][:, kept] * found[:, None]
+    scores[:, kept] = scores_of(old.logits, softmax=softmax)[rows][:, kept] * held[:, None]
     return Wanted(scores, old.boxes[rows].where(found[:, None], now.boxes.detach()))
 
 
@@ -64,27 +69,19 @@ def image_loss(
 
     truth, classes = objects.boxes[taken], objects.classes[taken]
     free = torch.ones_like(busy).index_fill(0, queries, 0)
-    scene = 1.0 if len(taken) else _QUIET_SCENE
 
     labels = one_hot(classes, scores.shape[1]).to(scores)
     fit = box_iou(corners(now.boxes[queries].detach()), corners(truth)).diagonal()[:, None]
     graded = targets.index_copy(0, queries, labels * (_LEAST_TARGET + (1 - _LEAST_TARGET) * fit))
     errors = _cross_entropy(now.logits, graded, softmax=softmax)
-    drift = _score_drift(scores_of(now.logits, softmax=softmax), targets)
-    classification = _CLASS * errors[queries].sum() + scene * free @ (errors + _KEPT_SCORES * drift)
+    classification = _CLASS * errors[queries].sum() + free @ errors
     if now.candidates:
         classification = classification + _selection_loss(now.candidates, objects)
 
-    held = free * (busy**2 if len(taken) else busy.clamp(min=_IDLE_BOXES))
-    drift = _in_sides(now.boxes - old_boxes, old_boxes).abs().sum(1)
-    localisation = _box_loss(now.boxes[queries], truth) + _KEPT_BOXES * held @ drift
-
-    # Without these, a query takes too many steps to learn where it must look for a small object.
-    for early in now.earlier:
-        errors = _cross_entropy(early.logits[queries], labels, softmax=softmax)
-        classification = classification + _EARLIER_CLASS * _CLASS * errors.sum()
-        localisation = localisation + _EARLIER_BOXES * _box_loss(early.boxes[queries], truth)
-    return localisation, classification
+    moved = _in_sides(now.boxes - old_boxes, old_boxes)
+    drift = smooth_l1_loss(moved, torch.zeros_like(moved), reduction="none", beta=_SLACK).sum(1)
+    held = _KEPT_BOXES * (free * busy**2) @ drift
+    return _box_loss(now.boxes[queries], truth) + held, classification
 
 
 def output_probe(now: Queries, *, softmax: bool) -> Tensor:
@@ -95,7 +92,7 @@ def output_probe(now: Queries, *, softmax: bool) -> Tensor:
         classes = (logits - (shares * logits).sum(1, keepdim=True)) * shares.sqrt()
     else:
         classes = logits * (scores * (1 - scores)).sqrt()
-    boxes = _KEPT_BOXES * scores.amax(1, keepdim=True) * _in_sides(now.boxes, now.boxes.detach())
+    boxes = _PROBED_BOXES * scores.amax(1, keepdim=True) * _in_sides(now.boxes, now.boxes.detach())
     selected = [now.candidates.logits[now.places]] if now.candidates else []
     return signed_sum(torch.cat([classes, boxes, *selected], 1))
 
@@ -107,15 +104,6 @@ def corners(boxes: Tensor) -> Tensor:
 def _box_loss(boxes: Tensor, truth: Tensor) -> Tensor:
     overlap: Tensor = generalized_box_iou_loss(corners(boxes), corners(truth), "sum")
     return _L1 * (boxes - truth).abs().sum() + _GIOU * overlap
-
-
-def _score_drift(scores: Tensor, old: Tensor) -> Tensor:
-    """For each query, how far its log-odds have moved, weighted by about the slope of the score.
-
-    Unlike the cross-entropy, this resists a small drift as firmly as a large one.
-    """
-    moved = (scores.logit(1e-4) - old.logit(1e-4)).abs()
-    return (moved * old * (1 - 0.9 * old) * (old > _LEAST_KEPT)).sum(1)
 
 
 def _selection_loss(candidates: Queries, objects: Objects) -> Tensor:
