@@ -36,6 +36,8 @@ METHODS = {"learn": "`learn`", "old": "`learn --old`", **BASELINES}
 COLUMNS = {
     "old": "COCO mAP",
     "new": "new AP50",
+    "own": "AP50 on its own photos",
+    "boxes": "boxes for each object there",
     "helmet": "helmet AP50",
     "vest": "vest AP50",
     "person map": "person mAP",
@@ -65,7 +67,7 @@ def run(case: Case, method: str, draw: int, options: argparse.Namespace) -> dict
             vision.learn(base, data, out, old=case.old_photos() if method == "old" else None)
         seconds = time.process_time() - start
         check_same_trunk(*map(AutoModelForObjectDetection.from_pretrained, (out, base)))
-        return case.scores(out) | {"cpu seconds": seconds}
+        return case.scores(out) | case.fit(out, samples) | {"cpu seconds": seconds}
 
 
 def report(case: Case, journal: Journal) -> None:
@@ -73,11 +75,11 @@ def report(case: Case, journal: Journal) -> None:
     for method, label in METHODS.items():
         names = [f"{case.name}-{method}-{draw}" for draw in SEEDS]
         runs[label] = [journal.once(name, dict) for name in names if journal.has(name)]
-    keys = [key for key in COLUMNS if key in runs["before"][0]]
+    keys = [key for key in COLUMNS if any(key in one for own in runs.values() for one in own)]
     print_table(
         [case.name, "draws", *map(COLUMNS.get, keys)],
         [
-            [label, len(own), *(spread((one[key] for one in own), 2) for key in keys)]
+            [label, len(own), *(spread((one.get(key, 0) for one in own), 2) for key in keys)]
             for label, own in runs.items()
             if own
         ],

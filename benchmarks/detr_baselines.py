@@ -1,7 +1,7 @@
 """What people do today to add a class to DETR: our own loop around transformers' own loss.
 
 Each gets the steps, batches and new class rows that `learn` gets, and keeps the backbone and the
-encoder frozen as it does. Each has a loss on every decoder layer, as in DETR's own
+encoder frozen as it does. Like `learn`, each has a loss on every decoder layer, as in DETR's own
 training. transformers leaves that off by default, which the first baseline shows.
 """
 

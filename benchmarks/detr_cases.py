@@ -35,6 +35,15 @@ class Case:
         """Never those on which it is scored."""
         return self.data / "coco-sample" / ("val" if self.split == "test" else "train") / "images"
 
+    def fit(self, folder: Path, lesson: Sequence[Sample]) -> dict[str, float]:
+        """On the photos that it learned from."""
+        found, new = detections(folder, lesson), NEW[self.name]
+        sure = sum(one["name"] in new and one["score"] >= SURE for one in found)
+        return {
+            "own": fmean(ap50 for _, ap50 in average_precisions(lesson, found).values()),
+            "boxes": sure / sum(len(sample.names) for sample in lesson),
+        }
+
     def scores(self, folder: Path) -> dict[str, float]:
         """In points, but for the false detections."""
         new, scene = NEW[self.name], read(self.data / self.name, self.split)

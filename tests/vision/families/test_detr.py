@@ -196,6 +196,7 @@ def test_images_of_different_shapes_are_answered_in_one_step_as_they_are_alone(f
     for encoded, together in zip(batch, adapter.network.decode_for_learning(batch), strict=True):
         alone = adapter.network.decode(encoded)
         assert (together.logits - alone.logits).norm() < 0.02 * alone.logits.norm()
+        assert len(together.earlier) == 1
 
 
 def test_the_row_of_a_known_class_learns_from_its_labels(folder, crosses, steps, tmp_path):
@@ -209,7 +210,7 @@ def test_the_row_of_a_known_class_learns_from_its_labels(folder, crosses, steps,
 def test_selected_queries_are_compared_by_their_candidate_and_not_their_order():
     old = Queries(torch.tensor([[9.0], [0]]), torch.rand(2, 4), torch.tensor([7, 3]))
     now = Queries(torch.zeros(2, 2), torch.rand(2, 4), torch.tensor([5, 7]))
-    wanted = wanted_of(now, old, [0], softmax=False)
+    wanted = wanted_of(now, old, [0], torch.zeros(0, 4), softmax=False)
     assert wanted.scores.round().tolist() == [[0, 0], [1, 0]]
     assert torch.equal(wanted.boxes, torch.stack([now.boxes[0], old.boxes[0]]))
 

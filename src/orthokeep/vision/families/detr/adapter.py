@@ -88,7 +88,7 @@ class Detr(Adapter):
         return self.network.deciding_layers()
 
     def learning(self) -> list[nn.Module]:
-        """Training the attention too fits no better, and forgets more."""
+        """Training the attention too finds small objects better, but forgets twice as much."""
         return [*(layer.mlp for layer in self.network.learning_layers()), *self.class_layers()]
 
     def migrated(self, memory: Memory) -> Memory:

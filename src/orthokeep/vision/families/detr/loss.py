@@ -22,6 +22,7 @@ from orthokeep.vision.families.types import Objects
 
 # The weights of the terms. Those for boxes are DETR's own.
 _L1, _GIOU, _CLASS = 5.0, 2.0, 6.0
+_EARLIER_BOXES, _EARLIER_CLASS = 0.5, 0.1  # of those, for each earlier layer's answer to an object
 _KEPT_BOXES, _SLACK = 1.0, 0.1  # and the drift, in a box's sides, up to which it is squared
 _PROBED_BOXES = 6.0
 
@@ -81,7 +82,14 @@ def image_loss(
     moved = _in_sides(now.boxes - old_boxes, old_boxes)
     drift = smooth_l1_loss(moved, torch.zeros_like(moved), reduction="none", beta=_SLACK).sum(1)
     held = _KEPT_BOXES * (free * busy**2) @ drift
-    return _box_loss(now.boxes[queries], truth) + held, classification
+    localisation = _box_loss(now.boxes[queries], truth) + held
+
+    # Without these, a query takes too many steps to learn where it must look for a small object.
+    for early in now.earlier:
+        errors = _cross_entropy(early.logits[queries], labels, softmax=softmax)
+        classification = classification + _EARLIER_CLASS * _CLASS * errors.sum()
+        localisation = localisation + _EARLIER_BOXES * _box_loss(early.boxes[queries], truth)
+    return localisation, classification
 
 
 def output_probe(now: Queries, *, softmax: bool) -> Tensor:

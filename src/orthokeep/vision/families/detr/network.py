@@ -19,6 +19,7 @@ class Queries(NamedTuple):
     boxes: Tensor  # (queries, 4)
     places: Tensor  # (queries,): which query it is, or which candidate it was selected from
     candidates: "Queries | None" = None  # from which the encoder selects, if it does
+    earlier: Sequence["Queries"] = ()  # the answers after each earlier layer of the decoder
 
 
 class Network(ABC):

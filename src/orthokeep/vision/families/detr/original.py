@@ -26,7 +26,7 @@ class Original(Network):
         return [*encoded, _tokens(self._scrambled(features, projected))]
 
     def decode(self, encoded: Sequence[Tensor]) -> Queries:
-        return self._answers(self._through(self.learning_layers(), *encoded[:4])[0])
+        return self._answers(self._through(self.learning_layers(), *encoded[:4])[-1])
 
     def maps(self, encoded: Sequence[Tensor], size: Sequence[int]) -> list[Tensor]:
         """Its cells are in one row, which is folded to about the image's shape."""
@@ -38,8 +38,8 @@ class Original(Network):
     def decode_for_learning(self, batch: Sequence[Sequence[Tensor]]) -> list[Queries]:
         padded = [pad_sequence([one[n][0] for one in batch], batch_first=True) for n in range(4)]
         with fast_arithmetic(batch[0][0].device):
-            hidden = self._through(self.learning_layers(), *padded)
-        return [*map(self._answers, hidden.float())]
+            _, *hidden = self._through(self.learning_layers(), *padded)
+        return [self._answers(own) for own in torch.stack(hidden, 1).float()]
 
     def class_layers(self) -> list[nn.Linear]:
         return [self.model.class_labels_classifier]
@@ -71,7 +71,7 @@ class Original(Network):
         ).last_hidden_state
         start = image.new_zeros(len(image), *body.query_position_embeddings.weight.shape)
         frozen = body.decoder.layers[:-LEARNING_LAYERS]
-        return [self._through(frozen, start, image, positions, mask), image, positions, mask]
+        return [self._through(frozen, start, image, positions, mask)[-1], image, positions, mask]
 
     def _through(
         self,
@@ -80,13 +80,14 @@ class Original(Network):
         image: Tensor,
         positions: Tensor,
         mask: Tensor,
-    ) -> Tensor:
-        body, padding, hidden = self.model.model, None, start
+    ) -> list[Tensor]:
+        """The queries as they start, and after each layer."""
+        body, padding, states = self.model.model, None, [start]
         if not mask.all():
             padding = torch.where(mask, 0, -torch.inf)[:, None, None]
         for layer in layers:
             hidden = layer(
-                hidden,
+                states[-1],
                 spatial_position_embeddings=positions,
                 object_queries_position_embeddings=body.query_position_embeddings.weight[None],
                 encoder_hidden_states=image,
@@ -94,13 +95,17 @@ class Original(Network):
             )
             if self.model.config.auxiliary_loss:  # as transformers does, also in inference
                 hidden = body.decoder.layernorm(hidden)
-        return hidden
+            states.append(hidden)
+        return states
 
     def _answers(self, hidden: Tensor) -> Queries:
+        """From one image's queries after each of some layers, which all share the heads."""
         hidden = self.model.model.decoder.layernorm(hidden)
         logits = self.model.class_labels_classifier(hidden)
         boxes = self.model.bbox_predictor(hidden).sigmoid()
-        return Queries(logits, boxes, torch.arange(len(hidden), device=hidden.device))
+        places = torch.arange(hidden.shape[1], device=hidden.device)
+        *earlier, last = (Queries(*own, places) for own in zip(logits, boxes, strict=True))
+        return last._replace(earlier=earlier)
 
 
 def _tokens(maps: Tensor) -> Tensor:
