@@ -24,7 +24,7 @@ from orthokeep.vision.families.detr.loss import image_loss, wanted_of
 from orthokeep.vision.families.detr.network import Queries
 from orthokeep.vision.families.types import Objects
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(had no memory|truncated)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(had no memory|truncated|very images)")
 
 NAMES = ("N/A", "bar", "N/A", "disc")
 
@@ -157,6 +157,11 @@ def test_the_folder_opens_without_orthokeep(folder, crosses, steps, tmp_path, ca
     found = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
     theirs = outputs_of(tmp_path / "new", Image.open(crosses / "0.png"))[1]
     assert [one["label"] for one in found] == [(*NAMES, "cross")[one] for one in theirs["labels"]]
+
+
+def test_a_lesson_that_does_not_fit_its_own_photos_is_doubted(folder, crosses, steps, tmp_path):
+    (doubt,) = vision.learn(folder, crosses, tmp_path / "new")["doubts"]
+    assert "on the very images that were learned" in doubt["text"]
 
 
 def test_a_model_in_python_keeps_its_image_processor_and_is_not_changed(folder, crosses, steps):

@@ -104,7 +104,7 @@ class EpochLearner(Learner):
             [view for views, fold in self.images if (fold == LAST) == late for view in views[:each]]
             for late in (False, True)
         )
-        holds_out = bool(self.cross_validates and early and held)
+        holds_out = bool(self.cross_validates and material.labelled and early and held)
         new, old = _shuffled(early if holds_out else early + held), _shuffled(self.old_views)
 
         def next_loss() -> Tensor:

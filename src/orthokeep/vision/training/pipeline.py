@@ -133,15 +133,14 @@ def fine_tune(
 ) -> None:
     """Train the parts that learn of any family's model, from the weights that it has."""
     if adapter.traits.has_boxes:
-        rng, schedule = random.Random(seed), adapter.traits.schedule
+        rng = random.Random(seed)
 
         def next_loss() -> Tensor:
             batch = rng.choices(samples, k=BATCH_SIZE)
             return torch.stack([image_loss(adapter, sample).mean() for sample in batch]).mean()
 
         optimizer = AdamW(learning_parameters(adapter).values(), weight_decay=WEIGHT_DECAY)
-        rate = schedule.rate if schedule else _FINE_TUNING_RATE
-        for _ in descend(next_loss, [optimizer], rate, basic.steps_for(len(samples))):
+        for _ in descend(next_loss, [optimizer], _FINE_TUNING_RATE, basic.steps_for(len(samples))):
             pass
     if (solvable := adapter.solvable()) and adapter.frozen_key:
         _solve_class_head(solvable, samples)
