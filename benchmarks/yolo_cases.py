@@ -65,7 +65,7 @@ CASES = {
     "own-metal": Case("real-belt", ("metal",), base="belt"),
     "own-improve": Case("real-belt", ("rigid_plastic",), photos=60, base="belt"),
     "no-books": Case("real-belt", absent=("book", "cat", "cell phone", "laptop", "tv"), photos=40),
-    "ppe-640": Case("ppe", ("helmet", "vest"), size=640),
+    "metal-10-640": Case("real-belt", ("metal",), photos=10, size=640),
 }
 IN_A_ROW = {
     name: Case("ppe" if name in ("helmet", "vest") else "real-belt", (name,))

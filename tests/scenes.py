@@ -78,7 +78,7 @@ def write_buttons(folder, count, seed, name=None):
     folder.mkdir()
     rng = random.Random(seed)
     for index in range(count):
-        image, objects = draw_scene(rng.sample(["disc", "bar"], 2), rng, ground=(20, 40, 90))
+        image, objects = draw_scene(rng.sample(["disc", "bar"], 2), rng, ground=(0, 70, 120))
         x0, y0, x1, y1 = box = dict(objects)["disc"]
         rim = (x1 - x0) * 0.3
         ImageDraw.Draw(image).ellipse((x0 + rim, y0 + rim, x1 - rim, y1 - rim), (255, 90, 90))

@@ -89,7 +89,8 @@ class Detr(Adapter):
 
     def learning(self) -> list[nn.Module]:
         """Training the attention too finds small objects better, but forgets twice as much."""
-        return [*(layer.mlp for layer in self.network.learning_layers()), *self.class_layers()]
+        layers = self.network.learning_layers()
+        return [*(layer.get_submodule("mlp") for layer in layers), *self.class_layers()]
 
     def migrated(self, memory: Memory) -> Memory:
         """Release 0.1 trained the attention too, and left the keeping more to its loss."""

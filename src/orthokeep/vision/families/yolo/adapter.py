@@ -38,7 +38,7 @@ _SCHEDULE = Schedule(
     views=1,
     epochs=200,
     old_batch=0,
-    damping=0.02,
+    damping=0.1,
     samples=56,
 )
 _BACKGROUND = 1e-3  # a cell's weight in the memory, where that of a sure detection is 1

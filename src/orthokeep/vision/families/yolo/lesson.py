@@ -22,6 +22,7 @@ from orthokeep.vision.families.yolo.losses import MARGIN, Kept, head_loss
 from orthokeep.vision.families.yolo.mosaics import REFUTED, Mosaics, Photo
 from orthokeep.vision.families.yolo.network import Extended
 from orthokeep.vision.families.yolo.vetoes import solve_vetoes
+from orthokeep.vision.runtime.detections import as_boxes
 
 _VIEWS, _TILED = 8, 5  # in a step, and how many of them are made of four photos
 PHOTOS_IN_A_STEP = _VIEWS + 3 * _TILED
@@ -88,11 +89,8 @@ class _Views:
     def plain(self) -> Iterator[tuple[Maps, list[Objects]]]:
         """The photos as Ultralytics will show them, and then varied."""
         for example, photo in zip(self.examples[:_AS_THEY_ARE], self.photos, strict=False):
-            left, top = letterbox_in(example.inputs).corner
-            padded = to_numpy(example.inputs[0][0])
-            yield self.frozen(
-                [Photo(padded, photo.boxes + np.float32([left, top] * 2), photo.classes)]
-            )
+            boxes = photo.boxes + as_boxes(letterbox_in(example.inputs).corner * 2)
+            yield self.frozen([Photo(to_numpy(example.inputs[0][0]), boxes, photo.classes)])
         yield from map(self.frozen, islice(self.batches(self.photos), _VETO_BATCHES))
 
     def typical(self) -> Iterator[Maps]:

@@ -24,6 +24,7 @@ _WINNERS = (10, 1)  # for each object, in the head with NMS and in the one witho
 _SCORE_POWER, _OVERLAP_POWER = 0.5, 6.0
 _LEAST_REACH = 0.75  # of the finest cell, so that the smallest object has some cell
 _CLASS, _BOX, _SIDES = 1.5, 7.5, 1.5  # the weights of the terms
+_THINNEST = 0.1  # pixels
 _LEAST_KEPT = 0.05  # the lowest of the teacher's scores whose box is held
 
 
@@ -92,5 +93,12 @@ def _box_loss(now: Cells, images: Tensor, cells: Tensor, truth: Tensor) -> Tenso
         errors = -((1 - gaps.abs()).clamp(min=0) * sides.log_softmax(2)).sum(2)
     else:
         errors = (sides[..., 0] - wanted).abs() / wanted.abs().mean(1, keepdim=True).clamp(min=1)
-    misplaced: Tensor = complete_box_iou_loss(now.boxes(images, cells), truth)
+    misplaced: Tensor = complete_box_iou_loss(
+        *map(_with_an_area, (now.boxes(images, cells), truth))
+    )
     return _BOX * misplaced + _SIDES * errors.mean(1)
+
+
+def _with_an_area(boxes: Tensor) -> Tensor:
+    """YOLO26's distances may be negative, and the loss divides by a box's height."""
+    return torch.cat([boxes[:, :2], boxes[:, 2:].maximum(boxes[:, :2] + _THINNEST)], 1)
