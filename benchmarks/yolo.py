@@ -23,7 +23,7 @@ from orthokeep.core.memory.memory import blank, header_of
 from orthokeep.study.comparison.journal import Journal
 
 METHODS = ("before", "learn", "learn-old", "fine-tuning")
-ROWS = ("in-a-row", "unprotected", "merged")
+ROWS = ("in-a-row", "two", "unprotected", "merged")  # of five lessons, and of the first two
 COLUMNS = ("ap", "others", "false", "false here", "kept", "frame", "seconds", "GB")
 FINE_TUNING = """
 import sys; from ultralytics import YOLO
@@ -67,13 +67,14 @@ def several(kind: str, options: argparse.Namespace) -> dict[str, list[float]]:
     """Each class's AP when it was taught, and at the end. `unprotected` empties the memory."""
     warnings.simplefilter("ignore")
     folder, scores, pupils = options.work / "several", {}, []
-    for name, case in [*IN_A_ROW.items()][: 2 if kind == "merged" else None]:
+    for name, case in [*IN_A_ROW.items()][: None if kind == "in-a-row" else 2]:
         apart = kind == "merged" or not pupils
         model = vision.load_model(options.coco if apart else pupils[-1])
         if model.memory and kind == "unprotected":
             settings, names = header_of(model.memory).settings, model.adapter.learning_weights()
             model = replace(model, memory=blank(settings, names))
-        pupils.append(out := folder / f"{'alone' if apart else kind}-{name}.pt")
+        way = "alone" if apart else "in-a-row" if kind == "two" else kind
+        pupils.append(out := folder / f"{way}-{name}.pt")
         if not out.exists():
             vision.learn(model, case.lesson(options.data, folder / name, 0), out, image_size=320)
         scores[name] = [case.average_precision(out, options.data, options.split)]

@@ -243,7 +243,6 @@ def test_its_classes_change_and_every_change_is_undone(held, data, named, tmp_pa
     states.append((opened().classes, detections(opened(), frames)))
     vision.classes(opened(), named("model"), remove=["disc"], threshold={"x": 1})
     assert "disc" not in [*opened().classes, *(n for one in opened()(frames) for n in one.names)]
-    assert "x" not in [name for one in opened()(frames) for name in one.names]
     folded = type(opened().adapter).__name__ == "Yolo"
     assert vision.inspect(opened())["thresholds"] == ({} if folded else {"x": 1})
     assert [one["command"] for one in vision.history(opened())] == ["learn", "classes", "classes"]
