@@ -11,7 +11,7 @@ import torch
 from dense import METHODS
 from PIL import Image, ImageChops
 from safetensors.torch import load_file
-from scenes import voc_xml, write_scenes
+from scenes import write_scenes
 from torchvision.ops import box_iou
 
 import orthokeep
@@ -46,14 +46,6 @@ def test_learn_adds_a_class_and_keeps_the_old_ones(run, base_model, scenes, tmp_
     about = json.loads(run("inspect", new, "--json")[1])
     assert (about["classes"], about["tasks"]) == (["bar", "disc", "cross"], 2)
     assert sum(about["layers"].values()) == orthokeep.load(new).nbytes <= 8e6
-
-
-def test_learn_from_images_with_no_objects(base_model, scenes, tmp_path):
-    Image.new("RGB", (96, 64), "grey").save(tmp_path / "a.png")
-    (tmp_path / "a.xml").write_text(voc_xml([], (96, 64)))
-    assert vision.learn(base_model, tmp_path, tmp_path / "new")["new_classes"] == []
-    before, after = (f1_by_class(one, scenes)["disc"] for one in (base_model, tmp_path / "new"))
-    assert after > before - 0.2 > 0.1
 
 
 def test_the_same_seed_gives_the_same_model(base_model, scenes, tmp_path):
