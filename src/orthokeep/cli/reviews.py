@@ -37,7 +37,7 @@ def _of_estimate(estimate: "Estimate", *, named: bool) -> Iterator[str]:
     if moved:
         yield f"On old images, the layers' outputs are likely to have moved by {moved:.1%}."
     elif forgetting is None:
-        yield "The weights that give the old classes' scores have not moved."
+        yield "The old weights are frozen. A class that was corrected may miss look-alikes."
     if forgetting is not None:
         yield f"The old classes' F1 is likely to change by {_change(forgetting)}."
     if named and falls and round(falls[worst := max(falls, key=falls.__getitem__)], 2) > 0:

@@ -148,7 +148,7 @@ def test_movement_is_reported_once_an_old_class_depends_on_the_student(
     trained, taught, beside_a_cross, run, tmp_path
 ):
     more = beside_a_cross, "--limit", 1, "--out", tmp_path / "new.pt"
-    assert "have not moved" in run("learn", trained, *more)[1]
+    assert "weights are frozen" in run("learn", trained, *more)[1]
     assert "likely to have moved" in run("learn", taught, *more)[1]
 
 
