@@ -64,7 +64,8 @@ def run(case: Case, method: str, draw: int, options: argparse.Namespace) -> dict
             fine_tune(method, base, samples, old, out, draw, options.rate)
         else:
             data = write_dataset(Path(scratch, "data"), NEW[case.name], train=samples).parent
-            vision.learn(base, data, out, old=case.old_photos() if method == "old" else None)
+            old = case.old_photos() if method == "old" else None
+            vision.learn(base, data, out, old=old, force=True)
         seconds = time.process_time() - start
         check_same_trunk(*map(AutoModelForObjectDetection.from_pretrained, (out, base)))
         return case.scores(out) | case.fit(out, samples) | {"cpu seconds": seconds}

@@ -1,8 +1,8 @@
 """What people do today to add a class to DETR: our own loop around transformers' own loss.
 
 Each gets the steps, batches and new class rows that `learn` gets, and keeps the backbone and the
-encoder frozen as it does. Like `learn`, each has a loss on every decoder layer, as in DETR's own
-training. transformers leaves that off by default, which the first baseline shows.
+encoder's layers frozen as it does. Like `learn`, each has a loss on every decoder layer, as in
+DETR's own training. transformers leaves that off by default, as the first baseline shows.
 """
 
 import math
@@ -46,7 +46,9 @@ def fine_tune(
     if kind in ("frozen", "replay"):
         new, parts = with_detections(base, new), [decoder.layers[FROZEN_LAYERS:], decoder.layernorm]
     rows = model.class_labels_classifier.requires_grad_()
-    body = torch.nn.ModuleList([*parts, model.bbox_predictor]).requires_grad_()
+    body = torch.nn.ModuleList(
+        [*parts, model.model.input_projection, model.bbox_predictor]
+    ).requires_grad_()
     groups = [{"params": body.parameters()}, {"params": rows.parameters()}]
     groups[1]["peak"] = schedule.class_rate
     replayed = old[:REPLAYED] if kind == "replay" else []

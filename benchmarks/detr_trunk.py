@@ -1,4 +1,4 @@
-"""DETR's backbone and encoder, with their outputs kept on disk by a hash of their inputs.
+"""DETR's backbone, with its outputs kept on disk by a hash of its inputs.
 
 This lies underneath both orthokeep and transformers' own inference, and changes neither.
 """
@@ -12,8 +12,7 @@ from unittest.mock import patch
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers.modeling_outputs import BaseModelOutput
-from transformers.models.detr.modeling_detr import DetrConvEncoder, DetrEncoder
+from transformers.models.detr.modeling_detr import DetrConvEncoder
 
 from orthokeep.io.tensorfile import write_plain
 
@@ -21,7 +20,7 @@ from orthokeep.io.tensorfile import write_plain
 @contextmanager
 def memoised_trunk(folder: Path) -> Iterator[None]:
     """For single images without padding, and models that pass `check_same_trunk`."""
-    backbone, encoder = DetrConvEncoder.forward, DetrEncoder.forward
+    backbone = DetrConvEncoder.forward
 
     def kept(inputs: Tensor, name: str, compute: Callable[[], Tensor]) -> Tensor:
         path = folder / f"{sha1(inputs.contiguous().numpy()).hexdigest()}.safetensors"
@@ -34,18 +33,10 @@ def memoised_trunk(folder: Path) -> Iterator[None]:
         maps = kept(pixels, "features", lambda: backbone(self, pixels, mask)[-1][0])
         return [(maps, torch.ones_like(maps[:, 0], dtype=torch.bool))]
 
-    def encoded(self: nn.Module, inputs_embeds: Tensor, **more: Tensor) -> BaseModelOutput:
-        hidden = kept(inputs_embeds, "encoded", lambda: encoder(self, inputs_embeds, **more)[0])
-        return BaseModelOutput(last_hidden_state=hidden)
-
-    with (
-        patch.object(DetrConvEncoder, "forward", features),
-        patch.object(DetrEncoder, "forward", encoded),
-    ):
+    with patch.object(DetrConvEncoder, "forward", features):
         yield
 
 
 def check_same_trunk(model: nn.Module, original: nn.Module) -> None:
-    for part in ("model.backbone", "model.input_projection", "model.encoder"):
-        ours, theirs = (one.get_submodule(part).state_dict() for one in (model, original))
-        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    ours, theirs = (one.model.backbone.state_dict() for one in (model, original))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)

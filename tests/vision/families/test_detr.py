@@ -119,7 +119,9 @@ def test_growing_keeps_the_old_outputs_and_the_last_rows_last(kind, image, tmp_p
 
 
 @pytest.mark.parametrize("kind", ["detr", "d_fine"])
-def test_three_lessons_change_only_the_decoder_and_the_new_rows(kind, crosses, steps, tmp_path):
+def test_three_lessons_change_only_the_layers_that_learn_and_the_new_rows(
+    kind, crosses, steps, tmp_path
+):
     first = model = write(tmp_path / "model", random_model(kind, NAMES))
     for name in ("a", "b", "c"):
         vision.learn(model, renamed(crosses, name, tmp_path / name), model := tmp_path / "learned")
@@ -128,8 +130,9 @@ def test_three_lessons_change_only_the_decoder_and_the_new_rows(kind, crosses, s
     assert before.keys() == after.keys()
     changed = [name for name in before if not torch.equal(before[name], after[name])]
     assert any("decoder.layers" in name for name in changed)
+    assert any("input_projection" in name for name in changed) == (kind == "detr")
     for name in changed:
-        if "decoder.layers" not in name:
+        if "decoder.layers" not in name and "input_projection" not in name:
             assert len(after[name]) == len(before[name]) + 3
             assert torch.equal(after[name][:4], before[name][:4])
     files = [one / "preprocessor_config.json" for one in (first, model)]

@@ -1,7 +1,10 @@
 """The adapter for DETR, RT-DETR and D-FINE.
 
 The backbone, the encoder and the box heads stay frozen. The feed-forward parts of the decoder's
-last layers learn, with the labelled classes' rows. The network keeps its size, apart from new rows.
+last layers learn, with the labelled classes' rows. In DETR, so does the projection that feeds the
+encoder: no query can find an object that the encoder has taken for background.
+
+The network keeps its size, apart from new rows.
 """
 
 from collections import Counter
@@ -58,11 +61,11 @@ _SCHEDULE = Schedule(
     rate=2e-3,
     class_rate=3e-3,
     views=4,
-    most_views=240,
+    most_views=200,
     epochs=40,
     old_batch=1,
     damping=_DAMPING,
-    samples=64,
+    samples=32,
     muon=False,
 )
 
@@ -89,13 +92,15 @@ class Detr(Adapter):
 
     def learning(self) -> list[nn.Module]:
         """Training the attention too finds small objects better, but forgets twice as much."""
-        layers = self.network.learning_layers()
-        return [*(layer.get_submodule("mlp") for layer in layers), *self.class_layers()]
+        layers = (layer.get_submodule("mlp") for layer in self.network.learning_layers())
+        return [*self.network.input_layers(), *layers, *self.class_layers()]
 
     def migrated(self, memory: Memory) -> Memory:
-        """Release 0.1 trained the attention too, and left the keeping more to its loss."""
-        earlier = any("attn" in name for name in header_of(memory).layers)
-        return retuned(memory, damping=_DAMPING) if earlier else memory
+        """Release 0.1 trained the attention. Its memory lacks the input layers, so they stay."""
+        if not any("attn" in name for name in header_of(memory).layers):
+            return memory
+        nn.ModuleList(self.network.input_layers()).requires_grad_(False)
+        return retuned(memory, damping=_DAMPING)
 
     def real_classes(self) -> list[str]:
         return [name for name in super().real_classes() if not name.startswith(_UNUSED)]
@@ -230,12 +235,16 @@ class Detr(Adapter):
 
     @classmethod
     def read_file(cls, path: Path) -> Self:
-        return cls(*folder.read(path, _NETWORKS))
+        adapter = cls(*folder.read(path, _NETWORKS))
+        adapter.stamp = getattr(adapter.model.config, "orthokeep", None)
+        return adapter
 
     def check_destination(self, path: Path) -> None:
         folder.check_destination(path, _NETWORKS)
 
-    def write_file(self, path: Path) -> None:
+    def write_file(self, path: Path, stamp: str | None = None) -> None:
+        vars(self.model.config).pop("orthokeep", None)
+        self.model.config.update({"orthokeep": stamp} if stamp else {})
         folder.write(path, self.model, self.processor)
 
 

@@ -58,6 +58,10 @@ class Network(ABC):
         """Tables with a row for each class, and a last one for padding."""
         return []
 
+    def input_layers(self) -> list[nn.Module]:
+        """Those before the encoder that learn."""
+        return []
+
     def learning_layers(self) -> Sequence[nn.Module]:
         return self.model.model.decoder.layers[-LEARNING_LAYERS:]
 
