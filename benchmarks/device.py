@@ -30,7 +30,6 @@ from orthokeep.vision.data import arrivals
 from orthokeep.vision.data.images import open_image
 from orthokeep.vision.inference.detection import detect
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.models.watch_record import WatchRecord
 
 CPU = torch.device("cpu")
 KILLS = 50
@@ -133,7 +132,7 @@ class Benchmark:
         learned = len(record.images) if record else 0
         watch(self.out)
         counts = [statistics_in(load(path)).counts for path in (self.out, whole)]
-        images = WatchRecord.read(self.out).images
+        images = Model.load(self.out).watched.images
         print(f"\nThe model opened after all {KILLS} kills, {writing} of them during a write.")
         print(f"{learned} were learned between kills; at the end {len(images)} of {len(frames)},")
         print(f"{len(set(images))} distinct. Objects by class, with kills and without:", *counts)

@@ -1,10 +1,9 @@
-"""The data sets of `lessons.py`, their base models, and the sound and spoiled lessons on them."""
+"""The data sets of `lessons.py`, their base models, and the lessons on them."""
 
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import permutations
 from pathlib import Path
 
 from trained import trained
@@ -18,7 +17,6 @@ from orthokeep.vision.models.model import Model
 JOINED = "joined"  # the name of a pair of classes as one
 
 _SOUND_SIZES = (15, 15, 15, 15, 15, 20, 20, 30, 30, 60)
-_TWIN_SIZES, _MIXED_SIZE = (10, 20, 30, 60), 10
 _POOL = 60  # images of each class, from which its lessons are drawn
 
 
@@ -93,31 +91,9 @@ class Case:
         chosen = random.Random(0).sample(self.pool(*known), 30)
         yield "every-label", [one.only(known) for one in chosen]
 
-    def spoiled_lessons(self, old: Sequence[str]) -> Iterator[tuple[str, list[Sample]]]:
-        new = self.new[0]
-        for draw, name in enumerate(old):
-            for size in _TWIN_SIZES:
-                yield f"twin/{name}-{size}", renamed(self.drawn([name], size, draw), {name: new})
-            mixed = self.drawn([name], _MIXED_SIZE, draw) + self.drawn([new], _MIXED_SIZE, draw)
-            yield f"mixed/{name}", renamed(_once_each(mixed), {name: new})
-        for draw, (name, other) in enumerate([*permutations(old, 2)][:1]):
-            yield f"misnamed/{name}-{other}", renamed(self.drawn([name], 60, draw), {name: other})
-        yield "nothing/0", [_moved(one) for one in self.drawn([new], 15, 0)]
-
 
 def renamed(samples: Sequence[Sample], names: dict[str, str]) -> list[Sample]:
     return [replace(one, names=tuple(names.get(n, n) for n in one.names)) for one in samples]
-
-
-def _once_each(samples: Sequence[Sample]) -> list[Sample]:
-    return [*{one.image: one for one in samples}.values()]
-
-
-def _moved(sample: Sample) -> Sample:
-    """With boxes of a fifth of the image's sides, in random places."""
-    rng, (width, height) = random.Random(sample.image.name), sample.size
-    corners = [(rng.uniform(0, 0.8) * width, rng.uniform(0, 0.8) * height) for _ in sample.names]
-    return replace(sample, boxes=tuple((x, y, x + width / 5, y + height / 5) for x, y in corners))
 
 
 def cases(data: Path, out: Path) -> dict[str, Case]:

@@ -8,8 +8,6 @@ from statistics import fmean
 from common import print_table, spread
 from lesson_cases import JOINED, Case
 
-from orthokeep.vision.review.doubts import HARMFUL
-
 
 def print_tables(folder: Path, cases: Mapping[str, Case]) -> None:
     def runs(name: str, part: str) -> list[dict]:
@@ -20,14 +18,6 @@ def print_tables(folder: Path, cases: Mapping[str, Case]) -> None:
     print_table(
         ["data", "lessons", "estimate less test F1", "within 0.1", "within the range", "any doubt"],
         ([name, *_of_sound(own)] for name in (*cases, "all") if (own := runs(name, "sound/*"))),
-    )
-    print_table(
-        ["data", "spoiled lessons", "that cost a class 0.1", "that class is named"],
-        (
-            [name, *_of_spoiled(own)]
-            for name in (*cases, "all")
-            if (own := runs(name, "spoiled/*/*"))
-        ),
     )
     print_table(
         ["data", "classes", "devices", "one device", "in turn", "merged"],
@@ -63,16 +53,6 @@ def _of_sound(runs: Sequence[dict]) -> Iterator[object]:
     yield sum(bool(own) and abs(own["f1"] - test) <= 0.1 for own, test in pairs)
     yield sum(bool(own) and own["low"] <= test <= own["high"] for own, test in pairs)
     yield sum(bool(run["review"]["doubts"]) for run in runs)
-
-
-def _of_spoiled(runs: Sequence[dict]) -> Iterator[object]:
-    """Where several classes lose that much, it is the one that loses most."""
-    named = []
-    for run in runs:
-        falls = {n: one["before"] - one["after"] for n, one in run["check"]["classes"].items()}
-        if falls[worst := max(falls, key=falls.get)] >= HARMFUL:
-            named.append(any(doubt["class"] == worst for doubt in run["review"]["doubts"]))
-    yield from (len(runs), len(named), sum(named))
 
 
 def _f1(runs: Sequence[dict], key: str, names: Sequence[str] = ()) -> str:

@@ -1,4 +1,4 @@
-"""Whether a lesson's review can be trusted, and how good merged models and edited classes are.
+"""Whether a new class's F1 is judged rightly, and how good merged models and edited classes are.
 
     python benchmarks/lessons.py DATA [--out DIR] [--only PART]... [--seeds N]...
 
@@ -29,7 +29,7 @@ from orthokeep.vision.lesson.new_images import NewImages
 from orthokeep.vision.lesson.pseudo_labels import unlabelled_classes
 from orthokeep.vision.models.model import Model
 from orthokeep.vision.models.records import Review
-from orthokeep.vision.review.guard import Guard, Limits
+from orthokeep.vision.review.guard import Limits
 from orthokeep.vision.review.review import change_of
 from orthokeep.vision.seeding import seeded
 
@@ -43,7 +43,7 @@ def taught(model: Model, images: list[Sample]) -> tuple[Lesson, Review]:
     new = [name for name in named if name not in model.classes]
     boxed = NewImages(images, new, unlabelled_classes(model.classes, named, "auto"), Path())
     with seeded(0):
-        lesson, reviewed = reviewed_lesson(model, boxed, None, Limits.of(None, None, None))
+        lesson, reviewed = reviewed_lesson(model, boxed, None, Limits())
     return lesson, reviewed.review
 
 
@@ -66,22 +66,10 @@ class Parts:
     def base(self) -> Model:
         return self.case.base()
 
-    @cached_property
-    def guard(self) -> Guard:
-        """It scores the old classes as `--check` would, on the test images."""
-        guard = Guard(Limits.of(None, None, None), self.base.adapter)
-        guard.check_on(
-            self.case.test_for([*self.base.classes, self.case.new[0]]), self.base.adapter
-        )
-        return guard
-
     def each(self, seeds: Sequence[int]) -> Iterator[tuple[str, Callable[[], object]]]:
-        old = [name for name in class_names(self.case.test) if name not in self.case.new]
         yield "models", lambda: [self.case.base(joined=one).classes for one in (False, True)]
         for name, images in self.case.sound_lessons():
             yield f"sound/{name}", partial(self.reviewed, images)
-        for name, images in self.case.spoiled_lessons(old):
-            yield f"spoiled/{name}", partial(self.reviewed, images)
         for seed in seeds:
             for devices in (2, 10):
                 yield f"merge/same-{devices}/{seed}", partial(self.merged, 1, devices, seed)
@@ -94,7 +82,7 @@ class Parts:
         lesson, review = taught(self.base, images)
         model = Model(lesson.adapter())
         scores = f1_by_class(model, self.case.test_for(model.classes))
-        return {"review": review, "test": scores, "check": self.guard.check(model.adapter)}
+        return {"review": review, "test": scores}
 
     def merged(self, kinds: int, devices: int, seed: int) -> dict:
         """Each device has a stretch of the images, as a line or a shift would."""

@@ -86,3 +86,15 @@ def write_buttons(folder, count, seed, name=None):
         if name:
             (folder / f"{index}.xml").write_text(voc_xml([(name, box)], image.size))
     return folder
+
+
+def relabelled(folder, count, old, new):
+    """Scenes of discs and bars, in which only one of them has a label, under another name."""
+    folder.mkdir()
+    rng = random.Random(3)
+    for index in range(count):
+        image, objects = draw_scene(rng.sample(["disc", "bar"], 2), rng)
+        image.save(folder / f"{index}.png")
+        kept = [(new, box) for name, box in objects if name == old]
+        (folder / f"{index}.xml").write_text(voc_xml(kept, image.size))
+    return folder

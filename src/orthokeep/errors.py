@@ -17,6 +17,10 @@ class InputError(ValueError):
     """A file, argument or model that cannot be used. The message names it and the cause."""
 
 
+class WriteError(InputError):
+    """A file could not be written, as on a full disk. It may work later."""
+
+
 class ForgettingError(Exception):
     """A check found that learning would cost the old classes more than was allowed."""
 
@@ -59,6 +63,8 @@ def about(source: object) -> Iterator[None]:
     with validating(source):
         try:
             yield
+        except WriteError:
+            raise
         except InputError as error:
             raise InputError(f"{source}: {error}") from error
 

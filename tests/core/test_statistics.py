@@ -6,8 +6,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
-from dense import METHODS
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -15,9 +13,9 @@ from torch import nn
 import orthokeep
 from orthokeep.arrays import all_to_torch
 from orthokeep.core.layer import Layer
+from orthokeep.core.memory.confusions import likely_confusions
 from orthokeep.core.memory.inputs import InputCovariance
 from orthokeep.core.memory.memory import Header, Memory, projected, statistics_in
-from orthokeep.core.memory.movement import likely_confusions, movement
 from orthokeep.core.memory.settings import resolve
 from orthokeep.core.memory.spectrum import Spectrum
 from orthokeep.core.memory.statistics import Head, Statistics, Tally
@@ -156,16 +154,19 @@ def test_the_likely_loss_follows_the_loss_on_gaussian_classes():
     assert float((was - now).diagonal().mean()) == pytest.approx(float(real[0] - real[1]), abs=0.03)
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_the_movement_is_the_change_in_the_outputs_on_the_old_inputs(method):
-    # Each input has one direction, so that `fisher`'s diagonal is all there is.
-    layer, x = nn.Linear(6, 1, bias=False), torch.eye(6) * torch.tensor([5, 3, 2, 1, 0.5, 0.1])
-    memory = orthokeep.remember(layer, [x], lambda model, x: model(x)[:, 0], method=method)
-    before, change = layer.weight.detach(), 0.1 * torch.randn(1, 6)
-    grown = torch.cat([before + change, torch.ones(1, 6)])
-    expected = F.linear(x, change).norm() / F.linear(x, before).norm()
-    found = movement(memory, {"weight": before.numpy()}, {"weight": grown.numpy()})
-    assert found == pytest.approx(float(expected), rel=0.01)
+@given(st.integers(0, 99))
+def test_adding_and_forgetting_a_class_leave_the_shared_covariance(seed):
+    torch.manual_seed(seed)
+    features, classes = objects([30, 20, 10], 5)
+    tally, x = tally_of(features, classes), features.double().numpy()
+    means = np.stack([x[classes == k].mean(0) for k in range(3)])
+    offsets = x - means[classes]
+    tally.add_class(mean := np.arange(5.0), 7, 0)
+    tally.forget(1)
+    found, covariance = tally._moments()
+    np.testing.assert_allclose(found, [means[0], np.zeros(5), means[2], mean], atol=1e-9)
+    np.testing.assert_allclose(covariance, offsets.T @ offsets / 60, atol=1e-9)
+    assert tally.counts.tolist() == [30, 0, 10, 7]
 
 
 def test_version_1_statistics_open():

@@ -131,3 +131,20 @@ def test_on_a_tablet_a_group_is_picked_and_a_box_is_moved(opened, own_model, bel
         after = api("lookalikes?name=disc")["answers"][1]["box"]
         assert (after[:2], after[2] < before[2] - 1) == (before[:2], True)
         assert page.evaluate("document.documentElement.scrollWidth") <= 768
+
+
+def test_a_harmful_lesson_shows_what_would_be_lost(opened, own_model, belt_frames):
+    with serving(own_model, belt_frames) as api:
+        page = opened(api.url)
+        expect(page.locator("#source")).to_contain_text("all 60 frames seen")
+        last = api("state")["frame"]["frame"]
+        frames = (api(f"frames/{last}?step={-back}") for back in range(30))
+        objects = ((frame["frame"], one) for frame in frames for one in frame["objects"])
+        for frame, bar in [pair for pair in objects if pair[1]["name"] == "bar"][:15]:
+            api("answers", {"frame": frame, "box": bar["box"], "name": "brick", "right": True})
+        page.get_by_role("button", name="Learn 15 answers").click()
+        expect(page.locator("#lesson")).to_contain_text("is ready", timeout=180_000)
+        expect(page.locator("#lesson")).to_contain_text("would harm")
+        expect(page.locator("#lesson")).to_contain_text("now called bar, would be called brick")
+        expect(page.locator(".changes img").first).not_to_have_js_property("naturalWidth", 0)
+        expect(page.get_by_role("button", name="Accept anyway")).not_to_have_class("primary")

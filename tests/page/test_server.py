@@ -159,6 +159,13 @@ def test_false_detections_are_unlearned(own_model, belt_frames):
         assert len([*detections(station, "disc")]) > 0.7 * len(before["disc"])
 
 
+def test_an_answer_says_nothing_of_the_other_objects_in_its_frame(own_model, belt_frames, tmp_path):
+    with station_on(own_model, belt_frames) as station:
+        station.answer(*next(detections(station, "bar")), "", True, None)
+        request, _ = station._request([*station.waiting().values()], tmp_path / "lesson")
+        assert (request.unlabelled, len(request.recent)) == (["bar", "disc"], 40)
+
+
 def test_a_group_that_is_nothing_to_detect_raises_no_more_notice(
     own_model, belt_frames, monkeypatch
 ):

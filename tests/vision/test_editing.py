@@ -58,7 +58,7 @@ def test_undo_is_exact_five_deep_and_repeats_no_backbone(run, frozen, beside_a_c
             vision.learn(path, beside_a_cross, path, limit=1, seed=step)
     entries = vision.history(path)
     assert [one["parent"] for one in entries[1:]] == [one["id"] for one in entries[:-1]]
-    stored = tensorfile.read(path, "history", 1).tensors
+    stored = tensorfile.read(path, "history", 2).tensors
     assert not [key for key in stored if "backbone" in key or "pyramid" in key]
     about = vision.inspect(path)
     assert 0 < about["undo_bytes"] < 3 * (about["memory_bytes"] + 100_000)
@@ -81,13 +81,20 @@ def test_undo_gives_back_the_memory_that_remember_has_replaced_since(frozen, sce
 def test_the_stored_history_opens_and_can_be_undone(tmp_path):
     stored, base = STORED / "history-v1.safetensors", tmp_path / "base"
     vision.load_model(STORED / "classifier-v1.safetensors").save(base)
-    assert vision.history(stored) == json.loads((STORED / "history-v1.json").read_text())
+    entries = json.loads((STORED / "history-v1.json").read_text())
+    entries[0]["review"] |= {"changes": {}, "asked": {}}
+    assert vision.history(stored) == entries
     model = vision.load_model(stored)
     assert (model.classes, vision.inspect(model)["thresholds"]) == (["shape"], {"shape": 0.25})
     vision.undo(stored, path := tmp_path / "model")
     assert vision.load_model(path).classes == [*vision.load_model(base).classes, "ring"]
     vision.undo(path, path)
     assert contents(path) == contents(base)
+
+
+def test_version_2_of_the_history_opens():
+    entries = json.loads((STORED / "history-v2.json").read_text())
+    assert vision.history(STORED / "history-v2.safetensors") == entries
 
 
 def test_classes_swap_names_all_at_once(taught, scenes, tmp_path):

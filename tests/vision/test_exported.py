@@ -1,6 +1,7 @@
 """Models that learn in ONNX Runtime, against the same models in PyTorch."""
 
 import json
+import random
 import shutil
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,7 @@ import onnx
 import onnxruntime
 import pytest
 from PIL import Image
-from scenes import write_class_folders, write_scenes
+from scenes import draw_scene, voc_xml, write_class_folders, write_scenes
 from stored_files import contents
 
 from orthokeep import InputError, vision
@@ -81,16 +82,18 @@ def test_the_export_detects_as_its_model_does(frozen, learnable, pictures):
 def test_a_lesson_is_the_one_that_pytorch_gives(
     frozen, learnable, beside_a_cross, pictures, tmp_path, labels
 ):
-    """With `all`, the unlabelled old objects count as false, so the objectness takes steps."""
+    """With `all`, the unlabelled old objects count as false, so both add corrections."""
     paths = {frozen: tmp_path / "new.safetensors", learnable: tmp_path / "new.onnx"}
-    reviews = [vision.learn(a, beside_a_cross, b, limit=6, labels=labels) for a, b in paths.items()]
+    options = {"limit": 6, "labels": labels, "force": True}
+    reviews = [vision.learn(a, beside_a_cross, b, **options) for a, b in paths.items()]
     start, (wanted, found) = Model.load(frozen), map(Model.load, paths.values())
     for name, weight in found.adapter.weights().items():
         theirs = wanted.adapter.weights()[name]
         change = theirs - start.adapter.weights()[name] if "correction" in name else theirs
         assert np.linalg.norm(weight - theirs) <= 0.02 * np.linalg.norm(change) + 1e-6, name
-    assert (reviews[0]["estimate"]["moved"] > 0) == (labels == "all")
-    assert reviews[1]["estimate"]["moved"] == pytest.approx(reviews[0]["estimate"]["moved"], 0.05)
+    assert found.adapter.classes == wanted.adapter.classes
+    assert ("(removed) false disc" in found.adapter.classes) == (labels == "all")
+    assert reviews[1]["changes"] == reviews[0]["changes"]
     assert reviews[1]["filled"] == reviews[0]["filled"]
     values = [
         np.asarray(states_of(one.memory)["correction"].values[0, :5]) for one in (found, wanted)
@@ -98,6 +101,19 @@ def test_a_lesson_is_the_one_that_pytorch_gives(
     np.testing.assert_allclose(*values, rtol=0.02)
     if labels == "new":
         assert_runs_as_a_plain_graph(paths[learnable], pictures)
+
+
+def test_a_missed_object_moves_the_objectness_as_in_pytorch(frozen, learnable, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    image, objects = draw_scene(["film", "film"], random.Random(0))
+    image.save(data / "0.png")
+    (data / "0.xml").write_text(voc_xml([("disc", box) for _, box in objects], image.size))
+    changes = []
+    for model, out in ((frozen, tmp_path / "new"), (learnable, tmp_path / "new.onnx")):
+        vision.learn(model, data, out, force=True)
+        before, after = (Model.load(one).adapter.weights() for one in (model, out))
+        changes.append(after["correction.weight"] - before["correction.weight"])
+    assert np.linalg.norm(changes[1] - changes[0]) < 0.05 * np.linalg.norm(changes[0])
 
 
 def test_it_learns_again_in_place_and_undo_is_exact(learnable, beside_a_cross, scenes, tmp_path):

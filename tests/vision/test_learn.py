@@ -3,6 +3,7 @@
 import random
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -146,12 +147,11 @@ def test_a_locator_that_is_right_gets_no_gradient(request, model, scenes):
     view = view_of(detector, DataSet(scenes).training()[0])
     features, objects = view_features(detector, [view]), view.objects(detector)
 
-    def loss(count, complete):
-        labelled = Objects(*(part[:count] for part in objects))
-        return detector.correction_loss(features, detector, labelled, complete).mean()
+    def loss(boxes, classes):
+        return detector.correction_loss(features, detector, Objects(boxes, classes)).mean()
 
-    assert loss(2, complete=False) == loss(1, complete=False) == 0
-    assert loss(1, complete=True) > 10 * loss(2, complete=True)
+    assert loss(*objects) == loss(objects.boxes[:1], objects.classes[:1]) == 0
+    assert loss(objects.boxes.new_tensor([[42, 0, 54, 12]]), objects.classes[:1]) > 0
 
 
 def test_the_check_refuses_and_writes_nothing(run, frozen, scenes, tmp_path):
@@ -159,32 +159,12 @@ def test_the_check_refuses_and_writes_nothing(run, frozen, scenes, tmp_path):
     write_scenes(data := tmp_path / "data", 24, seed=5)
     for label in data.glob("*.xml"):
         label.write_text(label.read_text().replace(">disc<", ">ball<").replace(">bar<", ">brick<"))
-    (new := tmp_path / "new").write_text("earlier")
+    new = Path(shutil.copy(frozen, tmp_path))
     status, out, err = run("learn", frozen, data, "--check", scenes, "--out", new)
-    assert (status, out, new.read_text()) == (3, "", "earlier")
+    assert (status, out, new.read_bytes()) == (3, "", frozen.read_bytes())
     assert "the old classes' F1 would fall from" in err
     harmed = vision.learn(frozen, data, new, check=scenes, max_forgetting=1)["check"]
     assert harmed["after"] < harmed["before"] - 0.1
-
-
-def test_objects_taken_for_background_move_the_locator_more(frozen, beside_a_cross, tmp_path):
-    harmed, kept = (
-        vision.learn(frozen, beside_a_cross, tmp_path / "new", labels=labels, limit=16)
-        for labels in ("all", "auto")
-    )
-    assert harmed["filled"] == {}
-    assert 0 == kept["estimate"]["moved"] < harmed["estimate"]["moved"]
-
-
-def test_the_estimate_sees_a_new_class_that_looks_like_an_old_one(frozen, scenes, tmp_path):
-    write_scenes(tmp_path / "data", 24, seed=5)
-    for label in (tmp_path / "data").glob("*.xml"):
-        label.write_text(label.read_text().replace(">disc<", ">ball<"))
-    distinct, alike = (
-        vision.learn(frozen, tmp_path / "data", tmp_path / "new", containing=name)["estimate"]
-        for name in ("cross", "ball")
-    )
-    assert distinct["forgetting"] < 0.1 < alike["forgetting"]
 
 
 def test_statistics_last_through_lessons_and_stay_within_the_budget(frozen, scenes, tmp_path):
@@ -212,10 +192,12 @@ def test_old_photos_join_the_class_statistics(frozen, scenes, beside_a_cross, tm
     assert counts[1] - counts[0] == pytest.approx(20, abs=8)
 
 
-def test_the_papers_methods_keep_no_statistics(frozen, scenes, tmp_path):
-    vision.remember(frozen, scenes / "test", tmp_path / "model", method="fisher")
-    result = vision.learn(tmp_path / "model", scenes, tmp_path / "model", limit=4)
-    assert (result["method"], result["estimate"]["forgetting"]) == ("fisher", None)
+def test_the_papers_methods_keep_no_statistics_and_say_so(frozen, scenes, tmp_path):
+    with pytest.warns(UserWarning, match="a fisher memory has no class statistics"):
+        vision.remember(frozen, scenes / "test", tmp_path / "model", method="fisher")
+    with pytest.warns(UserWarning, match="no class statistics, so this lesson takes steps"):
+        result = vision.learn(tmp_path / "model", scenes, tmp_path / "model", limit=4, force=True)
+    assert result["method"] == "fisher"
 
 
 def test_a_comparisons_default_is_what_learn_does(frozen, scenes, tmp_path):

@@ -9,31 +9,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from scenes import draw_scene, voc_xml, write_scenes
+from scenes import draw_scene, relabelled, voc_xml, write_scenes
 
-from orthokeep import ForgettingError, vision
-from orthokeep.vision.commands import watch
-from orthokeep.vision.data import DataSet, Sample, arrivals
+from orthokeep import vision
+from orthokeep.vision.data import DataSet, Sample
 from orthokeep.vision.lesson import learners
 from orthokeep.vision.lesson.folds import Folds
 from orthokeep.vision.lesson.lesson import teach
 from orthokeep.vision.review.quality import own_threshold, quality_of
+from orthokeep.vision.review.recurrence import distinct_items
 from orthokeep.vision.runtime.scoring import Scorer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*truncated")
 BOX = (0, 0, 10, 10)
-
-
-def relabelled(folder, count, old, new):
-    """Scenes of discs and bars, in which only one of them has a label, under another name."""
-    folder.mkdir()
-    rng = random.Random(3)
-    for index in range(count):
-        image, objects = draw_scene(rng.sample(["disc", "bar"], 2), rng)
-        image.save(folder / f"{index}.png")
-        kept = [(new, box) for name, box in objects if name == old]
-        (folder / f"{index}.xml").write_text(voc_xml(kept, image.size))
-    return folder
 
 
 def doubted(result):
@@ -84,19 +72,28 @@ def scorer_of(right, wrong=()):
 
 def test_the_range_narrows_with_more_objects_and_widens_where_blocks_differ():
     def width(scores):
-        quality = quality_of("a", scorer_of(scores), scorer_of(scores), 0.5, taken=0)
+        quality = quality_of("a", scorer_of(scores), scorer_of(scores), 0.5, items=len(scores))
         assert 0.63 < quality["f1"] < 2 / 3
         assert not quality["more_labels_help"]
         return quality["high"] - quality["low"]
 
     assert width([0.9, 0.1] * 60) < min(width([0.9, 0.1] * 6), width([0.9] * 60 + [0.1] * 60)) / 1.5
-    assert quality_of("a", scorer_of([0.9] * 2), scorer_of([0.9] * 2), 0.5, 0) is None
-    assert quality_of("a", scorer_of([0.9, 0.1] * 9), scorer_of([0.9]), 0.5, 0)["more_labels_help"]
+    assert quality_of("a", scorer_of([0.9] * 2), scorer_of([0.9] * 2), 0.5, 2) is None
+    assert quality_of("a", scorer_of([0.9, 0.1] * 9), scorer_of([0.9]), 0.5, 18)["more_labels_help"]
 
 
-def test_old_objects_that_a_class_will_take_count_against_it():
-    perfect = scorer_of([0.9] * 20)
-    assert quality_of("a", perfect, perfect, 0.5, taken=2)["f1"] == pytest.approx(0.5)
+def test_an_item_that_recurs_counts_once(tmp_path):
+    samples = []
+    for index in range(30):
+        Image.new("RGB", (20, 20), ["red", "blue", "white"][index % 3]).save(
+            path := tmp_path / f"{index}.png"
+        )
+        samples.append(Sample(path, (20, 20), ("a",), (BOX,)))
+    assert distinct_items(samples, ["a", "b"]) == {"a": pytest.approx(3), "b": 0}
+    perfect = scorer_of([0.9] * 30)
+    varied, recurring = (quality_of("a", perfect, perfect, 0.5, items) for items in (30, 3))
+    assert recurring["low"] < 0.4 < 0.75 < varied["low"]
+    assert recurring["f1"] < varied["f1"] - 0.15
 
 
 def test_a_class_gets_its_own_threshold_only_where_that_helps():
@@ -105,35 +102,15 @@ def test_a_class_gets_its_own_threshold_only_where_that_helps():
     assert own_threshold("a", scorer_of([0.9] * 29 + [0.4], [0.2] * 30), 0.5) is None
 
 
-def test_an_old_class_under_another_name_is_named_and_can_be_refused(run, frozen, scenes, tmp_path):
-    data, out = relabelled(tmp_path / "data", 20, "disc", "ball"), tmp_path / "new"
-    result = vision.learn(frozen, data, out, check=scenes, max_forgetting=1)
+def test_an_old_class_under_another_name_is_doubted(frozen, tmp_path):
+    data = relabelled(tmp_path / "data", 20, "disc", "ball")
+    result = vision.learn(frozen, data, tmp_path / "new", force=True)
     assert "under another name" in doubted(result)["disc"]
-    falls, measured = result["estimate"]["classes"], result["check"]["classes"]
-    assert falls["disc"] > falls["bar"] + 0.1
-    assert measured["disc"]["after"] < measured["disc"]["before"] - 0.1
-    out.unlink()
-    options = "--max-class-forgetting", 0.1, "--report", tmp_path / "page.html"
-    status, _, err = run("learn", frozen, data, "--out", out, *options)
-    assert (status, out.exists(), "disc's F1 would likely fall" in err) == (3, False, True)
-    assert "Refused, and no model was written" in (tmp_path / "page.html").read_text()
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_watching_names_the_class_that_suffers_and_refuses(run, frozen, tmp_path, monkeypatch):
-    monkeypatch.setattr(arrivals, "SETTLING_SECONDS", 0)
-    monkeypatch.setattr(watch, "POLLING_SECONDS", 0)
-    data = relabelled(tmp_path / "data", 12, "disc", "ball")
-    printed = run("learn", frozen, data, "--out", tmp_path / "new", "--watch", "--limit", 12)[1]
-    assert "The one that suffers most is likely disc" in printed
-    with pytest.raises(ForgettingError, match="disc's F1"):
-        vision.watch(frozen, data, tmp_path / "other", limit=12, max_class_forgetting=0.05)
 
 
 def test_labels_that_contradict_the_model_name_both_classes(frozen, tmp_path):
-    result = vision.learn(
-        frozen, relabelled(tmp_path / "data", 10, "disc", "bar"), tmp_path / "new"
-    )
+    data = relabelled(tmp_path / "data", 10, "disc", "bar")
+    result = vision.learn(frozen, data, tmp_path / "new", force=True)
     assert "labelled bar look like disc to the model" in doubted(result)["disc"]
     assert "bar" in doubted(result)
 
@@ -190,4 +167,4 @@ def test_the_reports_stand_alone_and_keep_names_as_text(run, frozen, tmp_path):
         assert set(re.findall(r'(?:src|href)="(.{5})', page)) == {"data:"}
     assert "What was filled in" in lesson
     assert scores.count("image/svg+xml") == 2
-    assert "is the model" in run("evaluate", model, data, "--report", model)[2]
+    assert "choose another place" in run("evaluate", model, data, "--report", model)[2]

@@ -8,9 +8,11 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from scenes import voc_xml, write_scenes
 
 from orthokeep import InputError, load, vision
 from orthokeep.core.memory.memory import statistics_in
+from orthokeep.errors import WriteError
 from orthokeep.io import tensorfile
 from orthokeep.io.files import locked
 from orthokeep.vision.commands import watch as watching
@@ -35,6 +37,10 @@ def inbox(scenes, tmp_path):
     return tmp_path / "inbox"
 
 
+def record_of(model):
+    return vision.load_model(model).watched
+
+
 def crosses(model):
     return float(statistics_in(load(model)).counts[-1])
 
@@ -51,14 +57,14 @@ def test_a_full_disk_loses_no_image_and_learns_none_twice(frozen, inbox, tmp_pat
 
     with monkeypatch.context() as full:
         full.setattr(tensorfile, "save_file", once)
-        with pytest.raises(InputError, match="No space left"):
+        with pytest.raises(WriteError, match="No space left"):
             watch()
-    assert len(WatchRecord.read(out).images) == 3
+    assert len(record_of(out).images) == 3
     shutil.copy(inbox / "scene1.png", inbox / "a copy.png")
     shutil.copy(inbox / "scene1.xml", inbox / "a copy.xml")
     watch()
     vision.learn(frozen, inbox, whole := tmp_path / "whole.safetensors", limit=1)
-    assert (len(set(WatchRecord.read(out).images)), WatchRecord.read(out).remembered) == (8, 6)
+    assert (len(record_of(out).images), record_of(out).remembered) == (8, 6)
     assert crosses(out) == pytest.approx(16, abs=0.6)  # a view may cut one off
     assert vision.inspect(out)["tasks"] == vision.inspect(whole)["tasks"] == 2
     with pytest.raises(InputError, match="did not start as"):
@@ -163,6 +169,75 @@ def test_what_a_killed_writer_left_is_cleared(tmp_path, monkeypatch):
         assert not [*tmp_path.glob(".partial*")]
 
 
-def test_the_stored_record_opens():
-    stored = Path(__file__).parents[1] / "stored" / "watched-v1.safetensors"
-    assert WatchRecord.read(stored) == WatchRecord(-5, (1, -(2**63), 3), 2)
+def until_idle(model, inbox, out, report=lambda _: None, **options):
+    """How many images each save has learned."""
+    saves, stop, look = [], Event(), arrivals.Arrivals.look
+
+    def settled(self):
+        look(self)  # which only notes when each file came
+        return look(self)
+
+    def note(saved):
+        saves.append(saved["images"])
+        report(saved)
+
+    with patch.multiple(arrivals.Arrivals, look=settled, may_have_changed=lambda _: stop.set()):
+        vision.watch(model, inbox, out, report=note, stop=stop, **options)
+    return saves
+
+
+def test_it_goes_on_from_whatever_the_base_has_become(frozen, taught, inbox, tmp_path):
+    write_scenes(peas := tmp_path / "peas", 4, 0, "pea")
+    vision.learn(frozen, peas, tmp_path / "other", containing="pea", force=True)
+    vision.merge(frozen, [taught, tmp_path / "other"], live := tmp_path / "live", force=True)
+    assert until_idle(frozen, inbox, live) == [3, 3, 2]
+    assert vision.inspect(live)["classes"] == ["bar", "disc", "cross", "pea"]
+    assert [one["command"] for one in vision.history(live)] == ["merge", "learn"]
+    with pytest.raises(InputError, match="did not start as"):
+        vision.watch(taught, inbox, tmp_path / "other")
+
+
+def test_a_merge_keeps_the_record(frozen, taught, inbox, tmp_path):
+    until_idle(frozen, inbox, live := tmp_path / "live")
+    vision.merge(frozen, [live, taught], live)
+    assert until_idle(frozen, inbox, live) == []
+
+
+def test_undone_images_are_not_learned_again_and_a_renamed_class_stays(frozen, inbox, tmp_path):
+    vision.watch(frozen, inbox, live := tmp_path / "live", limit=3)
+    vision.watch(frozen, inbox, live, limit=5)
+    vision.undo(live, live)
+    vision.classes(live, live, rename={"cross": "x"})
+    assert until_idle(frozen, inbox, live) == [3]
+    assert vision.inspect(live)["classes"] == ["bar", "disc", "x"]
+    assert crosses(live) == pytest.approx(12, abs=0.6)
+
+
+@pytest.mark.parametrize("wrong", [[], [("corss", (2, 2, 30, 30))]], ids=["empty", "misspelt"])
+def test_a_corrected_label_takes_the_place_of_the_wrong_one(wrong, frozen, inbox, tmp_path):
+    label, live = inbox / "scene1.xml", tmp_path / "live"
+    right = label.read_text()
+    label.write_text(voc_xml(wrong, (96, 64)))
+
+    def correct(saved):
+        if saved["total"] == 6 and label.read_text() != right:
+            label.write_text(right)
+
+    assert sum(until_idle(frozen, inbox, live, correct, force=True)) >= 8
+    assert vision.inspect(live)["classes"] == ["bar", "disc", "cross"]
+    assert crosses(live) == pytest.approx(16, abs=0.6)
+
+
+def test_a_label_that_was_corrected_meanwhile_is_learned(frozen, inbox, tmp_path):
+    until_idle(frozen, inbox, live := tmp_path / "live")
+    (inbox / "scene3.xml").write_text((inbox / "scene3.xml").read_text() + "\n")
+    (inbox / "scene1.xml").write_text(voc_xml([("cross", (2, 2, 30, 30))], (96, 64)))
+    assert until_idle(frozen, inbox, live) == [1]
+
+
+@pytest.mark.parametrize(("version", "labels", "renamed"), [(1, 0, {}), (2, 7, {"can": "tin"})])
+def test_the_stored_record_opens(version, labels, renamed):
+    stored = Path(__file__).parents[1] / "stored" / f"watched-v{version}.safetensors"
+    record = WatchRecord.from_section(tensorfile.read(stored, "watched", 2), stored)
+    assert record == WatchRecord(-5, dict.fromkeys((1, -(2**63), 3), labels), 2, renamed)
+    assert (record.has(3, 7), record.has(3, 8), record.has(4, 7)) == (True, version == 1, False)

@@ -1,5 +1,6 @@
 """The command line: parse, call, print. Nothing here imports torch until a command runs."""
 
+import errno
 import sys
 import warnings
 from io import TextIOWrapper
@@ -8,9 +9,10 @@ import typer
 
 from orthokeep.cli import studies, twins, vision
 from orthokeep.cli.threads import share_the_processor
-from orthokeep.errors import ForgettingError, InputError, has_torch, printable
+from orthokeep.errors import ForgettingError, InputError, WriteError, has_torch, printable
 from orthokeep.progress import console
 
+_PASSING = errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ENOMEM  # which a restart may outlast
 _NEEDS_ALL = "this command needs the full orthokeep, with PyTorch; orthokeep-edge does not have it"
 
 app = typer.Typer(
@@ -35,7 +37,8 @@ def main() -> None:
             app(prog_name="orthokeep")
         except (InputError, OSError) as error:
             _say("error", error)
-            sys.exit(2)
+            passing = isinstance(error, WriteError) or getattr(error, "errno", 0) in _PASSING
+            sys.exit(1 if passing else 2)
         except ModuleNotFoundError:
             if has_torch():
                 raise

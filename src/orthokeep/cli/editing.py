@@ -65,9 +65,11 @@ def merge(
     base: Annotated[Path, Argument(metavar="BASE", help="The model that they all started from.")],
     models: Annotated[list[Path], Argument(metavar="MODEL...", help="Two or more.")],
     out: options.OutModel,
+    check: options.Check = None,
+    force: options.Force = False,
 ) -> None:
     """Join what several copies of one model have learned."""
-    _print_edit(vision.merge(base, models, out), out)
+    _print_edit(vision.merge(base, models, out, check=check, force=force), out)
 
 
 def _new_names(pairs: list[str], model: Path) -> dict[str, str]:

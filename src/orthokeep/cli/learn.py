@@ -61,10 +61,7 @@ def learn(
     watch: Annotated[
         bool, Option("--watch", help="Stay on, and learn each labelled image as it arrives.")
     ] = False,
-    check: Annotated[
-        Path | None,
-        Option(metavar="DATA", help="Score the old classes here, and write nothing if they fall."),
-    ] = None,
+    check: options.Check = None,
     max_forgetting: Annotated[
         float | None,
         Option(
@@ -76,9 +73,10 @@ def learn(
         float | None,
         Option(
             metavar="F",
-            help="The fall allowed in any one class's F1: on --check, or else as estimated.",
+            help=f"The fall allowed in one class's F1, by default {defaults.MAX_CLASS_FORGETTING}.",
         ),
     ] = None,
+    force: options.Force = False,
     report: options.Report = None,
     json: options.Json = False,
     seed: options.Seed = 0,
@@ -93,7 +91,7 @@ def learn(
         "image_size": image_size,
     }
     shared |= {"check": check, "max_forgetting": max_forgetting, "seed": seed, "device": device}
-    shared["max_class_forgetting"] = max_class_forgetting
+    shared |= {"max_class_forgetting": max_class_forgetting, "force": force}
     if watch and (absent or totals or replace or report):
         raise InputError("--watch takes no --absent, --totals, --replace or --report")
     if watch:

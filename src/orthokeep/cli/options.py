@@ -61,6 +61,10 @@ Host = Annotated[
 ]
 Port = Annotated[int, Option(metavar="N", help="With 0, any free one.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Check = Annotated[
+    Path | None, Option(metavar="DATA", help="Labelled images on which to score the old classes.")
+]
+Force = Annotated[bool, Option("--force", help="Write the model even if old classes suffer.")]
 Report = Annotated[
     Path | None, Option(metavar="FILE.html", help="Write a page that shows how it went.")
 ]

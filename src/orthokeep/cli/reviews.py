@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from orthokeep.cli.printing import FEW_CLASSES
+from orthokeep.errors import listing
 
 if TYPE_CHECKING:
-    from orthokeep.vision.models.records import Check, Estimate, Quality, Review
+    from orthokeep.vision.models.records import Check, Quality, Review
 
 
 def review_lines(review: "Review", *, judged: bool = True) -> Iterator[str]:
@@ -16,7 +17,7 @@ def review_lines(review: "Review", *, judged: bool = True) -> Iterator[str]:
         yield from (_of_quality(*one) for one in quality[:FEW_CLASSES])
         if left_out := len(quality[FEW_CLASSES:]):
             yield f"{left_out} more classes went better."
-    yield from _of_estimate(review["estimate"], named=not review["check"])
+    yield from _of_changes(review)
     if check := review["check"]:
         yield from _of_check(check)
     yield from (f"Doubt: {text}" for text in dict.fromkeys(d["text"] for d in review["doubts"]))
@@ -32,16 +33,23 @@ def _of_quality(name: str, quality: "Quality | None") -> str:
     )
 
 
-def _of_estimate(estimate: "Estimate", *, named: bool) -> Iterator[str]:
-    moved, forgetting, falls = estimate["moved"], estimate["forgetting"], estimate["classes"]
-    if moved:
-        yield f"On old images, the layers' outputs are likely to have moved by {moved:.1%}."
-    elif forgetting is None:
-        yield "The old weights are frozen. A class that was corrected may miss look-alikes."
-    if forgetting is not None:
-        yield f"The old classes' F1 is likely to change by {_change(forgetting)}."
-    if named and falls and round(falls[worst := max(falls, key=falls.__getitem__)], 2) > 0:
-        yield f"The one that suffers most is likely {worst}, by {_change(falls[worst])}."
+def _of_changes(review: "Review") -> Iterator[str]:
+    from orthokeep.vision.review.verdict import unchecked
+
+    if asked := review["asked"]:
+        counts = listing(f"{name} {count}" for name, count in asked.items())
+        yield f"Sure detections that changed as the labels asked: {counts}."
+    shown = {name: own for name, own in review["changes"].items() if own and any(own.values())}
+    if before := sum(own["before"] for own in shown.values()):
+        kept = sum(own["kept"] for own in shown.values())
+        yield f"Of the other sure detections of old classes, {kept} of {before} are kept."
+    falls = review["estimate"]["classes"]
+    for name in sorted(shown, key=lambda name: -falls.get(name, 0))[:FEW_CLASSES]:
+        if (own := shown[name])["before"] > own["kept"] or own["new"]:
+            parts = (f"{count} {kind}" for kind, count in own.items() if count and kind != "before")
+            yield f"  {name}: {', '.join(parts)}."
+    if names := unchecked(review):
+        yield f"Unchecked, since no frame showed them: {listing(names)}. --old can show them."
 
 
 def _of_check(check: "Check") -> Iterator[str]:
@@ -50,7 +58,3 @@ def _of_check(check: "Check") -> Iterator[str]:
     if own["after"] < own["before"]:
         fall = f"from {own['before']:.3f} to {own['after']:.3f}"
         yield f"The one that suffers most is {name}, {fall}."
-
-
-def _change(fall: float) -> str:
-    return f"{round(-fall, 2) + 0:+.2f}"

@@ -34,6 +34,9 @@ def train(
             "By default, judged from the images.",
         ),
     ] = None,
+    mirror: Annotated[
+        bool, Option(help="Whether images may be mirrored at all. Not for text or arrows.")
+    ] = True,
     quick: options.Quick = False,
     method: Annotated[str, Option(metavar="NAME", help=f"One of {options.METHODS}.")] = "auto",
     budget: options.Budget = None,
@@ -49,6 +52,7 @@ def train(
         describer=describer,
         image_size=image_size,
         overhead=overhead,
+        mirror=mirror,
         quick=quick,
         method=method,
         budget=budget,

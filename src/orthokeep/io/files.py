@@ -5,13 +5,13 @@ import os
 import shutil
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from orthokeep.errors import InputError
+from orthokeep.errors import InputError, WriteError
 
 StrPath = str | os.PathLike[str]
 
@@ -48,62 +48,83 @@ def _check_parent(path: Path) -> None:
         raise InputError(f"{path}: cannot write into {folder}")
 
 
+def check_apart(outputs: Iterable[Path], inputs: Iterable[StrPath | None]) -> None:
+    """Refuse to write over an input, under whichever name."""
+    for output, given in itertools.product(outputs, [Path(one) for one in inputs if one]):
+        both_exist = output.exists() and given.exists()
+        if output.samefile(given) if both_exist else output.resolve() == given.resolve():
+            what = "is read or written too" if output == given else f"is the same as {given}"
+            raise InputError(f"{output}: {what}; choose another place for this output")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path that takes the place of `path` if the block succeeds."""
-    check_writable(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    folder = path.with_name(f"{_scratch_name(path)}{uuid.uuid4().hex}")
+    """Yield a temporary path that takes the place of `path` if the block succeeds.
+
+    It gets the old file's mode. Of a link, it replaces the target.
+    """
+    check_writable(target := path.resolve() if path.is_symlink() else path)
+    folder = target.with_name(f"{_scratch_name(target)}{uuid.uuid4().hex}")
     temporary = folder / path.name
-    try:
-        folder.mkdir()
+    with _scratch(folder, path):
         yield temporary
         _flush(temporary)
-        temporary.replace(path)
-        sync_folder(path.parent)
-    except OSError as error:
-        raise InputError(f"{path}: cannot write: {error.strerror or error}") from error
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        _take_mode(temporary, target)
+        temporary.replace(target)
+        sync_folder(target.parent)
 
 
 @contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
-    """The same for a folder. Files of the old one that the block does not write are kept."""
+    """The same for a folder. Whatever else the old one holds is moved into the new one."""
     path = path.resolve()
     _check_parent(path)
-    temporary, old = path.with_name(f"{_scratch_name(path)}{uuid.uuid4().hex}"), _set_aside(path)
-    try:
-        temporary.mkdir(parents=True)
+    temporary = path.with_name(f"{_scratch_name(path)}{uuid.uuid4().hex}")
+    with _scratch(temporary, path):
+        restore_folder(path)
         yield temporary
-        written = {one.name for one in temporary.iterdir()}
         for one in temporary.rglob("*"):
             if one.is_file():
                 _flush(one)
-        if path.exists():
-            shutil.copytree(
-                path,
-                temporary,
-                symlinks=True,
-                ignore=lambda folder, _: written if Path(folder) == path else (),
-                dirs_exist_ok=True,
-            )
-            shutil.rmtree(old, ignore_errors=True)
-            path.rename(old)
+            _take_mode(one, path / one.relative_to(temporary))
         sync_folder(temporary)
+        _take_mode(temporary, path)
+        if path.exists():
+            path.rename(_set_aside(path))
         temporary.rename(path)
         sync_folder(path.parent)
-        shutil.rmtree(old, ignore_errors=True)
+        restore_folder(path)
+
+
+@contextmanager
+def _scratch(folder: Path, destination: Path) -> Iterator[None]:
+    """Only its owner may look into it, since what it is to replace may be private."""
+    try:
+        folder.mkdir(0o700 if destination.exists() else 0o777, parents=True)
+        yield
     except OSError as error:
-        raise InputError(f"{path}: cannot write: {error.strerror or error}") from error
+        raise WriteError(f"{destination}: cannot write: {error.strerror or error}") from error
     finally:
-        shutil.rmtree(temporary, ignore_errors=True)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _take_mode(new: Path, old: Path) -> None:
+    if old.exists():
+        shutil.copymode(old, new)
 
 
 def restore_folder(path: Path) -> None:
-    """Put back a folder whose writer was killed just as it had set the old one aside."""
-    if not path.exists() and _set_aside(path).is_dir():
-        _set_aside(path).rename(path)
+    """Finish or take back the replacing of a folder, whose writer may have been killed."""
+    if not (old := _set_aside(path := path.resolve())).is_dir():
+        return
+    if not path.exists():
+        old.rename(path)
+        return
+    with suppress(FileNotFoundError):  # Another process is doing the same.
+        for one in [*old.iterdir()]:
+            if not os.path.lexists(path / one.name):
+                one.rename(path / one.name)
+        shutil.rmtree(old)
 
 
 def _set_aside(path: Path) -> Path:
@@ -138,7 +159,7 @@ def write_text(path: Path, text: str) -> None:
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Be the only writer of `path`. The system frees the lock if the process dies."""
-    path = path.resolve() if path.is_dir() else path  # "." has no name
+    path = path.resolve() if path.is_dir() or path.is_symlink() else path  # "." has no name
     _check_parent(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(path.with_name(f".{path.name}.lock"))

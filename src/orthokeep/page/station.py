@@ -16,19 +16,21 @@ from orthokeep.page.index import Index
 from orthokeep.page.lessons import Lessons
 from orthokeep.page.store import Store
 from orthokeep.page.teaching import Request
-from orthokeep.vision.data import Sample
+from orthokeep.vision.data import Sample, class_names
 from orthokeep.vision.data.sample import Box, class_name, spelling
 from orthokeep.vision.discovery import answers as answering
 from orthokeep.vision.discovery.answers import NOTHING, Answer
 from orthokeep.vision.discovery.groups import LEAST_FRAMES, Group
 from orthokeep.vision.discovery.search import Match, matches
 from orthokeep.vision.models import storage
+from orthokeep.vision.models.memory import spread
 from orthokeep.vision.models.model import Model
 from orthokeep.vision.runtime.outputs import is_spare
 
 WINDOW = 150  # the last so many frames are searched for what is new
 _REGROUPING = 15  # frames
 _SHOWN = 3  # frames, before and after a lesson
+_REVIEWED = 40  # of the recent frames, besides those that a lesson learns
 
 
 class Station:
@@ -176,17 +178,17 @@ class Station:
                 "The model detects nothing in those places, so there is nothing to learn."
             )
         shown = [*map(self.frame, self._to_show(answers))]
+        named, answered = class_names(samples), {one.frame for one in answers}
+        recent = [one for id, one in self.recent.items() if id not in answered]
         request = Request(
             model=self.path,
             out=folder / storage.file_name(adapter, "model"),
             device=self._device,
             samples=samples,
-            unlabelled=[n for n in index.model.classes if n not in taught]
+            unlabelled=[name for name in index.model.classes if name not in named]
             * adapter.traits.has_boxes,
-            shown={
-                one.id: Sample(self._written(one.id, folder / "frames" / one.id), one.size, (), ())
-                for one in shown
-            },
+            shown={one.id: _as_sample(one, folder / "frames") for one in shown},
+            recent=[_as_sample(one, folder / "frames") for one in spread(recent, _REVIEWED)],
         )
         return request, shown
 
@@ -246,3 +248,8 @@ class Station:
     def _file_stamp(self) -> tuple[int, int]:
         status = self.path.stat()
         return status.st_ino, status.st_mtime_ns
+
+
+def _as_sample(frame: KeptFrame, folder: Path) -> Sample:
+    (path := folder / frame.id).write_bytes(frame.jpeg)
+    return Sample(path, frame.size, (), ())

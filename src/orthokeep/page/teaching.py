@@ -32,6 +32,7 @@ class Request(BaseModel):
     samples: list[Sample]
     unlabelled: list[str]
     shown: dict[str, Sample]  # by the frame's id: those to show before and after
+    recent: list[Sample]  # other frames, on which the lesson is reviewed
 
 
 class Message(BaseModel):
@@ -48,7 +49,7 @@ def taught(request: Request) -> Result:
     images = NewImages(choose_stream(samples, None, None, 0), new, request.unlabelled, root)
     with seeded(0), warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("default", UserWarning)
-        lesson, reviewed = reviewed_lesson(old, images, None, Limits.of(None, None, None))
+        lesson, reviewed = reviewed_lesson(old, images, None, Limits(), request.recent)
         change = change_of(lesson.labelled, new, reviewed.review, "answers on the page", root)
         learned = lesson.model().after(old, change)
         learned.save(request.out)
@@ -62,7 +63,7 @@ def taught(request: Request) -> Result:
         for id, one in request.shown.items()
     ]
     own = [str(one.message) for one in said if one.category is UserWarning]
-    return result_of(learned.history.entries[-1], own, frames)
+    return result_of(learned.history.entries[-1], reviewed, own, frames)
 
 
 def main(out: BinaryIO) -> None:

@@ -4,11 +4,15 @@ from collections.abc import Iterator, Sequence
 
 from pydantic import BaseModel
 
+from orthokeep.errors import listing
 from orthokeep.page.views import Detection
 from orthokeep.vision.data.scaling import Size
 from orthokeep.vision.models.records import Entry, Review
-from orthokeep.vision.review.verdict import verdict_of
+from orthokeep.vision.report.changes import Crops, crops_of
+from orthokeep.vision.review.review import Reviewed
+from orthokeep.vision.review.verdict import Verdict, unchecked, verdict_of
 
+_HARMFUL = Verdict("bad", "This lesson would harm what the model knows. Check your answers.")
 _NOTICEABLE = 0.02  # a fall in F1
 _FEW = 25  # objects, which are likely to be of one variety
 
@@ -29,12 +33,15 @@ class Result(BaseModel):
     findings: list[str]
     doubts: list[str]
     frames: list[Compared]
+    changes: list[Crops] = []
+    harmful: bool = False  # the guard would refuse it
 
 
-def result_of(entry: Entry, warnings: Sequence[str], frames: list[Compared]) -> Result:
-    review = entry["review"]
-    assert review
-    tone, verdict = verdict_of(review)
+def result_of(
+    entry: Entry, reviewed: Reviewed, warnings: Sequence[str], frames: list[Compared]
+) -> Result:
+    review, harmful = reviewed.review, bool(reviewed.refusal)
+    tone, verdict = _HARMFUL if harmful else verdict_of(review)
     notes = [f"{text[0].upper()}{text[1:]}." for text in dict.fromkeys(warnings)]
     doubts = dict.fromkeys(one["text"].replace("F1", "score") for one in review["doubts"])
     return Result(
@@ -46,6 +53,8 @@ def result_of(entry: Entry, warnings: Sequence[str], frames: list[Compared]) -> 
         findings=[entry["text"], *_findings(review), *notes],
         doubts=[*doubts],
         frames=frames,
+        changes=crops_of(reviewed.outcomes),
+        harmful=harmful,
     )
 
 
@@ -61,8 +70,11 @@ def _findings(review: Review) -> Iterator[str]:
         else:
             yield f"There are too few answers to tell how well it knows {name}."
     falls = review["estimate"]["classes"]
-    if hurt := {name: fall for name, fall in falls.items() if fall >= _NOTICEABLE}:
-        for name, fall in hurt.items():
-            yield f"It may lose about {100 * fall:.0f} points on {name}."
-    else:
-        yield "What it knew before looks unharmed."
+    for name in (name for name, fall in falls.items() if fall >= _NOTICEABLE):
+        yield f"It may lose about {100 * falls[name]:.0f} points on {name}."
+    changes = [own for own in review["changes"].values() if own]
+    if before := sum(own["before"] for own in changes):
+        kept = sum(own["kept"] for own in changes)
+        yield f"It still finds {kept} of the {before} other objects that it was sure of."
+    if names := unchecked(review):
+        yield f"No frame showed {listing(names)}, so that is unchecked."

@@ -3,6 +3,7 @@
 DETECTOR_BACKBONE = "mobilenetv3_large_100.ra_in1k"
 DESCRIBER = "vit_small_patch14_dinov2.lvd142m"
 CLASSIFIER_BACKBONE = "resnet18.a1_in1k"
+MAX_CLASS_FORGETTING = 0.1  # the fall in one old class's F1 above which a lesson is refused
 MAX_FORGETTING = 0.05
 
 # Of an input's longer side. The second is for a model's file, which may have been made elsewhere.

@@ -151,18 +151,19 @@ def test_a_torchvision_classifier_keeps_outputs_that_the_scene_never_shows(name,
     model = torchvision.models.get_model(name, num_classes=20).eval()
     with pytest.warns(UserWarning, match="the model finds no"):
         memory = vision.remember(model, photos / "flat", transform=PREPARE)
-    larger = vision.add_classes(model, memory, photos / "new", transform=PREPARE)
+    # With random weights, it cannot tell the new class from the one that it gives every image.
+    larger = vision.add_classes(model, memory, photos / "new", transform=PREPARE, force=True)
     x = torch.rand(2, 3, 32, 32)
     torch.testing.assert_close(larger(x)[:, :20], model(x))
     torchvision.models.get_model(name, num_classes=21).load_state_dict(larger.state_dict())
 
 
-def test_the_guard_refuses_or_warns_of_a_class_that_is_an_old_one(own, photos, tmp_path):
+def test_the_guard_refuses_a_class_that_is_an_old_one(own, photos, tmp_path):
     shutil.copytree(photos / "old/disc", tmp_path / "ball")
     memory = vision.remember(own, photos / "old", classes=OLD, transform=PREPARE)
     with pytest.raises(orthokeep.ForgettingError, match="would fall from"):
         vision.add_classes(own, memory, tmp_path, transform=PREPARE, check=photos / "all")
-    with pytest.warns(UserWarning, match="has likely fallen"):
+    with pytest.raises(orthokeep.ForgettingError, match="disc's F1 would likely fall"):
         vision.add_classes(own, memory, tmp_path, transform=PREPARE)
 
 

@@ -260,7 +260,8 @@ def test_a_merged_model_knows_what_either_pupil_learned(held, data, named, lesso
     for folder in few.glob("cross"):
         folder.rename(few / "star")
     vision.learn(base, few, named("other"), limit=1)
-    vision.merge(base, [vision.load_model(named("other"), like=held), pupil], named("merged"))
+    pupils = [vision.load_model(named("other"), like=held), pupil]
+    vision.merge(base, pupils, named("merged"), force=True)  # A star is a cross, on purpose.
     merged = vision.load_model(named("merged"), like=held)
     assert merged.classes == [*base.classes, "star", "cross"]
     vision.classes(merged, named("merged"), rename={"star": "cross"})

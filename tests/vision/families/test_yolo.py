@@ -136,20 +136,13 @@ def test_the_saved_statistics_suit_further_training(taught, beside_a_cross):
 
 def test_a_second_lesson_keeps_the_first_and_adds_no_layers(taught, scenes, tmp_path):
     write_scenes(tmp_path / "peas", 40, seed=2, new="pea")
-    vision.learn(taught, tmp_path / "peas", tmp_path / "two.pt", containing="pea")
+    # A pea is a green disc, so the guard rightly fears for the discs.
+    vision.learn(taught, tmp_path / "peas", tmp_path / "two.pt", containing="pea", force=True)
     before, after = (tiny_yolo.held(path).model for path in (taught, tmp_path / "two.pt"))
     assert len(after.model) == len(before.model)
     assert_built_by_its_yaml(tmp_path / "two.pt")
     assert vision.evaluate(tmp_path / "two.pt", scenes / "test")["classes"]["cross"]["recall"] > 0.6
     assert vision.evaluate(tmp_path / "two.pt", tmp_path / "peas")["classes"]["pea"]["recall"] > 0.5
-
-
-def test_movement_is_reported_once_an_old_class_depends_on_the_student(
-    trained, taught, beside_a_cross, run, tmp_path
-):
-    more = beside_a_cross, "--limit", 1, "--out", tmp_path / "new.pt"
-    assert "weights are frozen" in run("learn", trained, *more)[1]
-    assert "likely to have moved" in run("learn", taught, *more)[1]
 
 
 def test_a_box_with_no_area_has_a_finite_loss_and_gradient():
@@ -181,7 +174,8 @@ def test_an_absent_class_stops_in_ultralytics_and_no_other_score_moves(
 def test_an_old_class_stops_on_objects_that_have_a_new_name(trained, scenes, tmp_path):
     data = write_buttons(tmp_path / "data", 24, seed=0, name="button")
     fresh = [*write_buttons(tmp_path / "fresh", 20, seed=1).glob("*.png")]
-    vision.learn(trained, data, path := tmp_path / "new.pt")
+    # No frame shows a real disc, so the guard cannot know that those are safe.
+    vision.learn(trained, data, path := tmp_path / "new.pt", force=True)
     before, after = (stock_names(one, fresh) for one in (trained, path))
     assert after["disc"] < 0.4 * before["disc"]
     assert after["button"] >= 16

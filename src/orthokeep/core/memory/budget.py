@@ -15,6 +15,7 @@ _ALL_OF_IT = 0.999  # of a trace; rounding to 16 bits changes about as much as t
 _BISECTIONS = 24
 _USUAL_SHARE, _LARGEST_SHARE = 0.5, 0.8  # of a budget, for class statistics
 _ROOM_FOR_DIRECTIONS = 1.3  # times the least that they need
+_WITHOUT = "Lessons will take steps, which learn less well than solving, and cannot use totals"
 
 SECTION_HEADER_BYTES = 800
 
@@ -26,7 +27,9 @@ def beside(
     layers: Callable[[Settings], Memory],
 ) -> Memory:
     """Class statistics and names, and the memory that `layers` makes in what they leave."""
-    statistics = statistics if settings.method == "input" else None
+    if statistics and settings.method != "input":
+        warn_of_no_statistics(settings.method)
+        statistics = None
     if statistics and settings.budget:
         statistics = _in_their_share(statistics, settings.budget)
     taken = statistics.nbytes + SECTION_HEADER_BYTES if statistics else 0
@@ -37,6 +40,10 @@ def beside(
     return Memory(header, states_of(memory), statistics, classes)
 
 
+def warn_of_no_statistics(method: str) -> None:
+    warn(f"a {method} memory has no class statistics, as auto has. {_WITHOUT}")
+
+
 def _in_their_share(statistics: Statistics, budget: int) -> Statistics | None:
     """Half of the budget, or more where the means of many classes need it."""
     least = statistics.least_bytes
@@ -45,8 +52,8 @@ def _in_their_share(statistics: Statistics, budget: int) -> Statistics | None:
         return kept
     warn(
         f"the statistics of {len(statistics.counts):,} classes do not fit a budget of {budget:,} "
-        "bytes, and are left out. Lessons will take steps instead of solving, which learns less "
-        f"well, and cannot use totals. A budget of {math.ceil(least / _LARGEST_SHARE):,} keeps them"
+        f"bytes, and are left out. {_WITHOUT}. A budget of "
+        f"{math.ceil(least / _LARGEST_SHARE):,} keeps them"
     )
     return None
 

@@ -180,6 +180,22 @@ class Tally:
         np.add.at(self.sums, classes, features / views)
         self._add_products(features / views, features)
 
+    def add_class(self, mean: Floats, count: float, noise: float) -> None:
+        """Its objects vary as the others do."""
+        self.squares += (self.squares - self._between()) * count / self.counts.sum()
+        self._add_products(count * mean[None], mean[None])
+        self.counts, self.noise = np.append(self.counts, count), np.append(self.noise, noise)
+        self.sums = np.vstack([self.sums, count * mean])
+
+    def forget(self, index: int) -> None:
+        """Take out a class. The shared covariance stays."""
+        within = (self.squares - self._between()) * (1 - self.counts[index] / self.counts.sum())
+        self.counts[index] = self.noise[index] = self.sums[index] = 0
+        self.squares = within + self._between()
+
+    def _between(self) -> Floats:
+        return self.sums.T @ (self.sums / self.counts.clip(min=1e-9)[:, None])
+
     def _add_products(self, left: Floats, right: Floats) -> None:
         for start in range(0, len(self.squares), _BLOCK):
             self.squares[start : start + _BLOCK] += left[:, start : start + _BLOCK].T @ right

@@ -45,7 +45,7 @@ const BODIES = {
     discard(lesson, "Close"),
   ],
   ready(lesson, classes) {
-    const { tone, verdict, findings, doubts, frames } = lesson.result;
+    const { tone, verdict, findings, doubts, frames, changes, harmful } = lesson.result;
     const all = [...classes, ...lesson.result.new_classes];
     const stage = (frame, objects) =>
       element("div", { class: "stage" }, withDetections(frame, objects, all, { letters: 30 }));
@@ -54,9 +54,11 @@ const BODIES = {
       element("ul", { class: "findings" }, findings.map((text) => element("li", {}, text))),
       ...doubts.map((text) => element("p", { class: "banner fair" }, `Doubt: ${text}`)),
       element("div", { class: "bar" },
-        button("Accept", accept(lesson), tone === "bad" ? "" : "primary"),
+        button(harmful ? "Accept anyway" : "Accept", accept(lesson), tone === "bad" ? "" : "primary"),
         discard(lesson, "Discard"),
         element("span", { class: "muted small" }, "If you discard it, your answers are kept.")),
+      ...changes.map(([text, src]) =>
+        element("figure", { class: "changes" }, element("figcaption", {}, text), element("img", { src, alt: "" }))),
       element("div", { class: "pairs" },
         element("h3", {}, "Before"), element("h3", {}, "After"),
         frames.flatMap((frame) => [stage(frame, frame.before), stage(frame, frame.after)])),

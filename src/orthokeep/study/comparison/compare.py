@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from orthokeep.errors import InputError, listing
-from orthokeep.io.files import StrPath, check_writable
+from orthokeep.io.files import StrPath, check_apart, check_writable
 from orthokeep.study.comparison import catalogue
 from orthokeep.study.comparison.experiment import Experiment
 from orthokeep.study.comparison.journal import Journal
@@ -17,9 +17,9 @@ from orthokeep.vision.data import DataSet, class_names
 from orthokeep.vision.devices import choose_device
 from orthokeep.vision.families.adapter import Adapter
 from orthokeep.vision.lesson.new_classes import new_classes
-from orthokeep.vision.models.loading import ModelSource, open_model
+from orthokeep.vision.models.loading import ModelSource, open_model, path_of
 from orthokeep.vision.models.memory import check_budget, memory_settings
-from orthokeep.vision.models.storage import fingerprint
+from orthokeep.vision.models.storage import file_name, fingerprint
 from orthokeep.vision.seeding import seeded
 from orthokeep.vision.training.pipeline import Recipe, fitting_image_size
 
@@ -76,6 +76,7 @@ def compare(
     with seeded(seed):
         check_budget(given or recipe.untrained(task.old), task.old, settings)
     setup |= {"backbone": recipe.backbone_name, "image size": recipe.image_size}
+    check_apart([out / file_name(given, "recommended")] if given else [], [path_of(model)])
     setup |= {"describer": describer, "choice of quick": quick or None}
     setup |= {"budget": settings.budget, "data set": _fingerprint(task)}
     journal = Journal(out / "progress", setup)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from orthokeep.errors import InputError, listing, warn
-from orthokeep.io.files import StrPath, check_writable
+from orthokeep.io.files import StrPath, check_apart, check_writable
 from orthokeep.plant.description import Description, Outlet
 from orthokeep.plant.layout import describe, read_layout
 from orthokeep.study.twin_fit.logs import LEAST_SHARE, Logs, logs_of
@@ -46,6 +46,7 @@ def fit_twin(
     """
     known, out = describe(read_layout(plant)), Path(out)
     check_writable(out)
+    check_apart([out], [plant, readings, quality])
     recorded = Recorded(Path(readings), known)
     samples = [] if quality is None else read_samples(Path(quality), known, recorded.clock)
     if others := sorted({name for one in samples for name in one.masses} - known.materials.keys()):

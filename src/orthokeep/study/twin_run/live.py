@@ -10,11 +10,11 @@ from threading import Event
 from urllib.parse import urlsplit
 
 from orthokeep.errors import InputError, extra, listing, warn
-from orthokeep.io.files import StrPath, check_writable, locked
+from orthokeep.io.files import StrPath, locked
 from orthokeep.plant.description import Description
 from orthokeep.plant.layout import read_layout
 from orthokeep.study.twin_run.clock import Clock
-from orthokeep.study.twin_run.logbook import Logbook
+from orthokeep.study.twin_run.logbook import Logbook, check_outputs
 from orthokeep.study.twin_run.recordings import doubts_about, read_samples
 from orthokeep.study.twin_run.report import write_report
 from orthokeep.twin.control.set_points import longest_move
@@ -55,7 +55,7 @@ def run_live(
         report: Called with the time and each status.
     """
     layout, out, stop = read_layout(plant), Path(out), stop or Event()
-    check_writable(out / "report.html")
+    check_outputs(out, plant, quality)
     step, clock = layout.twin.step, Clock(0, layout.twin.zone or datetime.now().astimezone().tzinfo)
     book, sorts = Logbook(layout, {}, clock), _HandSorts(quality, layout, clock)
     with ExitStack() as undo:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from statistics import fmean
 
+from orthokeep.io.files import StrPath, check_apart, check_writable
 from orthokeep.io.tables import write_table
 from orthokeep.plant.layout import Layout
 from orthokeep.study.twin_run.clock import Clock
@@ -12,6 +13,14 @@ from orthokeep.study.twin_run.sources import Truth
 from orthokeep.twin.messages import Event, Status
 
 Series = list[tuple[float, float]]  # times and values
+
+_TABLES = "estimates", "totals", "scales", "residuals", "set-points", "loss", "events"
+
+
+def check_outputs(out: Path, *inputs: StrPath | None) -> None:
+    """Before a run that writes its tables and its report there."""
+    check_writable(out / "report.html")
+    check_apart([out / "report.html", *(out / f"{name}.csv" for name in _TABLES)], inputs)
 
 
 class Logbook:

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TypedDict
 
 from orthokeep.errors import InputError, listing, warn
-from orthokeep.io.files import StrPath, check_writable
+from orthokeep.io.files import StrPath
 from orthokeep.plant.layout import Layout, describe, read_layout
 from orthokeep.progress import track
-from orthokeep.study.twin_run.logbook import Logbook
+from orthokeep.study.twin_run.logbook import Logbook, check_outputs
 from orthokeep.study.twin_run.recordings import Recorded, read_samples
 from orthokeep.study.twin_run.report import write_report
 from orthokeep.study.twin_run.shift import to_do
@@ -53,7 +53,7 @@ def run_twin(
         report: Called with the time and each status.
     """
     layout, out = read_layout(plant), Path(out)
-    check_writable(out / "report.html")
+    check_outputs(out, plant, readings, quality)
     source = Simulated(layout, seed) if readings is None else Recorded(Path(readings), layout)
     samples = [] if quality is None else read_samples(Path(quality), layout, source.clock)
     if seconds is None:

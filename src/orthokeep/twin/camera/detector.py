@@ -9,13 +9,15 @@ import torch
 
 from orthokeep.errors import InputError
 from orthokeep.twin.messages import Band
-from orthokeep.vision.data import Sample
+from orthokeep.vision.data import Sample, class_names
 from orthokeep.vision.data.images import image_size, open_image
 from orthokeep.vision.data.totals import Group, Total
 from orthokeep.vision.lesson.lesson import teach
 from orthokeep.vision.lesson.new_classes import new_classes
 from orthokeep.vision.lesson.totals import assigned, required_statistics
 from orthokeep.vision.models.model import Model
+from orthokeep.vision.review.guard import Guard, Limits
+from orthokeep.vision.review.review import review
 from orthokeep.vision.runtime.mass_flow import Detected, Material, mass_flow
 from orthokeep.vision.seeding import seeded
 
@@ -78,7 +80,11 @@ class BeltDetector:
         return [{name: flow.rate for name, flow in second.items()} for second in flows]
 
     def learn(self, stretches: Sequence[WeighedFrames]) -> Learned:
-        """A copy that also knows the weighed materials for which this one has no class."""
+        """A copy that also knows the weighed materials for which this one has no class.
+
+        Raises:
+            ForgettingError: If that would cost a known class too much.
+        """
         groups = [
             Group(
                 [*map(_unlabelled, frames)],
@@ -89,8 +95,11 @@ class BeltDetector:
         ]
         with seeded(0), torch.enable_grad():
             samples = assigned(self.model, groups)
-            after = BeltDetector(teach(self.model, samples, self.classes).model())
-        new = list(after.classes[len(self.classes) :])
+            new = [name for name in class_names(samples) if name not in self.classes]
+            lesson = teach(self.model, samples, self.classes, reviewed=True)
+            reviewed = review(lesson, new, Guard(Limits(), self.model.adapter), by_totals=True)
+            reviewed.raise_if_refused("Check the hand samples, or teach it with `orthokeep learn`")
+            after = BeltDetector(lesson.model())
         objects = [sum(name in new for name in sample.names) for sample in samples]
         shown = samples[objects.index(max(objects))]
         pictures = [self._picture(shown), after._picture(shown)]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from orthokeep.errors import InputError, listing
+from orthokeep.errors import ForgettingError, InputError, listing
 from orthokeep.io.files import beside
 from orthokeep.plant.description import Camera, Description
 from orthokeep.twin.camera.detector import BeltDetector, WeighedFrames
@@ -119,7 +119,7 @@ class LearningCamera:
             state.taught = len(state.spans)
             try:
                 self._learn()
-            except InputError as error:
+            except (InputError, ForgettingError) as error:
                 self._refuse(f"{self._name} learned nothing: {error}")
         if now >= _LESSONS[-1] or quiet > HISTORY_SECONDS:
             state.base, state.spans, state.taught = self.sensor.file, [], 0

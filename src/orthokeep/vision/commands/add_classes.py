@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import TypeVar
 
 from orthokeep.core.memory.memory import Memory
-from orthokeep.errors import InputError, warn
+from orthokeep.errors import InputError
 from orthokeep.io.files import StrPath
 from orthokeep.vision.commands.learn import reviewed_lesson
 from orthokeep.vision.families.adapter import Adapter
@@ -17,6 +17,8 @@ from orthokeep.vision.review.review import change_of, warn_of_doubts
 from orthokeep.vision.seeding import seeded
 
 Given = TypeVar("Given", bound=Held | Model)
+
+_ADVICE = "Check the labels. To measure it, give check=, and to accept it, force=True"
 
 
 def add_classes(
@@ -33,6 +35,7 @@ def add_classes(
     check: StrPath | None = None,
     max_forgetting: float | None = None,
     max_class_forgetting: float | None = None,
+    force: bool = False,
     seed: int = 0,
 ) -> Given:
     """A copy of the model with an output for each new class in `data`, in the order of their names.
@@ -51,12 +54,13 @@ def add_classes(
         old: Unlabelled photos of the old scene, which the lesson then protects too.
         check: A data set on which to measure the old classes' F1, before and after.
         max_forgetting: The most that this F1 may fall, by default 0.05.
-        max_class_forgetting: The most that any one class's may: as measured, or else as estimated.
+        max_class_forgetting: The most that any one class's may, by default 0.1.
+        force: Accept the lesson whatever it costs.
 
     Raises:
         ForgettingError: If an F1 falls further.
     """
-    limits = Limits.of(check, max_forgetting, max_class_forgetting)
+    limits = Limits.of(check, max_forgetting, max_class_forgetting, force=force)
     if path_of(model):
         raise InputError(f"{model}: add_classes takes a model in Python; for a file, use learn")
     given = open_model(model, classes=classes, transform=transform, memory=memory)
@@ -65,11 +69,8 @@ def add_classes(
     images.require_something_to_learn(start.adapter, data)
     with seeded(seed):
         lesson, reviewed = reviewed_lesson(start, images, old, limits)
-        reviewed.raise_if_refused()
+        reviewed.raise_if_refused(_ADVICE)
         warn_of_doubts(reviewed.review)
-        likely = reviewed.review["estimate"]["forgetting"] or 0
-        if check is None and likely > limits.mean:
-            warn(f"the old classes' F1 has likely fallen by {likely:.2f}; measure it with check=")
         if isinstance(model, Model):
             change = change_of(
                 lesson.labelled, images.new, reviewed.review, data, images.root, absent=absent

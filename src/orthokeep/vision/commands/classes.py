@@ -1,6 +1,7 @@
 """`classes`: rename, merge or remove a model's classes, or set their thresholds."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from orthokeep.errors import InputError, about
 from orthokeep.io.files import StrPath
@@ -42,6 +43,7 @@ def classes(
             staying.add(new)
         done += [f"set the threshold of {name} to {one:g}" for name, one in threshold.items()]
         text = ", ".join(done)
+        result = replace(result, watched=start.watched and start.watched.with_names(rename))
         result = result.after(start, edit("classes", f"{text[0].upper()}{text[1:]}."))
         result.save(out)
     return edited(result, result)

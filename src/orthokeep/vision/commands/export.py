@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, TypedDict
 
 from orthokeep.core.memory.memory import for_numpy
 from orthokeep.errors import InputError, about, extra
-from orthokeep.io.files import StrPath, check_writable, locked, replacing
+from orthokeep.io.files import StrPath, check_apart, check_writable, locked, replacing
 from orthokeep.vision.data import photos_in
 from orthokeep.vision.families.onnx_graphs import with_classes
 from orthokeep.vision.families.traits import ONNX
@@ -15,6 +15,7 @@ from orthokeep.vision.models.history import History
 from orthokeep.vision.models.loading import ModelSource, name_of, open_model, path_of
 from orthokeep.vision.models.memory import spread
 from orthokeep.vision.models.model import Model
+from orthokeep.vision.models.storage import is_empty
 from orthokeep.vision.runtime.outputs import reported
 
 if TYPE_CHECKING:
@@ -49,8 +50,9 @@ def export(
         import onnx
 
     check_writable(Path(out))
-    if (path := path_of(model)) and Path(out).resolve() == path.resolve():
-        raise InputError(f"{out}: is the model itself; choose another file")
+    check_apart([Path(out)], [path_of(model)])
+    if Path(out).suffix != ONNX and not is_empty(Path(out)):
+        raise InputError(f"{out}: exists, and is no export; give a name that ends in {ONNX}")
     if not (size := re.fullmatch(r"([1-9]\d{0,4})[xX×]([1-9]\d{0,4})", fixed or "1080x512")):
         raise InputError(f"the fixed size must be WIDTHxHEIGHT, such as 1080x512, not {fixed!r}")
     if fixed and (learnable or int8 is not None):

@@ -1,12 +1,13 @@
 """`learn`: teach a model new images, and write it."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from orthokeep.errors import InputError, about, warn
 from orthokeep.io.files import StrPath
 from orthokeep.vision.commands.written import Written, check_report, rewriting, written
+from orthokeep.vision.data import Sample
 from orthokeep.vision.editing.classes import ready_to_replace
 from orthokeep.vision.lesson.lesson import Lesson, teach
 from orthokeep.vision.lesson.new_images import NewImages
@@ -42,6 +43,7 @@ def learn(
     check: StrPath | None = None,
     max_forgetting: float | None = None,
     max_class_forgetting: float | None = None,
+    force: bool = False,
     report: StrPath | None = None,
     seed: int = 0,
     device: str | None = None,
@@ -63,20 +65,21 @@ def learn(
         replace: A class to split. It goes, and the labels name those that take its objects.
         check: A data set on which to measure the old classes' F1, before and after.
         max_forgetting: The most that this F1 may fall, by default 0.05.
-        max_class_forgetting: The most that any one class's may: as measured, or else as estimated.
+        max_class_forgetting: The most that any one class's may, by default 0.1.
+        force: Accept the lesson whatever it costs.
         report: An HTML file to write, which says how the lesson went, even if it is refused.
 
     Raises:
         ForgettingError: If an F1 falls further. No model is written.
     """
-    limits = Limits.of(check, max_forgetting, max_class_forgetting)
+    limits = Limits.of(check, max_forgetting, max_class_forgetting, force=force)
     absent, chosen = [absent] if isinstance(absent, str) else absent, (containing, limit, labels)
     if totals is not None and (chosen != (None, None, "auto") or absent or replace is not None):
         raise InputError(
             "totals hold for whole groups, and take no containing, limit, labels, absent or replace"
         )
     if report is not None:
-        check_report(Path(report), out)
+        check_report(Path(report), out, model)
     with rewriting(model, out, device) as given, seeded(seed):
         with about(name_of(model)):
             start = given if replace is None else ready_to_replace(given, replace)
@@ -96,7 +99,7 @@ def learn(
             images.require_something_to_learn(start.adapter, data)
         if replace is not None:
             _check_replacing(start, replace, images, data, old)
-        lesson, reviewed = reviewed_lesson(start, images, old, limits, by_totals=bool(totals))
+        lesson, reviewed = reviewed_lesson(start, images, old, limits)
         if report is not None:
             from orthokeep.vision.report.lesson import write_report  # jinja is slow to import
 
@@ -120,11 +123,23 @@ def learn(
 
 
 def reviewed_lesson(
-    model: Model, images: NewImages, old: StrPath | None, limits: Limits, *, by_totals: bool = False
+    model: Model,
+    images: NewImages,
+    old: StrPath | None,
+    limits: Limits,
+    recent: Sequence[Sample] = (),
 ) -> tuple[Lesson, Reviewed]:
+    """`recent` are a camera's frames, on which the lesson is reviewed too."""
     photos, guard = read_old_photos(old), Guard(limits, model.adapter)
     lesson = teach(model, images.samples, images.unlabelled, photos, reviewed=True)
-    return lesson, review(lesson, images.new, guard, by_totals=by_totals)
+    if model.adapter.solvable() and model.adapter.frozen_key and not lesson.old.statistics:
+        warn(
+            "the memory has no class statistics, so this lesson takes steps, which learn less "
+            "well than solving; `remember --method auto` makes them, if the budget allows"
+        )
+    return lesson, review(
+        lesson, images.new, guard, absent=images.absent, recent=recent, by_totals=images.by_totals
+    )
 
 
 def _check_replacing(

@@ -9,14 +9,33 @@ from orthokeep.vision.commands.written import Edited, edited, rewriting
 from orthokeep.vision.editing.merging import lessons_since, merged
 from orthokeep.vision.models.loading import ModelSource, open_model, path_of
 from orthokeep.vision.models.records import edit
+from orthokeep.vision.review.guard import Guard, Limits
+from orthokeep.vision.review.review import compared
 from orthokeep.vision.seeding import seeded
 
+_ADVICE = "Are two classes one thing under two names? To merge them anyway, give --force"
 
-def merge(base: ModelSource, models: Sequence[ModelSource], out: StrPath) -> Edited:
+
+def merge(
+    base: ModelSource,
+    models: Sequence[ModelSource],
+    out: StrPath,
+    *,
+    check: StrPath | None = None,
+    force: bool = False,
+) -> Edited:
     """Write a model that knows all that `models` have learned since they were copies of `base`.
 
     Classes of the same name are the same class. It needs no image, and `undo` gives back `base`.
+
+    Args:
+        check: A data set on which to measure each model's classes, before and after.
+        force: Accept the result whatever it costs.
+
+    Raises:
+        ForgettingError: If it costs a class of any of the models too much. Nothing is written.
     """
+    limits = Limits.of(check, None, None, force=force)
     if path_of(models) or len(models) < 2:
         raise InputError("merging needs the base, and two or more models that learned from it")
     with rewriting(base, out) as start, seeded(0):
@@ -27,6 +46,10 @@ def merge(base: ModelSource, models: Sequence[ModelSource], out: StrPath) -> Edi
         ]
         lessons = lessons_since(start, pupils)
         result, entries = merged(start, pupils, lessons), [one for own in lessons for one in own]
+        for name, pupil in pupils:
+            reviewed = compared(pupil, result.adapter, Guard(limits, pupil.adapter))
+            with_name = reviewed.refusal and f"against {name}, {reviewed.refusal}"
+            reviewed._replace(refusal=with_name).raise_if_refused(_ADVICE)
         change = edit("merge", f"Merged {listing(name for name, _ in pupils)}.")
         change["new_classes"] = [name for name in result.classes if name not in start.classes]
         change["objects"] = dict(sum((Counter(one["objects"]) for one in entries), Counter()))

@@ -154,7 +154,11 @@ def _annotated_video(source: Source, out: Path) -> Path | None:
     if isinstance(source, int) or is_live(source):
         return beside(out / "live.mp4")
     path = Path(source)
-    if out.resolve() == (path if path.is_dir() else path.parent).resolve():
+    copies, images = out.resolve(), (path if path.is_dir() else path.parent).resolve()
+    inside = path.is_dir() and copies.is_relative_to(images) and any(copies.glob("*"))
+    # From a folder above, the copies of a subfolder can land on the images too.
+    above = images.is_relative_to(copies) and (images / images.relative_to(copies)).is_dir()
+    if inside or above:
         raise InputError(f"{out}: annotated copies would replace the images; choose another folder")
     return out / f"{path.stem}.mp4" if is_video(path) else None
 

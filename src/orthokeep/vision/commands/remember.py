@@ -12,11 +12,12 @@ from orthokeep.io.files import StrPath, locked
 from orthokeep.vision.commands.written import Written, written
 from orthokeep.vision.data import DataSet, class_names
 from orthokeep.vision.families.base import BaseAdapter, output_names
+from orthokeep.vision.families.registry import ready
 from orthokeep.vision.head import solving
 from orthokeep.vision.lesson.new_images import NewImages
 from orthokeep.vision.lesson.old_images import read_old_images, remembering
 from orthokeep.vision.lesson.pseudo_labels import pseudo_labelled
-from orthokeep.vision.models import storage
+from orthokeep.vision.models import side_file, storage
 from orthokeep.vision.models.loading import Held, ModelSource, open_model, path_of
 from orthokeep.vision.models.memory import make_memory, memory_settings, spread
 from orthokeep.vision.models.model import Model
@@ -102,8 +103,10 @@ def remember(
             # This is the way to replace a stale memory, or with a method a damaged one.
             try:
                 old = old.with_state_of(path)
+                if network := adapter.differentiable():
+                    ready(network)  # An earlier release's memory may have frozen some layers.
             except InputError as error:
-                if not method and not isinstance(error, storage.StaleStateError):
+                if not method and not isinstance(error, side_file.StaleStateError):
                     raise
                 warn(f"starting with no history, since the stored state cannot be used: {error}")
         if out is not None:
@@ -117,7 +120,7 @@ def remember(
         if out is None:
             return new.required_memory
         if adapter.traits.saved_as and path and path.resolve() == Path(out).resolve():
-            storage.write_beside(path, adapter, new.state())
+            side_file.write(path, path, new.state(), {})
         else:
             new.save(out)
     return {**written(new, len(spread(samples, settings.samples))), "self_labelled": self_labelled}

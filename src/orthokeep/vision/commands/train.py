@@ -3,13 +3,14 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from orthokeep.io.files import StrPath, check_writable, locked
+from orthokeep.io.files import StrPath, locked
 from orthokeep.vision.commands.written import Written, written
 from orthokeep.vision.data import DataSet
 from orthokeep.vision.data.images import open_image
 from orthokeep.vision.devices import choose_device
 from orthokeep.vision.models.memory import make_memory, memory_settings
 from orthokeep.vision.models.model import Model
+from orthokeep.vision.models.storage import check_replaceable
 from orthokeep.vision.runtime.scoring import Scores
 from orthokeep.vision.seeding import seeded
 from orthokeep.vision.training.pipeline import Recipe
@@ -29,6 +30,7 @@ def train(
     describer: str | None = None,
     image_size: int | None = None,
     overhead: bool | None = None,
+    mirror: bool = True,
     quick: bool = False,
     method: str = "auto",
     budget: int | str | None = None,
@@ -48,6 +50,7 @@ def train(
         image_size: The longer side of the input. By default it follows the size of the objects.
         overhead: Whether the camera looks down, so that images may be mirrored top to bottom.
             By default this is judged from the images.
+        mirror: Whether images may be mirrored at all, also in later lessons.
         quick: Take a fifth of the training steps.
     """
     settings, place = memory_settings(method, budget), choose_device(device)
@@ -66,8 +69,9 @@ def train(
         quick=quick,
         describer=describer,
         overhead=overhead,
+        mirror=mirror,
     )
-    check_writable(Path(out))
+    check_replaceable(Path(out))
     with locked(Path(out)), seeded(seed):
         adapter, statistics, scores = recipe.train(training, validation, settings)
         model = Model(adapter, make_memory(adapter, training, settings, statistics=statistics))

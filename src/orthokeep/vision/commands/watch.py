@@ -3,7 +3,7 @@
 The record of what was learned is stored with the model, so one atomic write commits both.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -14,7 +14,7 @@ from orthokeep.errors import InputError, warn
 from orthokeep.io.files import StrPath
 from orthokeep.vision.commands.written import rewriting
 from orthokeep.vision.data import Sample, class_names
-from orthokeep.vision.data.arrivals import Arrivals, digest
+from orthokeep.vision.data.arrivals import Arrivals, digest, labels_digest
 from orthokeep.vision.data.formats import yolo
 from orthokeep.vision.lesson.old_images import read_old_photos
 from orthokeep.vision.lesson.ongoing import OngoingLesson
@@ -51,6 +51,7 @@ def watch(
     check: StrPath | None = None,
     max_forgetting: float | None = None,
     max_class_forgetting: float | None = None,
+    force: bool = False,
     seed: int = 0,
     device: str | None = None,
     report: Callable[[Saved], object] | None = None,
@@ -66,26 +67,35 @@ def watch(
         report: Is called after each save.
         on_review: Is then given the review of the present lesson. By default, each doubt warns.
     """
-    limits, stop = Limits.of(check, max_forgetting, max_class_forgetting), stop or Event()
+    limits, stop = (
+        Limits.of(check, max_forgetting, max_class_forgetting, force=force),
+        stop or Event(),
+    )
     unlabelled_classes([], [], labels)
     with rewriting(model, out, device) as start, seeded(seed):
         resumed = _resumed(model, start, Path(out)).at_size(image_size)
         ongoing = OngoingLesson(resumed, start.classes, labels, read_old_photos(old))
-        guard = Guard(limits, start.at_size(image_size).adapter)
+        # Small losses must not add up over restarts. But renamed classes cannot be compared.
+        comparable = resumed.adapter.classes[: len(start.adapter.classes)] == start.adapter.classes
+        guard = Guard(limits, (start.at_size(image_size) if comparable else resumed).adapter)
         arrivals = Arrivals(Path(folder), boxes=start.adapter.traits.has_boxes)
         while not stop.is_set():
-            known = set(ongoing.record.images)
-            if (room := BATCH if limit is None else min(BATCH, limit - len(known))) <= 0:
-                return
+            arrived = arrivals.look()
+            digests = {key: labels_digest(one) for key, one in arrived.items()}
             present = {
-                key: one
-                for key, one in arrivals.look().items()
+                key: _renamed(one, ongoing.record.renamed)
+                for key, one in arrived.items()
                 if containing is None or containing in one.names
             }
             if labels == "auto" and _lost_labels([*present.values()], ongoing.model.classes):
                 present = {}
-            fresh = (key for key in present if key not in known and key not in ongoing.refused)
-            if not (batch := list(islice(filter(arrivals.is_whole, fresh), room))):
+            saved, due = ongoing.record.images, ongoing.due(present, digests)
+            # What a corrected label has taken back is learned again before the next save.
+            room = max(BATCH, len(saved.keys() - ongoing.record.images.keys()))
+            if limit is not None and (room := min(room, limit - len(ongoing.record.images))) <= 0:
+                return
+            batch = {key: digests[key] for key in islice(filter(arrivals.is_whole, due), room)}
+            if not any(present[key].names or labels == "all" for key in batch):
                 while not stop.wait(POLLING_SECONDS) and not arrivals.may_have_changed():
                     pass
             elif reviewed := _learned(ongoing, batch, present, guard, folder):
@@ -96,16 +106,20 @@ def watch(
                 (on_review or warn_of_doubts)(reviewed)
 
 
+def _renamed(sample: Sample, names: Mapping[str, str]) -> Sample:
+    return replace(sample, names=tuple(names.get(name, name) for name in sample.names))
+
+
 def _learned(
     ongoing: OngoingLesson,
-    batch: list[int],
+    batch: dict[int, int],
     present: dict[int, Sample],
     guard: Guard,
     folder: StrPath,
 ) -> Review | None:
     """None if the batch was not learned, because an image was refused or has just been removed."""
     try:
-        if not (lesson := ongoing.shown(batch, present)):
+        if not (lesson := ongoing.shown([*batch], present)):
             return None
         new = [name for name in class_names(lesson.labelled) if name not in ongoing.parent.classes]
         reviewed = review(lesson, new, guard)
@@ -124,20 +138,22 @@ def _learned(
 
 
 def _resumed(source: ModelSource, start: Model, out: Path) -> Model:
+    """`out`, if that has come from `start` in any way. Another model there is never replaced."""
     path, adapter = path_of(source), start.adapter
     origin = digest(path) if path and path.is_file() else storage.fingerprint(adapter)
-    record = replace(start.watched or WatchRecord(0), origin=origin)
-    state = storage.state_of(out, adapter) if out.exists() else None
-    if not state or not (theirs := WatchRecord.read(state)):
-        return replace(start, watched=record)
-    if path and path.exists() and out.samefile(path):
-        return start
-    if theirs.origin != record.origin:
+    in_place = path and path.exists() and out.exists() and out.samefile(path)
+    if in_place or storage.is_empty(out):
+        record = start.watched or WatchRecord(origin)
+        return replace(start, watched=record if in_place else replace(record, origin=origin))
+    live = Model.load(out, adapter.device, like=adapter)
+    ancestors = {live.history.id_of(live.adapter), *(one["parent"] for one in live.history.entries)}
+    began_here = live.watched and live.watched.origin == origin
+    if not began_here and start.history.id_of(adapter) not in ancestors:
         raise InputError(
-            f"{out}: has learned from a watched folder, and did not start as {name_of(source)}; go "
-            "on from it by giving it as the model too, or choose another file"
+            f"{out}: did not start as {name_of(source)}; go on from it by giving it as the model "
+            "too, or choose another file"
         )
-    return Model.load(out, adapter.device, like=adapter)
+    return replace(live, watched=live.watched or WatchRecord(origin))
 
 
 def _lost_labels(samples: list[Sample], classes: list[str]) -> bool:

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing_extensions import TypedDict
 
 from orthokeep.errors import InputError
-from orthokeep.io.files import StrPath, check_writable, locked
+from orthokeep.io.files import StrPath, check_apart, check_writable, locked
 from orthokeep.vision.models.loading import ModelSource, open_model, path_of
 from orthokeep.vision.models.model import Model
 from orthokeep.vision.models.records import Entry
-from orthokeep.vision.models.storage import check_destination
+from orthokeep.vision.models.storage import check_destination, is_empty
 
 
 class Written(TypedDict):
@@ -35,11 +35,12 @@ def rewriting(model: ModelSource, out: StrPath, device: str | None = None) -> It
         yield start
 
 
-def check_report(path: Path, model: ModelSource) -> None:
-    """Before the work that fills it."""
+def check_report(path: Path, *models: ModelSource) -> None:
+    """Before the work that fills it. It may replace only another page."""
     check_writable(path)
-    if (own := path_of(model)) and own.resolve() == path.resolve():
-        raise InputError(f"{path}: is the model; choose another file for the report")
+    check_apart([path], map(path_of, models))
+    if not is_empty(path) and path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"{path}: exists, and is no report; give a name that ends in .html")
 
 
 def written(model: Model, images: int) -> Written:

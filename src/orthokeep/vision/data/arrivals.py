@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
+from zlib import crc32
 
 from orthokeep.errors import InputError, warn
 from orthokeep.vision.data import Sample
@@ -28,6 +29,12 @@ _NamesNear = Callable[[Path], dict[int, str]]
 def digest(path: Path) -> int:
     """Of a file's content, in 64 bits."""
     return int.from_bytes(sha256(path.read_bytes()).digest()[:8], "little", signed=True)
+
+
+def labels_digest(sample: Sample) -> int:
+    """It stays if a label file is only saved again, in another order or with other rounding."""
+    boxes = ([round(side) for side in box] for box in sample.boxes)
+    return crc32(repr(sorted(zip(sample.names, boxes, strict=True))).encode()) + 1
 
 
 @dataclass

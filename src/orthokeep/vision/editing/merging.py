@@ -17,7 +17,8 @@ from orthokeep.vision.head import solving
 from orthokeep.vision.lesson.new_classes import new_classes
 from orthokeep.vision.models.model import Model
 from orthokeep.vision.models.records import Entry
-from orthokeep.vision.runtime.outputs import is_spare
+from orthokeep.vision.models.watch_record import WatchRecord
+from orthokeep.vision.runtime.outputs import is_spare, reported
 
 
 def lessons_since(base: Model, models: Sequence[tuple[str, Model]]) -> list[list[Entry]]:
@@ -30,9 +31,10 @@ def lessons_since(base: Model, models: Sequence[tuple[str, Model]]) -> list[list
             raise InputError(f"{name}: is the base itself, and has learned nothing since")
         if origin not in parents:
             raise InputError(f"{name}: its history shows no lesson that started from this base")
-        if model.adapter.classes[: len(known)] != known or any(
-            map(is_spare, model.adapter.classes[len(known) :])
-        ):
+        lessons.append([*model.history.entries[parents.index(origin) :]])
+        edited = any(entry["command"] == "classes" for entry in lessons[-1])
+        outputs = model.adapter.classes
+        if outputs[: len(known)] != known or (edited and any(map(is_spare, outputs[len(known) :]))):
             raise InputError(
                 f"{name}: has renamed, merged, removed or replaced a class since the base; merge "
                 "first, and change the classes afterwards"
@@ -40,7 +42,6 @@ def lessons_since(base: Model, models: Sequence[tuple[str, Model]]) -> list[list
         _check_memory(name, base, model)
         if type(model.adapter) is not type(base.adapter):
             raise InputError(f"{name}: it and the base must both be ONNX, or neither")
-        lessons.append([*model.history.entries[parents.index(origin) :]])
         for one in {one for entry in lessons[-1] for one in (entry["id"], *entry["joined"])}:
             if one in owners:
                 raise InputError(
@@ -70,19 +71,11 @@ def merged(
     base: Model, models: Sequence[tuple[str, Model]], lessons: Sequence[Sequence[Entry]]
 ) -> Model:
     adapter, known = base.adapter.copy(), len(base.adapter.classes)
-    for name, model in models:
-        if new := new_classes(adapter.classes, model.adapter.classes[known:], name):
-            adapter.add_classes(new)
+    places = [_outputs_for(adapter, model.adapter.classes[known:], name) for name, model in models]
     taught = [{name for entry in own for name in entry["objects"]} for own in lessons]
     pupils = [
-        Pupil(
-            model.adapter,
-            model.required_memory,
-            known,
-            [*range(known), *map(adapter.classes.index, model.adapter.classes[known:])],
-            share,
-        )
-        for (_, model), share in zip(models, shares(taught), strict=True)
+        Pupil(model.adapter, model.required_memory, known, [*range(known), *own], share)
+        for (_, model), own, share in zip(models, places, shares(taught), strict=True)
     ]
     theirs = [model for _, model in models]
     adapter.join(pupils)
@@ -94,7 +87,18 @@ def merged(
             f"That is not exact; evaluate it on {listing(sorted(set().union(*taught)))}"
         )
     memory = finished(_summed_memory(base, theirs), statistics)
-    return Model(adapter, memory)
+    watched = WatchRecord.joined([one.watched for one in (base, *theirs) if one.watched])
+    return Model(adapter, memory, watched=watched)
+
+
+def _outputs_for(adapter: BaseAdapter, added: Sequence[str], source: str) -> list[int]:
+    """Where a pupil's added outputs go. A class shares its namesake's, and a correction none."""
+    new, places = new_classes(adapter.classes, reported(added), source), []
+    for name in added:
+        if is_new := name in new or is_spare(name):
+            adapter.add_classes([name])
+        places.append(len(adapter.classes) - 1 if is_new else adapter.classes.index(name))
+    return places
 
 
 def _thresholds(base: BaseAdapter, pupils: Sequence[BaseAdapter]) -> Mapping[str, float]:

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from copy import deepcopy
+from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -150,6 +151,10 @@ class Adapter(BaseAdapter):
         add_changes(self, pupils)
 
     # What input it takes.
+
+    def allow_mirroring(self, allowed: bool) -> None:
+        """In training and in lessons. Text and arrows are other things in a mirror."""
+        self.traits = self.traits if allowed else replace(self.traits, mirrors=())
 
     def prepare_images(self, images: Sequence[Image.Image]) -> Any:
         """`prepare` for pictures of one size. A family that resizes pictures can start here."""
@@ -316,10 +321,10 @@ class SolvableAdapter(Adapter, Solvable):
     def described(self, inputs: Any, boxes: Sequence[Floats]) -> Floats:
         return to_numpy(self.box_features(inputs, [to_torch(b).to(self.device) for b in boxes]))
 
-    def correction_of(self, inputs: Any, old: Self, labels: Labels, complete: bool) -> Loss:
-        return self.correction_loss(inputs, old, self.objects(labels), complete)
+    def correction_of(self, inputs: Any, old: Self, labels: Labels) -> Loss:
+        return self.correction_loss(inputs, old, self.objects(labels))
 
-    def correction_loss(self, inputs: Any, old: Self, objects: Objects, complete: bool) -> Loss:
+    def correction_loss(self, inputs: Any, old: Self, objects: Objects) -> Loss:
         return Loss(None)
 
 

@@ -55,6 +55,7 @@ class BaseAdapter(ABC):
     threshold: float = 0.5
     own_thresholds: Mapping[str, float] = MappingProxyType({})  # of the classes that have one
     traits: Traits = Traits()
+    stamp: str | None = None  # what `write_file` was given, if it was read from such a file
 
     def differentiable(self) -> "Adapter | None":
         """Itself, if it is in PyTorch."""
@@ -103,8 +104,12 @@ class BaseAdapter(ABC):
 
     def confident(self, found: Detections) -> Detections:
         """Those that reach their class's threshold."""
+        return found.above(self.least_scores()[found.classes])
+
+    def least_scores(self) -> Floats:
+        """The threshold of each output."""
         least = [self.own_thresholds.get(name, self.threshold) for name in self.classes]
-        return found.above(np.array(least, np.float32)[found.classes])
+        return np.array(least, np.float32)
 
     def real_classes(self) -> list[str]:
         """Without the outputs that stand for no kind of object, which messages leave out."""
@@ -203,7 +208,7 @@ class BaseAdapter(ABC):
         """From the memory in its file, which an earlier release may have made for other layers."""
         return memory
 
-    def write_file(self, path: Path) -> None:
+    def write_file(self, path: Path, stamp: str | None = None) -> None:
         """In its library's own format, for a family whose traits name one."""
         raise NotImplementedError
 
@@ -246,7 +251,7 @@ class Solvable(BaseAdapter):
         return self.head().weight.shape[1]
 
     @abstractmethod
-    def correction_of(self, inputs: Any, old: Self, labels: Labels, complete: bool) -> Any:
+    def correction_of(self, inputs: Any, old: Self, labels: Labels) -> Any:
         """The loss that is left for steps to learn once the class head is solved."""
 
     def with_finder(self) -> "WithFinder | None":

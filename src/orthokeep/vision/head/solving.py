@@ -36,10 +36,13 @@ def count(
     adapter: Solvable, tally: Tally, inputs: Any, truth: Sequence[Labels], views: int
 ) -> None:
     """Add a batch to the tally. Each of its images is one of `views` views of its sample."""
-    boxes = [shifted(one.boxes, _chances(one.boxes)) for one in truth]
-    tally.add(
-        adapter.described(inputs, boxes), np.concatenate([one.classes for one in truth]), views
-    )
+    features = described(adapter, inputs, [one.boxes for one in truth])
+    tally.add(features, np.concatenate([one.classes for one in truth]), views)
+
+
+def described(adapter: Solvable, inputs: Any, boxes: Sequence[Floats]) -> Floats:
+    """The features of boxes that are a little off, as detections will be."""
+    return adapter.described(inputs, [shifted(own, _chances(own)) for own in boxes])
 
 
 def _chances(boxes: Floats) -> Floats:

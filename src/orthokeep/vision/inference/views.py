@@ -40,7 +40,8 @@ class View:
     def without_crowds(self) -> "View":
         """No learner can then take an unlabelled object in one for the background."""
         hidden = tuple(box for _, box in self.sample.crowds)
-        return replace(self, hidden=hidden, spared=self.sample.boxes) if hidden else self
+        spared = self.sample.boxes + self.sample.refuted
+        return replace(self, hidden=hidden, spared=spared) if hidden else self
 
     def picture(self) -> Image.Image:
         if self.light is None:

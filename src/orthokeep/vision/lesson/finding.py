@@ -67,7 +67,7 @@ class FinderLesson:
         units = threshold / self._likely_scores(trials)
         chosen, objects = self._chosen(threshold, units, trials), self.objects.sum(0)
         rows = _rows(*solved(self.tallies), chosen, units, objects)
-        adapter.set_finder(self.start.blended(self.rows, rows))
+        adapter.set_finder(adapter.finder_rows().blended(self.rows, rows))
         for fold, (copy, scores, shifts) in trials.items():
             rows = _rows(scores, shifts, chosen, units, objects - self.objects[fold])
             copy.set_finder(self.start.blended(self.rows, rows))

@@ -16,6 +16,7 @@ from orthokeep.vision.families.base import BaseAdapter, Solvable, WithFinder
 from orthokeep.vision.head import solving
 from orthokeep.vision.inference.features import rough_features, view_features
 from orthokeep.vision.inference.views import Augmentation, View
+from orthokeep.vision.lesson.corrections import Corrections
 from orthokeep.vision.lesson.finding import FinderLesson
 from orthokeep.vision.lesson.folds import FOLDS, Folds
 from orthokeep.vision.lesson.steps import FixedRateStepper, Stepper
@@ -32,7 +33,8 @@ class NewImage(NamedTuple):
     pseudo_labelled: Sample
     plain: Any | None  # the old model's features of the first view, if they are known
     fold: int
-    false: Detections | None  # the old model's that are refuted, or of a class that is absent
+    before: Detections | None  # the old model's confident detections, if they are known
+    false: Detections | None  # those of them that the labels rule out
 
 
 class Learner(ABC):
@@ -91,24 +93,33 @@ class SteppingLearner(Learner):
 class SolvingLearner(Learner):
     """Objects join the class statistics, from which the class head is solved.
 
-    A detector's locator takes projected steps toward the objects that have a label of their own.
+    A detector's locator takes projected steps toward the labelled objects that it misses.
     """
 
-    def __init__(self, old: Model, new: Solvable, earlier: Statistics, *, complete: bool) -> None:
-        """If the labels are `complete`, any other detection is a false one."""
+    def __init__(
+        self, old: Model, new: Solvable, earlier: Statistics, absent: Collection[str]
+    ) -> None:
         before = old.adapter.solvable()
         assert before
-        self.old, self.new, self.earlier, self.complete = before, new, earlier, complete
+        self.old, self.new, self.earlier = before, new, earlier
+        self.corrections = Corrections(before, earlier, absent) if new.traits.has_boxes else None
         self.stepper = Stepper(new, new.projection(old.required_memory))
         self.parts = [Tally(len(new.classes), earlier.size, np.float32) for _ in range(FOLDS)]
         self.views, self.cross_validates = solving.MOST_VIEWS, not new.traits.has_boxes
-        self.solved = False
+        self.solved: Solvable | None = None
 
     def see(self, image: NewImage) -> bool:
-        (first, *others), self.solved = image.views, False
-        plain = image.plain or view_features(self.old, [first])
-        each = chain([plain], self._varied(others))
-        return all(self._count(image, *pair) for pair in zip(image.views, each, strict=True))
+        (first, *others), self.solved = image.views, None
+        plain, corrections = image.plain or view_features(self.old, [first]), self.corrections
+        mistakes = []
+        if corrections and image.before:
+            mistakes = corrections.find(first, plain, image.before, image.false)
+        for view, inputs in zip(image.views, chain([plain], self._varied(others)), strict=True):
+            if not self._count(image, view, inputs):
+                return False
+            if corrections and mistakes:
+                corrections.count(view, inputs, mistakes, len(image.views))
+        return True
 
     def _varied(self, views: Sequence[View]) -> Iterator[Any]:
         """These are distorted anyway, and a batch shares the backbone's fixed cost."""
@@ -117,13 +128,11 @@ class SolvingLearner(Learner):
             yield from ([maps[row : row + 1] for maps in batch] for row in range(len(own)))
 
     def result(self) -> BaseAdapter:
-        if not self.solved:
-            self._solve()
-            self.solved = True
-        return self.new
+        self.solved = self.solved or self._solve()
+        return self.solved
 
     def statistics(self) -> Statistics:
-        return self._tally().statistics(keeps_rows=self.earlier.keeps_rows)
+        return self._corrected()[1].statistics(keeps_rows=self.earlier.keeps_rows)
 
     def finish(self) -> Statistics:
         self.result()
@@ -138,8 +147,16 @@ class SolvingLearner(Learner):
             solving.solve(trial, self._tally(without=fold), self.old, self.earlier, trial=True)
         return trials
 
-    def _solve(self) -> None:
-        solving.solve(self.new, self._tally(), self.old, self.earlier)
+    def _solve(self) -> Solvable:
+        adapter, tally = self._corrected()
+        solving.solve(adapter, tally, self.old, self.earlier)
+        return adapter
+
+    def _corrected(self) -> tuple[Solvable, Tally]:
+        adapter, tally = self.new.copy(), self._tally()
+        if self.corrections:
+            self.corrections.add_to(adapter, tally)
+        return adapter, tally
 
     def _tally(self, without: int | None = None) -> Tally:
         self.new.rest()  # The algebra that follows is the peak of a lesson's RAM.
@@ -151,12 +168,8 @@ class SolvingLearner(Learner):
             return False
         truth = replace(view, sample=image.pseudo_labelled).labels(self.new.classes)
         solving.count(self.new, self.parts[image.fold], inputs, [truth], len(image.views))
-        # Only complete labels can say that a detection is false.
-        complete = self.complete or bool(image.false) or bool(view.sample.refuted)
-        labelled = truth if complete else view.labels(self.new.classes)
-        return self.stepper.step(
-            lambda moving: moving.correction_of(inputs, self.old, labelled, complete)
-        )
+        labelled = view.labels(self.new.classes)
+        return self.stepper.step(lambda moving: moving.correction_of(inputs, self.old, labelled))
 
 
 class FindingLearner(SolvingLearner):
@@ -169,12 +182,14 @@ class FindingLearner(SolvingLearner):
         old: Model,
         new: WithFinder,
         earlier: Statistics,
+        absent: Collection[str],
         unlabelled: Collection[str],
         folds: Folds,
     ) -> None:
-        super().__init__(old, new, earlier, complete=not unlabelled)
+        super().__init__(old, new, earlier, absent)
         added = [*enumerate(new.classes)][new.trained :]
-        taught = [index for index, name in added if name not in unlabelled and not is_spare(name)]
+        taught = [index for index, name in added if name not in {*unlabelled, *absent}]
+        taught = [index for index in taught if not is_spare(new.classes[index])]
         self.finding = FinderLesson(new, taught, folds) if taught else None
         self.cross_validates = bool(taught)
         self.trials: Mapping[int, WithFinder] = {}
@@ -191,11 +206,12 @@ class FindingLearner(SolvingLearner):
         self.finding = None
         return super().finish()
 
-    def _solve(self) -> None:
-        super()._solve()
-        if self.finding and self.finding.objects.any():
+    def _solve(self) -> Solvable:
+        adapter = super()._solve()
+        if self.finding and self.finding.objects.any() and (finding := adapter.with_finder()):
             self.trials = super().without_each_fold()
-            self.finding.solve_into(self.new, self.trials)
+            self.finding.solve_into(finding, self.trials)
+        return adapter
 
     def _count(self, image: NewImage, view: View, inputs: Any) -> bool:
         if not super()._count(image, view, inputs):

@@ -34,6 +34,8 @@ class Lesson:
 
     Attributes:
         old: The model as it was, with the memory that protects it.
+        absent: The known classes that the images do not show.
+        complete: Those whose detections are false where they have no label.
         labelled: The images so far.
         seen: The same, with their pseudo-labels.
     """
@@ -46,6 +48,7 @@ class Lesson:
         old_photos: Sequence[Sample] = (),
         *,
         reviewed: bool = False,
+        named: Collection[str] = (),
     ) -> None:
         """The copy gets an output for each class that `images` name.
 
@@ -53,12 +56,14 @@ class Lesson:
             unlabelled: The known classes that may be in the images without a label.
             old_photos: Unlabelled images of the old scene.
             reviewed: Whether to keep what a review needs, which takes some time.
+            named: All the classes that have labels, if `images` are only the first.
         """
         model = freed(model, class_names(images))  # A removed class may come back.
         repeats = model.adapter.traits.schedule is not None
         self._cache = FeatureCache(_CACHE_BYTES, "float16") if repeats else nullcontext()
         self.unlabelled, self.folds, self._reviewed = unlabelled, Folds(images), reviewed
-        self._absent = {*model.classes}.difference(unlabelled, class_names(images))
+        self.absent = {*model.classes}.difference(unlabelled, named or class_names(images))
+        self.complete, self.old_photos = self.absent if unlabelled else {*model.classes}, old_photos
         self.labelled: list[Sample] = []
         self.seen: list[Sample] = []
         self._trial: tuple[BaseAdapter, int] | None = None  # and how many images it has seen
@@ -72,8 +77,10 @@ class Lesson:
         old = self.old
         if not old.rates and old.statistics and (solvable := new.solvable()):
             if finding := solvable.with_finder():
-                return FindingLearner(old, finding, old.statistics, self.unlabelled, self.folds)
-            return SolvingLearner(old, solvable, old.statistics, complete=not self.unlabelled)
+                return FindingLearner(
+                    old, finding, old.statistics, self.absent, self.unlabelled, self.folds
+                )
+            return SolvingLearner(old, solvable, old.statistics, self.absent)
         if not old.rates and (schedule := new.traits.schedule):
             from orthokeep.vision.lesson.epochs import EpochLearner  # which imports torch
 
@@ -93,10 +100,9 @@ class Lesson:
         views = [one.without_crowds() for one in self._augmentation.views(old, sample)]
         plain, found, filled = None, None, sample
         with self._cache:
-            if self.unlabelled or self._reviewed or learner.cross_validates:
+            if self.unlabelled or self._reviewed or isinstance(learner, SolvingLearner):
                 with old.exactly():
                     plain = view_features(old, views[:1])
-            if self.unlabelled or self._reviewed:
                 found = old.confident(detect_in(old, plain, sample.size))
                 filled = with_detections(sample, found, old.classes, self.unlabelled)
             if self._reviewed and fold == LAST and not (learner.cross_validates or self._trial):
@@ -105,10 +111,10 @@ class Lesson:
                 solved = isinstance(learner, SolvingLearner)
                 features = old.packed(plain, "float16") if solved and plain else ()
                 self.folds.keep(fold, Kept(filled, sample, found), features)
-            false = found and false_detections(sample, found, old.classes, self._absent)
+            false = found and false_detections(sample, found, old.classes, self.complete)
             self.labelled.append(sample)
             self.seen.append(filled)
-            return learner.see(NewImage(views, filled, plain, fold, false))
+            return learner.see(NewImage(views, filled, plain, fold, found, false))
 
     def see_or_refuse(self, sample: Sample) -> None:
         if not self.see(sample):

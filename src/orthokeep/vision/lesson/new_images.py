@@ -25,6 +25,8 @@ class NewImages:
     new: list[str]  # classes
     unlabelled: list[str]  # known classes that the model's own detections fill in
     root: Path  # the folder that holds the images
+    absent: Collection[str] = ()  # known classes, as the user has named them
+    by_totals: bool = False  # the labels are the model's own detections, named to fit totals
 
     @classmethod
     def read(
@@ -60,7 +62,7 @@ class NewImages:
             raise InputError(f"{data}: has boxes of {min(both)!r}, which is said to be absent")
         unlabelled = unlabelled_classes(known, named, labels, absent)
         new = new_classes(known, named, data)
-        return cls(samples, new, unlabelled if model.traits.has_boxes else [], root)
+        return cls(samples, new, unlabelled if model.traits.has_boxes else [], root, absent)
 
     def require_something_to_learn(self, model: BaseAdapter, data: StrPath) -> None:
         """A box, or a detection of a class that is absent."""
@@ -87,7 +89,7 @@ class NewImages:
         except InputError as error:
             raise InputError(f"{totals}: {error}") from error
         new = [name for name in class_names(samples) if name not in model.adapter.classes]
-        return cls(samples, new, known, Path(folder))
+        return cls(samples, new, known, Path(folder), by_totals=True)
 
 
 def _check_absent(model: BaseAdapter, absent: Collection[str]) -> None:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from orthokeep.core.memory.budget import warn_of_no_statistics
 from orthokeep.core.memory.memory import blank, header_of
 from orthokeep.core.memory.settings import Settings
 from orthokeep.core.memory.statistics import Statistics
@@ -60,8 +61,10 @@ def remembering(
 ) -> Model:
     """With a new memory of these images."""
     adapter, statistics = model.adapter, None
-    solvable = adapter.solvable() if adapter.frozen_key and settings.method == "input" else None
-    if solvable and class_names(samples):
+    solvable = adapter.solvable() if adapter.frozen_key else None
+    if solvable and settings.method != "input":
+        warn_of_no_statistics(settings.method)
+    elif solvable and class_names(samples):
         statistics = solving.statistics_of(solvable, samples, self_labelled=self_labelled)
     memory = make_memory(adapter, samples, settings, statistics=statistics, named=named)
     return replace(model, memory=memory, rates=None)

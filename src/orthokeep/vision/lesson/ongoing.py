@@ -37,6 +37,22 @@ class OngoingLesson:
         assert self.model.watched
         return self.model.watched
 
+    def due(self, present: Mapping[int, Sample], labels: Mapping[int, int]) -> list[int]:
+        """The images that it has not learned, or with other `labels`. Those with boxes come first.
+
+        If the present lesson has learned wrong labels, it is taken back, and its images are due.
+        """
+        learned = self.record.images.items() - self._before.images.items()
+        if all(key in present for key, _ in learned) and any(labels[k] != v for k, v in learned):
+            self.model, self._lesson = replace(self.parent, watched=self._before), None
+        due = (k for k in present if not self.record.has(k, labels[k]) and k not in self.refused)
+        return sorted(due, key=lambda key: not present[key].names)
+
+    @property
+    def _before(self) -> WatchRecord:
+        assert self.parent.watched
+        return self.parent.watched
+
     def shown(self, batch: list[int], present: Mapping[int, Sample]) -> Lesson | None:
         """The lesson, having seen the batch. None if an image was refused, and then none counts.
 
@@ -60,14 +76,17 @@ class OngoingLesson:
                 return None
         return lesson
 
-    def result(self, batch: list[int], present: Mapping[int, Sample]) -> Model:
-        """After `shown`, with the batch in its record, and if a task is full, in its memory."""
-        lesson, record = self._lesson, replace(self.record, images=(*self.record.images, *batch))
+    def result(self, batch: Mapping[int, int], present: Mapping[int, Sample]) -> Model:
+        """After `shown`, with the batch in its record, and if a task is full, in its memory.
+
+        `batch` has the digest of each image's labels.
+        """
+        lesson, record = self._lesson, self.record.with_images(batch)
         assert lesson
         if len(record.images) - record.remembered < TASK:
             model = lesson.interim_model()
         else:
-            earlier = record.images[record.remembered : len(record.images) - len(lesson.seen)]
+            earlier = [*record.images][record.remembered : len(record.images) - len(lesson.seen)]
             if gone := sum(key not in present for key in earlier):
                 warn(f"images that are gone are learned, but not in the layers' memory: {gone}")
             model = lesson.model([present[key] for key in earlier if key in present])
@@ -89,7 +108,9 @@ class OngoingLesson:
         more = set(class_names(batch)).difference(self.model.classes)
         if more or not self._lesson or self._lesson.unlabelled != unlabelled:
             self.parent = self.model
-            self._lesson = Lesson(self.model, batch, unlabelled, self.old_photos, reviewed=True)
+            self._lesson = Lesson(
+                self.model, batch, unlabelled, self.old_photos, reviewed=True, named=named
+            )
         return self._lesson
 
     def _refuse(self, key: int, error: InputError) -> None:

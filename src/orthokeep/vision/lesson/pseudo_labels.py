@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from orthokeep.errors import InputError
 from orthokeep.progress import track
@@ -53,7 +53,7 @@ def with_detections(
     """With the detections of `unlabelled` classes added, unless its labels speak against them."""
     doubtful = [*sample.refuted, *(box for _, box in sample.crowds)]
     found = found.at(np.flatnonzero((overlaps(found.boxes, doubtful) <= _SAME_IOU).all(1)))
-    boxes, indices, scores = without_objects(found, sample.boxes)
+    boxes, indices, scores = found.at(~on_objects(found, sample.boxes))
     # Some models give one object several names.
     best = unsuppressed(overlaps(boxes, boxes) > _TWICE_IOU, scores).tolist()
     added = [row for row in best if classes[int(indices[row])] in unlabelled]
@@ -65,16 +65,20 @@ def with_detections(
 
 
 def false_detections(
-    sample: Sample, found: Detections, classes: Sequence[str], absent: Collection[str]
+    sample: Sample, found: Detections, classes: Sequence[str], complete: Collection[str]
 ) -> Detections | None:
-    """Those that the sample refutes, and those of the `absent` classes. None if there is none."""
-    false = np.isin(found.classes, [index for index, name in enumerate(classes) if name in absent])
+    """Those that the sample refutes, and those of the `complete` classes that are on no label.
+
+    None if there is none.
+    """
+    false = np.isin(found.classes, [n for n, name in enumerate(classes) if name in complete])
+    false &= (overlaps(found.boxes, sample.boxes) <= _SAME_IOU).all(1)
     false |= (overlaps(found.boxes, sample.refuted) > _SAME_IOU).any(1)
     return found.at(false) if false.any() else None
 
 
-def without_objects(found: Detections, boxes: ArrayLike) -> Detections:
-    """Leave out the detections of these objects."""
+def on_objects(found: Detections, boxes: ArrayLike) -> NDArray[np.bool_]:
+    """Whether each detection is of one of these objects, or of a part of one."""
     same = overlaps(found.boxes, boxes) > _SAME_IOU
     same |= overlaps(found.boxes, boxes, of_first=True) > _PART_OF
-    return found.at(np.flatnonzero(~same.any(1)))
+    return np.asarray(same.any(1))

@@ -17,14 +17,14 @@ from pydantic import BaseModel
 
 from orthokeep.arrays import Named
 from orthokeep.errors import InputError, validating, warn
-from orthokeep.io import tensorfile
 from orthokeep.io.tensorfile import Section
 from orthokeep.vision.families.base import BaseAdapter, digest_of
 from orthokeep.vision.models.records import Change, Entry
 
 DEPTH = 5  # changes that can be taken back
 
-_SECTION, _VERSION = "history", 1
+_SECTION, _VERSION = "history", 2
+VERSIONS = {_SECTION: _VERSION}
 _ID_DIGITS = 12
 
 State = Mapping[str, Section]
@@ -118,11 +118,11 @@ class History:
         return {_SECTION: Section(_VERSION, header, tensors)}
 
     @classmethod
-    def read(cls, path: Path, present: State) -> "History":
-        if not (section := tensorfile.read_if_present(path, _SECTION, _VERSION)):
+    def from_sections(cls, present: State, path: Path) -> "History":
+        if not (section := present.get(_SECTION)):
             return cls()
         with validating(path):
-            header = _Header.model_validate(section.header)
+            header = _Header.model_validate(_migrated(section))
         steps, later = [], _flat(present)
         for number, step in enumerate(header.steps):
             own = {k.removeprefix(f"{number}/"): t for k, t in section.tensors.items()}
@@ -132,6 +132,14 @@ class History:
                 raise InputError(f"{path}: damaged: its history lacks {error}") from error
             later = _flat(steps[-1].state)
         return cls(tuple(header.entries), tuple(steps))
+
+
+def _migrated(section: Section) -> dict[str, Any]:
+    """The reviews of version 1 counted no detections."""
+    for entry in section.header.get("entries", ()) if section.version == 1 else ():
+        if entry.get("review"):
+            entry["review"] |= {"changes": {}, "asked": {}}
+    return section.header
 
 
 def _earlier(step: _StoredStep, tensors: Named) -> Earlier:

@@ -12,7 +12,7 @@ from orthokeep.io.files import StrPath
 from orthokeep.vision.families.base import BaseAdapter
 from orthokeep.vision.families.registry import adapted
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.models.storage import StaleStateError
+from orthokeep.vision.models.side_file import StaleStateError
 
 if TYPE_CHECKING:
     from torch import nn

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Collection, Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from orthokeep.vision.families.types import Loss
+
+T = TypeVar("T")
 
 SAMPLES_IF_KEPT = 256  # for the methods whose size grows with the samples
 MOST_SAMPLES = 2000
@@ -64,7 +66,7 @@ def memory_settings(
     )
 
 
-def spread(samples: Sequence[Sample], most: int | None) -> list[Sample]:
+def spread(samples: Sequence[T], most: int | None) -> list[T]:
     """At most so many, evenly spaced, since a folder is often sorted by class or by time."""
     count = min(most or len(samples), len(samples))
     return [samples[index * len(samples) // count] for index in range(count)]

@@ -21,8 +21,10 @@ from orthokeep.vision.defaults import LARGEST_IMAGE_SIZE
 from orthokeep.vision.families.base import BaseAdapter
 from orthokeep.vision.inference.detection import detect
 from orthokeep.vision.models import naming, storage, watch_record
+from orthokeep.vision.models.history import VERSIONS as HISTORY_VERSIONS
 from orthokeep.vision.models.history import History
 from orthokeep.vision.models.records import Change
+from orthokeep.vision.models.side_file import StaleStateError
 from orthokeep.vision.models.watch_record import WatchRecord
 from orthokeep.vision.runtime.found import Found
 from orthokeep.vision.runtime.outputs import reported
@@ -30,7 +32,7 @@ from orthokeep.vision.runtime.outputs import reported
 Frames = list[Frame] | tuple[Frame, ...]
 Threshold = float | Mapping[str, float] | None
 
-_VERSIONS = memories.VERSIONS | naming.VERSIONS | watch_record.VERSIONS
+_VERSIONS = memories.VERSIONS | naming.VERSIONS | watch_record.VERSIONS | HISTORY_VERSIONS
 
 
 class Rates(BaseModel, frozen=True):
@@ -122,7 +124,8 @@ class Model:
 
     def save(self, path: StrPath) -> None:
         """Write it with its memory, in its library's own format where there is one."""
-        storage.write(Path(path), self.adapter, self.state(), self._header())
+        stamp = naming.stamp_of(self.adapter) if self.history.entries else None
+        storage.write(Path(path), self.adapter, self.state(), self._header(), stamp)
 
     def _header(self) -> dict[str, object]:
         return {"rates": self.rates and self.rates.model_dump()}
@@ -141,7 +144,11 @@ class Model:
         adapter.own_thresholds = {}
         naming.apply(adapter, earlier.state, "its history")
         model = Model(adapter, rates=_rates_in(earlier.header, "its history"), history=history)
-        return model._with_sections(earlier.state, "its history")
+        model = model._with_sections(earlier.state, "its history")
+        if not (later := self.watched):
+            return model
+        record = model.watched or WatchRecord(later.origin)
+        return replace(model, watched=record.passing_over(later))
 
     @classmethod
     def load(
@@ -154,23 +161,24 @@ class Model:
     ) -> "Model":
         adapter, header = storage.read_adapter(Path(path), like)
         adapter.move_to(str(device) if device else None)
+        naming.apply_stamp(adapter, path)
         model = cls(adapter, rates=_rates_in(header, path))
         if with_memory:
             return model.with_state_of(Path(path))
-        with suppress(storage.StaleStateError):  # whoever needs the state says so
+        with suppress(StaleStateError):  # whoever needs the state says so
             if state := storage.state_of(Path(path), adapter):
-                naming.apply(adapter, tensorfile.read_all(state, naming.VERSIONS), state)
+                naming.apply(adapter, state.read(naming.VERSIONS), state.path)
         return model
 
     def with_state_of(self, path: Path) -> "Model":
         """With the memory and the records that are stored in or beside its file."""
         if not (state := storage.state_of(path, self.adapter)):
             return self
-        sections = tensorfile.read_all(state, _VERSIONS)
-        naming.apply(self.adapter, sections, state)
-        rates = self.rates if state == path else _rates_in(storage.state_header(state), state)
-        model = replace(self, rates=rates)._with_sections(sections, state)
-        return replace(model, history=History.read(state, sections))
+        sections = state.read(_VERSIONS)
+        naming.apply(self.adapter, sections, state.path)
+        rates = _rates_in(state.header, state.path) if state.header else self.rates
+        model = replace(self, rates=rates)._with_sections(sections, state.path)
+        return replace(model, history=History.from_sections(sections, state.path))
 
     def _with_sections(self, sections: Mapping[str, tensorfile.Section], source: object) -> "Model":
         remembers, watched = memories.SECTION in sections, sections.get(watch_record.SECTION)

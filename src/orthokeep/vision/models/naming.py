@@ -1,5 +1,8 @@
-"""The stored section for what a network's own format has no place for: spare outputs, and the
-thresholds of single classes."""
+"""What a network's own format has no place for: spare outputs, and single classes' thresholds.
+
+They are a section of our state. Another library's file also gets them as a stamp, so that it
+detects alike without that state, and shows that it has had a lesson.
+"""
 
 from collections.abc import Mapping
 from typing import Annotated
@@ -9,7 +12,7 @@ from pydantic import BaseModel, Field
 from orthokeep.errors import InputError, validating
 from orthokeep.io.tensorfile import Section
 from orthokeep.vision.families.base import BaseAdapter
-from orthokeep.vision.runtime.outputs import MERGED, is_spare, reported
+from orthokeep.vision.runtime.outputs import MERGED, is_spare, library_names, reported
 
 _SECTION, _VERSION = "outputs", 1
 VERSIONS = {_SECTION: _VERSION}
@@ -25,6 +28,21 @@ def sections_of(adapter: BaseAdapter) -> dict[str, Section]:
         return {}
     header = _Header(names=adapter.classes, thresholds=dict(adapter.own_thresholds))
     return {_SECTION: Section(_VERSION, header.model_dump(), {})}
+
+
+def stamp_of(adapter: BaseAdapter) -> str:
+    return _Header(names=adapter.classes, thresholds=dict(adapter.own_thresholds)).model_dump_json()
+
+
+def apply_stamp(adapter: BaseAdapter, source: object) -> None:
+    """Unless the classes have been changed in the model's own library since."""
+    if adapter.stamp is None:
+        return
+    with validating(source):
+        header = _Header.model_validate_json(adapter.stamp)
+    names = library_names(header.names)
+    if len(names) == len(adapter.classes) and all(map(str.startswith, adapter.classes, names)):
+        apply(adapter, {_SECTION: Section(_VERSION, header.model_dump(), {})}, source)
 
 
 def apply(adapter: BaseAdapter, sections: Mapping[str, Section], source: object) -> None:

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from pydantic import ConfigDict, with_config
 from typing_extensions import TypedDict
 
 from orthokeep.errors import printable
@@ -20,12 +21,19 @@ class Quality(TypedDict):
     more_labels_help: bool
 
 
-class Estimate(TypedDict):
-    """What a lesson has likely cost the old classes, judged with no old data."""
+class Changes(TypedDict):
+    """An old class's sure detections in all the frames, but for changes that labels ask for."""
 
-    moved: float  # the outputs of the layers that took steps, on old images, as a share
-    forgetting: float | None  # the likely fall in old-class F1; None without class statistics
-    classes: dict[str, float]  # that fall for each class of which something is known
+    before: int  # the sum of the next three
+    kept: int
+    lost: int
+    renamed: int
+    new: int
+
+
+@with_config(ConfigDict(extra="allow"))  # Version 1 of a history has two more figures.
+class Estimate(TypedDict):
+    classes: dict[str, float]  # the likely fall in F1, for each class of which something is known
 
 
 class Measured(TypedDict):
@@ -41,6 +49,8 @@ class Check(Measured):
 
 class Review(TypedDict):
     quality: dict[str, Quality | None]  # of each new class; None if it has too few images
+    changes: dict[str, Changes | None]  # of each old class; None if no frame showed it
+    asked: dict[str, int]  # the sure detections that went or were renamed, as the labels asked
     estimate: Estimate
     check: Check | None
     doubts: list[Doubt]

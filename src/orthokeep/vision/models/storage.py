@@ -1,13 +1,11 @@
 """Where a model's weights and our state are stored.
 
 Our own file holds both. A model whose library has a format of its own keeps that format, and our
-state is a second file, beside it or in its folder. That file names the weights that it belongs to
-by their SHA-256 digest.
+state is in a `side_file`.
 """
 
 import shutil
 from collections.abc import Mapping
-from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,31 +14,21 @@ from pydantic import BaseModel
 from orthokeep.arrays import all_to_numpy
 from orthokeep.errors import InputError, about, has_torch
 from orthokeep.io import tensorfile
-from orthokeep.io.files import (
-    check_writable,
-    replacing,
-    replacing_folder,
-    restore_folder,
-    sync_folder,
-)
+from orthokeep.io.files import check_writable, replacing, replacing_folder, restore_folder
 from orthokeep.io.tensorfile import Section
 from orthokeep.vision.families import exported
 from orthokeep.vision.families.base import BaseAdapter, digest_of
 from orthokeep.vision.families.registry import families, family_of_file, ready
 from orthokeep.vision.families.traits import FOLDER
+from orthokeep.vision.models import side_file
+from orthokeep.vision.models.side_file import State
 from orthokeep.vision.seeding import seeded
 
 if TYPE_CHECKING:
     from orthokeep.vision.families.adapter import Adapter
 
-_VERSION = 1  # of each section that is named here
+_VERSION = 1
 _WEIGHTS = "weights"  # the section for a network that only its user's code can build
-_OWNER = "owner"
-_STATE = "orthokeep.safetensors"
-
-
-class StaleStateError(InputError):
-    """The weights have changed since our state was written beside them."""
 
 
 class _WeightsHeader(BaseModel):
@@ -102,35 +90,31 @@ def _filled_copy(like: BaseAdapter | None, section: Section) -> "Adapter":
     return adapter
 
 
-def state_of(path: Path, adapter: BaseAdapter) -> Path | None:
-    """The file that holds our state for the model at `path`, if there is any."""
+def state_of(path: Path, adapter: BaseAdapter) -> State | None:
+    """Ours for the model at `path`, if it has any."""
     if not adapter.traits.saved_as:
-        return path if path.is_file() else None
-    state = _state_path(path, adapter)
-    if not (found := [one for one in (_staged(state), state) if one.is_file()]):
-        return None
-    digest = weights_digest(path)
-    for one in found:
-        if tensorfile.read(one, _OWNER, _VERSION).header.get("sha256") == digest:
-            return one
-    if state not in found:
-        return None
-    raise StaleStateError(
-        f"{state}: was made for other weights than {path} has now; remove it, or make it again "
-        "with `orthokeep remember`"
-    )
+        return State(path) if path.is_file() else None
+    if not (state := side_file.find(path)) and adapter.stamp:
+        raise side_file.StaleStateError(
+            f"{path}: has had a lesson, but {side_file.path_of(path)} with its memory and history "
+            "is missing; put that back, or start new ones with `orthokeep remember`"
+        )
+    return state
 
 
-def weights_digest(path: Path) -> str:
-    """Of a model's file, or of the weight files in its folder."""
-    files, digest = [path], sha256()
-    if path.is_dir():
-        files = sorted([*path.glob("model*.safetensors")] or path.glob("*.bin"))
-    for file in files:
-        with file.open("rb") as content:
-            while chunk := content.read(2**20):
-                digest.update(chunk)
-    return digest.hexdigest()
+def is_empty(path: Path) -> bool:
+    """Whether nothing would be lost by writing a model there."""
+    restore_folder(path)
+    return not path.exists() or not (any(path.iterdir()) if path.is_dir() else path.stat().st_size)
+
+
+def check_replaceable(path: Path) -> None:
+    """Our own format takes any name, so it may replace only a model of ours."""
+    check_writable(path)
+    if is_empty(path):
+        return
+    if not tensorfile.is_one(path) or path.name.endswith(side_file.NAME):
+        raise InputError(f"{path}: exists, and is not a model of orthokeep's; choose another file")
 
 
 def fingerprint(adapter: BaseAdapter) -> int:
@@ -146,10 +130,13 @@ def file_name(adapter: BaseAdapter, stem: str) -> str:
 def check_destination(adapter: BaseAdapter, path: Path) -> None:
     """Refuse a place that does not suit this kind of model, before the work that fills it."""
     suffix, name = adapter.traits.saved_as, adapter.network_summary()[0]
-    if suffix != FOLDER:
+    if not suffix:
+        check_replaceable(path)
+    elif suffix != FOLDER:
         check_writable(path)
-        if suffix and path.suffix != suffix:
+        if path.suffix != suffix:
             raise InputError(f"{path}: {name} is saved as a {suffix} file; give such a name")
+        side_file.check_free(path)
     elif path.is_file():
         raise InputError(f"{path}: is a file, but {name} is saved as a folder")
     elif Path.cwd().is_relative_to(path.resolve()):
@@ -158,7 +145,11 @@ def check_destination(adapter: BaseAdapter, path: Path) -> None:
 
 
 def write(
-    path: Path, adapter: BaseAdapter, state: Mapping[str, Section], header: Mapping[str, object]
+    path: Path,
+    adapter: BaseAdapter,
+    state: Mapping[str, Section],
+    header: Mapping[str, object],
+    stamp: str | None = None,
 ) -> None:
     """Whenever this is interrupted, `path` has either the old weights and state or the new."""
     check_destination(adapter, path)
@@ -171,52 +162,24 @@ def write(
         section = Section(
             network.file_version, own | dict(header), all_to_numpy(network.file_tensors())
         )
-        return tensorfile.write(path, {name: section, **state})
-    if adapter.traits.saved_as == FOLDER:
+        tensorfile.write(path, {name: section, **state})
+    elif adapter.traits.saved_as == FOLDER:
         with replacing_folder(path) as folder:
-            adapter.write_file(folder)
-            _write_state(folder / _STATE, folder, state, header)
-        return None
-    final = _state_path(path, adapter)
-    with replacing(path) as file:
-        adapter.write_file(file)
-        _write_state(_staged(final), file, state, header)
-    _staged(final).replace(final)
-    sync_folder(final.parent)
-    return None
-
-
-def write_beside(path: Path, adapter: BaseAdapter, state: Mapping[str, Section]) -> None:
-    """Only our state, for another library's model whose own file stays as it is."""
-    _write_state(final := _state_path(path, adapter), path, state, {})
-    _staged(final).unlink(missing_ok=True)
+            adapter.write_file(folder, stamp)
+            side_file.write(folder, folder, state, header)
+    else:
+        replaces = path.exists()
+        with replacing(path) as file:
+            adapter.write_file(file, stamp)
+            side_file.write(path, file, state, header)
+        if replaces:  # The former state can go now.
+            side_file.write(path, path, state, header)
 
 
 def remove(path: Path, adapter: BaseAdapter) -> None:
     """A model of this kind that we wrote, with its state."""
     if adapter.traits.saved_as == FOLDER:
         return shutil.rmtree(path, ignore_errors=True)
-    path.unlink(missing_ok=True)
     if adapter.traits.saved_as:
-        _state_path(path, adapter).unlink(missing_ok=True)
-
-
-def _write_state(
-    path: Path, weights: Path, state: Mapping[str, Section], header: Mapping[str, object]
-) -> None:
-    owner = Section(_VERSION, {"sha256": weights_digest(weights), **header}, {})
-    tensorfile.write(path, {_OWNER: owner, **state})
-
-
-def state_header(state: Path) -> Mapping[str, object]:
-    """What `write` was given as its header, for another library's model."""
-    return tensorfile.read(state, _OWNER, _VERSION).header
-
-
-def _state_path(path: Path, adapter: BaseAdapter) -> Path:
-    return path / _STATE if adapter.traits.saved_as == FOLDER else path.with_suffix(f".{_STATE}")
-
-
-def _staged(state: Path) -> Path:
-    """Where the next state waits until its weights are in place."""
-    return state.with_name(f".{state.name}.next")
+        side_file.path_of(path).unlink(missing_ok=True)
+    path.unlink(missing_ok=True)

@@ -9,8 +9,8 @@ from orthokeep.io.files import StrPath
 from orthokeep.io.html import write_page
 from orthokeep.vision.data import class_names
 from orthokeep.vision.lesson.lesson import Lesson
+from orthokeep.vision.report.changes import crops_of
 from orthokeep.vision.report.photos import Photo, worst_photos
-from orthokeep.vision.review.guard import falls
 from orthokeep.vision.review.review import Reviewed
 from orthokeep.vision.review.verdict import verdict_of
 from orthokeep.vision.runtime.outputs import reported
@@ -25,7 +25,7 @@ def write_report(path: Path, lesson: Lesson, reviewed: Reviewed, data: StrPath) 
         Counter(name for sample in part for name in sample.names)
         for part in (lesson.labelled, lesson.seen)
     )
-    fall = falls(review["estimate"], review["check"])
+    fall = review["estimate"]["classes"]
     known = sorted(old.real_classes(), key=lambda name: -fall.get(name, -1))
     write_page(
         path,
@@ -33,6 +33,7 @@ def write_report(path: Path, lesson: Lesson, reviewed: Reviewed, data: StrPath) 
         "lesson.html.jinja",
         verdict=verdict_of(review, reviewed.refusal),
         review=review,
+        crops=crops_of(reviewed.outcomes),
         data=str(data),
         images=len(lesson.seen),
         has_boxes=adapter.traits.has_boxes,

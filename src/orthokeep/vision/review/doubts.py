@@ -11,17 +11,15 @@ from PIL import Image
 from orthokeep.errors import InputError
 from orthokeep.vision.data import Sample
 from orthokeep.vision.data.images import open_image
+from orthokeep.vision.defaults import MAX_CLASS_FORGETTING
 from orthokeep.vision.families.base import BaseAdapter
 from orthokeep.vision.models.memory import spread
-from orthokeep.vision.models.records import Check, Doubt, Quality
-from orthokeep.vision.review.harm import Harm
+from orthokeep.vision.models.records import Doubt, Quality, Review
 from orthokeep.vision.review.lookalikes import Lookalikes
 from orthokeep.vision.runtime.scoring import Scorer
 
-HARMFUL = 0.1  # a measured fall in one class's F1
-
-_LIKELY_HARMFUL = 0.15  # an estimated one, which can be 0.1 too high
 _ANOTHER_NAME = 0.7  # the share of a new class's objects that the model takes for one old class
+_TOLD_APART = 10  # sure detections of a class that are kept
 _UNLEARNED, _LEAST_TO_LEARN = 0.2, 5  # a held-out F1, and the objects on which it must rest
 _FITTED = 0.6  # the least F1 on the images that were learned
 _AT_FAULT = 0.2  # the share of a class's labels that must be blank or too small
@@ -31,25 +29,30 @@ _LOOKED_AT = 300  # images, at most
 _LOOKING_SIDE = 400
 
 
-def of_harm(harm: Harm, check: Check | None) -> Iterator[Doubt]:
-    """What is measured overrules what is estimated."""
-    measured = check["classes"] if check else {}
-    for name in harm.estimate["classes"] | measured:
-        if own := measured.get(name):
-            fell = own["before"] - own["after"] >= HARMFUL
-            text = f"The F1 of {name} fell from {own['before']:.2f} to {own['after']:.2f}"
-        else:
-            fell = (fall := harm.estimate["classes"][name]) >= _LIKELY_HARMFUL
-            text = f"The F1 of {name} is likely to fall by about {fall:.2f}"
-        if fell:
-            taker = harm.takers.get(name)
-            cause = f", as some of its objects are now called {taker}" if taker else ""
-            yield {"class": name, "text": f"{text}{cause}."}
+def of_harm(falls: Mapping[str, float]) -> Iterator[Doubt]:
+    """For a lesson that the guard has been told to let pass."""
+    for name, fall in falls.items():
+        if fall > MAX_CLASS_FORGETTING:
+            yield {"class": name, "text": f"The F1 of {name} is likely to fall by {fall:.2f}."}
 
 
-def of_names(lookalikes: Sequence[Lookalikes], known: Collection[str]) -> Iterator[Doubt]:
-    """Labels that contradict the model, and a new class that is an old one under another name."""
-    for label, old, objects, labels, _ in lookalikes:
+def of_names(
+    lookalikes: Sequence[Lookalikes], known: Collection[str], review: Review
+) -> Iterator[Doubt]:
+    """Labels that contradict the model, and a new class that is an old one under another name.
+
+    There is no doubt if the frames show that the model can tell real objects from them.
+    """
+    for label, old, objects, labels in lookalikes:
+        kept = (own := review["changes"].get(old)) and own["kept"] >= _TOLD_APART
+        if kept and review["estimate"]["classes"][old] <= MAX_CLASS_FORGETTING:
+            continue
+        if not label:
+            text = (
+                f"The {objects} detections of {old} that are said to be false look like real ones."
+            )
+            yield {"class": old, "text": text}
+            continue
         text = f"{objects} of the {labels} objects labelled {label} look like {old} to the model. "
         if label in known or objects < _ANOTHER_NAME * labels:
             text += "Check those labels."

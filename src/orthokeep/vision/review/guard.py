@@ -1,6 +1,6 @@
-"""Measuring the old classes on labelled images, and refusing a lesson that costs them too much."""
+"""Refusing a lesson that costs an old class too much, and measuring that on labelled images."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
@@ -11,34 +11,44 @@ from orthokeep.vision import defaults
 from orthokeep.vision.data import DataSet, Sample, class_names
 from orthokeep.vision.families.base import BaseAdapter
 from orthokeep.vision.inference.detection import detect_sample
-from orthokeep.vision.lesson.pseudo_labels import without_objects
-from orthokeep.vision.models.records import Check, Estimate
+from orthokeep.vision.lesson.pseudo_labels import on_objects
+from orthokeep.vision.models.records import Changes, Check
+from orthokeep.vision.review.changes import Frame
+from orthokeep.vision.runtime.detections import Detections
 from orthokeep.vision.runtime.outputs import reported
 from orthokeep.vision.runtime.scoring import Scorer
+
+_LEAST_CHECKED = 10  # labels of a class, from which the check alone decides
 
 
 class Limits(NamedTuple):
     """The falls in F1 that a lesson may cause."""
 
-    check: StrPath | None  # the data set on which they are measured
-    mean: float
-    each: float | None
+    check: StrPath | None = None  # the data set on which they are measured
+    mean: float = defaults.MAX_FORGETTING
+    each: float = defaults.MAX_CLASS_FORGETTING
 
     @classmethod
-    def of(cls, check: StrPath | None, mean: float | None, each: float | None) -> "Limits":
+    def of(
+        cls, check: StrPath | None, mean: float | None, each: float | None, *, force: bool
+    ) -> "Limits":
         if mean is not None and check is None:
             raise InputError("the most forgetting needs a data set to check it on: give --check")
         for most in (mean, each):
             if most is not None and not 0 <= most <= 1:
                 raise InputError(f"the most forgetting is a fall in F1, from 0 to 1, not {most}")
-        return cls(check, defaults.MAX_FORGETTING if mean is None else mean, each)
+        if force:
+            return cls(check, 1, 1)
+        mean = defaults.MAX_FORGETTING if mean is None else mean
+        return cls(check, mean, max(defaults.MAX_CLASS_FORGETTING, mean) if each is None else each)
 
 
 class Guard:
-    """Scores the old model at once, so that a bad data set is refused before any learning."""
+    """Runs the old model at once, so that a bad data set is refused before any learning."""
 
     def __init__(self, limits: Limits, old: BaseAdapter) -> None:
-        self.limits, self.classes, self.samples = limits, reported(old.classes), list[Sample]()
+        self.limits, self.old, self.classes = limits, old, reported(old.classes)
+        self.samples, self._before = list[Sample](), list[Detections]()
         if limits.check is not None:
             dataset = DataSet(limits.check).requiring(
                 boxes=old.traits.has_boxes, classes=old.classes
@@ -47,58 +57,67 @@ class Guard:
                 raise InputError(
                     f"{limits.check}: shows none of the model's classes, {listing(self.classes)}"
                 )
-            self.check_on(samples, old)
+            self.samples, self._before = samples, self._detected(old, samples)
 
-    def check_on(self, samples: list[Sample], old: BaseAdapter) -> None:
-        self.samples, self.before = samples, _old_class_f1(old, samples, self.classes)
+    def frames(self, new: BaseAdapter) -> list[Frame]:
+        return [*map(Frame, self.samples, self._before, self._detected(new, self.samples))]
 
-    def check(self, new: BaseAdapter) -> Check | None:
-        if not self.samples:
+    def check(self, new: BaseAdapter, frames: Sequence[Frame]) -> Check | None:
+        if not frames:
             return None
-        before, after = self.before, _old_class_f1(new, self.samples, self.classes)
+        before = self._f1(self.old, [one.before for one in frames])
+        after = self._f1(new, [one.after for one in frames])
         return {
             "before": fmean(before.values()),
             "after": fmean(after.values()),
             "classes": {name: {"before": before[name], "after": after[name]} for name in before},
         }
 
-    def refusal(self, estimate: Estimate, check: Check | None) -> str | None:
+    def falls(self, check: Check | None) -> dict[str, float]:
+        """Of the classes that it has enough labels of."""
+        return {
+            name: own["before"] - own["after"]
+            for name, own in (check["classes"] if check else {}).items()
+            if sum(one.names.count(name) for one in self.samples) >= _LEAST_CHECKED
+        }
+
+    def refusal(
+        self, falls: Mapping[str, float], changes: Mapping[str, Changes | None], check: Check | None
+    ) -> str | None:
+        """What would be lost, if that is too much."""
         data, mean, each = self.limits
-        fall = falls(estimate, check)
-        if (worst := max(fall, key=fall.__getitem__, default=None)) is None:
-            return None
-        own = check and check["classes"].get(worst)
-        if own:
-            harm = f"{worst}'s F1 would fall from {own['before']:.3f} to {own['after']:.3f}"
-        else:
-            harm = f"{worst}'s F1 would likely fall by {fall[worst]:.3f}"
+        worst, checked = sorted(falls, key=falls.__getitem__, reverse=True), self.falls(check)
+        losses = []
+        for name in (name for name in worst[:3] if falls[name] > each):
+            if check and name in checked:
+                before, after = check["classes"][name].values()
+                losses.append(f"on {data}, {name}'s F1 would fall from {before:.2f} to {after:.2f}")
+            else:
+                seen = _evidence(changes.get(name))
+                losses.append(f"{name}'s F1 would likely fall by {falls[name]:.2f}, {seen}")
         if check and check["before"] - check["after"] > mean:
-            return (
-                f"{data}: the old classes' F1 would fall from {check['before']:.3f} to "
-                f"{check['after']:.3f}, which is more than {mean:g}; {harm}"
-            )
-        if each is not None and fall[worst] > each:
-            return f"{f'{data}: ' if own else ''}{harm}, which is more than {each:g}"
-        return None
+            fall = f"from {check['before']:.3f} to {check['after']:.3f}"
+            losses.append(f"on {data}, the old classes' F1 would fall {fall}")
+        return "; ".join(losses) or None
+
+    def _detected(self, adapter: BaseAdapter, samples: Sequence[Sample]) -> list[Detections]:
+        shown = track(samples, "Checking") if samples else ()
+        return [adapter.confident(detect_sample(adapter, one)) for one in shown]
+
+    def _f1(self, adapter: BaseAdapter, found: Sequence[Detections]) -> dict[str, float]:
+        """Detections of other classes' objects are left out.
+
+        A model stops mistaking those once it has learned them, and that gain would hide a loss.
+        """
+        others = (one.only({*one.names}.difference(self.classes)).boxes for one in self.samples)
+        found = [own.at(~on_objects(own, boxes)) for own, boxes in zip(found, others, strict=True)]
+        scores = Scorer(adapter.classes, self.samples, found).class_scores(adapter.thresholds())
+        return {n: scores[n]["f1"] for n in class_names(self.samples) if n in self.classes}
 
 
-def falls(estimate: Estimate, check: Check | None) -> dict[str, float]:
-    """Each class's fall in F1: as measured, or else as estimated."""
-    measured = check["classes"] if check else {}
-    return estimate["classes"] | {n: one["before"] - one["after"] for n, one in measured.items()}
-
-
-def _old_class_f1(
-    adapter: BaseAdapter, samples: Sequence[Sample], old: Sequence[str]
-) -> dict[str, float]:
-    """Detections of other classes' objects are left out.
-
-    A model stops mistaking those once it has learned them, and that gain would hide a loss.
-    """
-    found = []
-    for sample in track(samples, "Checking"):
-        others = [b for name, b in zip(sample.names, sample.boxes, strict=True) if name not in old]
-        detections = detect_sample(adapter, sample)
-        found.append(without_objects(detections, others))
-    scores = Scorer(adapter.classes, samples, found).class_scores(adapter.thresholds())
-    return {name: scores[name]["f1"] for name in class_names(samples) if name in old}
+def _evidence(changes: Changes | None) -> str:
+    if changes and (gone := changes["before"] - changes["kept"]) and gone >= changes["new"]:
+        return f"as {gone} of its {changes['before']} sure detections would be lost or renamed"
+    if changes and changes["new"]:
+        return f"as it would be found in {changes['new']} more places that have no such label"
+    return "as the labels seem to overrule the model on real objects of that class"

@@ -1,119 +1,92 @@
-"""What a lesson has likely cost the old classes, judged with none of their images."""
+"""What a lesson costs each old class, as a fall in its F1.
 
-from collections import Counter
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+It is measured on the frames at hand. Those may show few objects of a class, or only the ones that
+the labels have renamed. So they are joined by a dozen objects whose fate is estimated.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from orthokeep.arrays import Floats, all_to_numpy
-from orthokeep.core.memory.movement import likely_confusions, movement
+from orthokeep.arrays import Floats
+from orthokeep.core.memory.confusions import likely_confusions
 from orthokeep.vision.families.base import BaseAdapter
-from orthokeep.vision.lesson.folds import Kept
-from orthokeep.vision.lesson.pseudo_labels import without_objects
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.models.records import Estimate
-from orthokeep.vision.review.lookalikes import Lookalikes, sure
-from orthokeep.vision.runtime.detections import Detections
-from orthokeep.vision.runtime.outputs import class_ids, reported
-from orthokeep.vision.runtime.scoring import IOU, overlaps
+from orthokeep.vision.review.changes import Outcome
+from orthokeep.vision.runtime.outputs import library_names
 
-_LEAST_DETECTIONS = 10  # of a class, as which the lost ones count at least
-
-
-class Harm(NamedTuple):
-    estimate: Estimate
-    takers: dict[str, str]  # for an old class, the class that gains most of its objects
-    taken: dict[str, float]  # by a class, of the old ones' objects, in average classes' worth
+_IMAGINED = 12  # objects of each class
+_FALSE = 0.5  # the share of a class's new detections that count as false, if no label says so
+_CREDIT = 0.4  # for a mistake that is mended in the lesson's own frames, and may not be in others
+_LEAST_ACCURACY = 0.6  # of the old head on made-up objects, or they are nothing like real ones
+_SHARED = 0.35  # of a class's objects, which go to an output with the same mean
+_CERTAIN = 0.6  # as a certainty, which few false detections reach
+_FOLLOWING = 0.7  # the share of a class that is lost, if the labels overrule it on real objects
+_DOUBT = 20  # such detections, from which that is as likely as not
 
 
-def harm_of(
+def falls_of(
     old: Model,
     new: BaseAdapter,
-    learned: Sequence[tuple[Kept, Detections]] = (),
-    unlabelled: Collection[str] = (),
-    lookalikes: Sequence[Lookalikes] = (),
-) -> Harm:
-    """A class's fall is the largest of three.
-
-    They come from the class statistics, from its old detections that are gone in `learned`, and
-    from its objects among the labels, whose fate its other objects will share.
-    """
-    lost = _lost_detections(new, learned, unlabelled)
-    harm = Harm({"moved": 0.0, "forgetting": None, "classes": {}}, {}, {})
-    before, was, now = (
-        all_to_numpy(old.adapter.learning_weights()),
-        old.adapter.solvable(),
-        new.solvable(),
-    )
-    if old.statistics and was and now and not old.rates:
-        before.pop(was.head_names()[0], None)
-        confusions = likely_confusions(old.statistics, was.head(), now.head())
-        harm = _by_statistics(*confusions, old.statistics.counts, new.classes)
-    if old.adapter.steps_can_harm():
-        harm.estimate["moved"] = movement(
-            old.required_memory, before, all_to_numpy(new.learning_weights())
-        )
-    falls = harm.estimate["classes"]
-    falls |= {name: max(fall, falls.get(name, fall)) for name, fall in lost.items()}
-    for one in lookalikes:
-        if (fall := _fall_if_lost(one.relabelled)) > falls.get(one.old, 0):
-            falls[one.old], harm.takers[one.old] = fall, one.label
-    return harm
-
-
-def _fall_if_lost(share: float) -> float:
-    """In F1, for a class of whose objects that share is no longer found."""
-    return share / (2 - share)
-
-
-def _by_statistics(before: Floats, after: Floats, counts: Floats, outputs: Sequence[str]) -> Harm:
-    ids, names = class_ids(outputs), reported(outputs)
-
-    def by_class(confusion: Floats) -> Floats:
-        """In objects, with a last row and column for the removed classes."""
-        rows, columns = (ids[:count] % (len(names) + 1) for count in confusion.shape)
-        objects = np.zeros((len(names) + 1, len(names) + 1))
-        np.add.at(objects, (rows[:, None], columns), confusion * counts[:, None])
-        return objects
-
-    was, now = by_class(before), by_class(after)
-    real = was.sum(1)[:-1]
-    known = real.nonzero()[0].tolist()
-    recalls = [one.diagonal()[known] / real[known] for one in (was, now)]
-    f1 = [
-        2 * recall / (1 + recall + _wrong(one, known))
-        for recall, one in zip(recalls, (was, now), strict=True)
-    ]
-    gains = (now - was)[:-1, :-1]
-    np.fill_diagonal(gains, 0)
-    estimate: Estimate = {
-        "moved": 0.0,
-        "forgetting": float((recalls[0] - recalls[1]).mean()) if known else 0.0,
-        "classes": dict(zip((names[n] for n in known), (f1[0] - f1[1]).tolist(), strict=True)),
-    }
-    takers = {names[n]: names[int(gains[n].argmax())] for n in known if gains[n].max() > 0}
-    taken = gains.sum(0).clip(min=0) / (real[known].mean() if known else 1)
-    return Harm(estimate, takers, dict(zip(names, taken.tolist(), strict=True)))
-
-
-def _wrong(objects: Floats, known: list[int]) -> Floats:
-    """Other classes' objects that get each class's name, as a share of its own objects."""
-    return (objects.sum(0) - objects.diagonal())[known] / objects.sum(1)[known]
-
-
-def _lost_detections(
-    new: BaseAdapter, learned: Sequence[tuple[Kept, Detections]], classes: Collection[str]
+    outcomes: Iterable[Outcome],
+    absent: Collection[str] = (),
+    twinned: Collection[str] = (),
 ) -> dict[str, float]:
-    """As a fall in F1. A labelled object was meant to change its name, and is left out."""
-    were, lost = Counter[str](), Counter[str]()
-    for kept, found in learned:
-        assert kept.before
-        labels = kept.labelled.boxes
-        old, now = without_objects(sure(new, kept.before), labels), new.confident(found)
-        same = old.classes[:, None] == now.classes
-        stays = (same & (overlaps(old.boxes, now.boxes) >= IOU)).any(1)
-        were.update(new.classes[index] for index in old.classes)
-        lost.update(new.classes[index] for index in old.classes[~stays])
-    shares = {n: lost[n] / max(were[n], _LEAST_DETECTIONS) for n in sorted(were) if n in classes}
-    return {name: _fall_if_lost(share) for name, share in shares.items()}
+    """The old model's sure detections stand for the truth, unless the labels say otherwise.
+
+    A model is seldom certain and wrong, though. So where no class statistics can decide, a class is
+    likely to suffer as far as the labels overrule it there. What the user has called false in so
+    many words is believed. Of the `twinned` classes, real objects seem to have other labels.
+    """
+    likely = _likely_losses(old, new)
+    likely |= {name: max(likely[name], _SHARED) for name in twinned if name in likely}
+    wary = not likely and not new.solvable()  # A softmax is certain of whatever it is shown.
+    counts = defaultdict[str, Counter[str]](Counter)
+    for kind, name, sample, _, other, asked, certainty in outcomes:
+        own = counts[name]
+        if not asked:
+            own[kind] += 1
+            own["beside labels"] += kind != "new" and bool(sample.names or sample.refuted)
+        elif kind == "new":
+            own["found"] += not other
+        elif wary and certainty >= _CERTAIN and name not in absent and not sample.refuted:
+            own["overruled"] += 1
+        elif kind != "kept":
+            own["corrected"] += 1
+    for name, own in counts.items() if wary else ():
+        likely[name] = _FOLLOWING * own["overruled"] / (own["overruled"] + own["kept"] + _DOUBT)
+    return {name: _fall(counts[name], likely.get(name, 0)) for name in sorted({*counts, *likely})}
+
+
+def _fall(counts: Mapping[str, float], likely_loss: float) -> float:
+    """What the labels call false counts only as far as real objects were there to compare."""
+    lost = counts["lost"] + counts["renamed"]
+    measured = counts["kept"] + lost
+    compared = counts["beside labels"]
+    false = _CREDIT * measured * min(counts["corrected"], compared) / max(compared, 1)
+    right = measured + _IMAGINED
+    real = right + min(_CREDIT * counts["found"], lost)
+    after = real - lost - _IMAGINED * likely_loss
+    return 2 * right / (real + right + false) - 2 * after / (real + after + _FALSE * counts["new"])
+
+
+def _likely_losses(old: Model, new: BaseAdapter) -> dict[str, float]:
+    """The share of each class's made-up objects that no longer get its name."""
+    was, now, statistics = old.adapter.solvable(), new.solvable(), old.statistics
+    if not (statistics and was and now) or old.rates:
+        return {}
+    before, after = likely_confusions(statistics, was.head(), now.head())
+    if before.diagonal()[statistics.counts > 0].mean() < _LEAST_ACCURACY:
+        return {}
+    names = library_names(was.classes)
+
+    def right(name: str, confusion: Floats, outputs: Sequence[str]) -> float:
+        rows, columns = (np.array(own) == name for own in (names, library_names(outputs)))
+        return float(statistics.counts[rows] @ confusion[rows][:, columns].sum(1))
+
+    return {
+        name: max(1 - right(name, after, now.classes) / found, 0)
+        for name in old.classes
+        if (found := right(name, before, was.classes))
+    }

@@ -5,18 +5,21 @@ old class's mean, and objects that have only been given the wrong name do not.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from orthokeep.arrays import Floats
 from orthokeep.core.memory.statistics import Statistics
+from orthokeep.vision.data.sample import Box
 from orthokeep.vision.families.base import BaseAdapter, Solvable
 from orthokeep.vision.inference.views import box_scale
 from orthokeep.vision.lesson.folds import Kept
+from orthokeep.vision.lesson.pseudo_labels import false_detections
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.runtime.detections import Detections, as_boxes
+from orthokeep.vision.review.changes import SURE, certainties
+from orthokeep.vision.runtime.detections import as_boxes
 from orthokeep.vision.runtime.scoring import IOU, overlaps
 
 _LEAST_IMAGES = 3  # that show such objects
@@ -25,42 +28,33 @@ _LEAST_IMAGES = 3  # that show such objects
 _OF_A_NEIGHBOUR, _OF_THEIR_OWN = 0.35, 0.06
 _LEAST_SHARE = 0.25  # of a class's labels, where that distance is known
 _MOST_OF_THEM = 0.7  # and where it is not, if the class is a new one
-_SURE = 0.25  # of the way from the threshold to 1
 
 
 class Lookalikes(NamedTuple):
     """Objects that are labelled as one class, and are likely to be of another."""
 
-    label: str
+    label: str  # empty for detections that are said to be false
     old: str  # that other class
     objects: int
     labels: int  # of `label`, in all
-    relabelled: float  # the share of them that get the label's name when they are held out
 
 
 class _Object(NamedTuple):
     image: Kept
-    box: int
-
-
-def sure(adapter: BaseAdapter, found: Detections) -> Detections:
-    """Fainter detections come and go by chance."""
-    return found.above(adapter.threshold + _SURE * (1 - adapter.threshold))
+    box: Box
 
 
 def lookalikes_in(
-    old: Model,
-    new: BaseAdapter,
-    images: Sequence[Kept],
-    held_out: Sequence[tuple[Kept, Detections]],
+    old: Model, images: Sequence[Kept], absent: Collection[str]
 ) -> Iterator[Lookalikes]:
+    """With class statistics, also among the detections that are refuted or of `absent` classes."""
     labels = Counter(name for image in images for name in image.labelled.names)
     solvable, statistics = old.adapter.solvable(), None if old.rates else old.statistics
-    found = {id(image): new.confident(own) for image, own in held_out}
-    for (label, name), objects in sorted(
-        _taken_for_others(old.adapter, images, bool(statistics)).items()
-    ):
-        share = len(objects) / labels[label]
+    groups = _taken_for_others(old.adapter, images, bool(statistics))
+    groups |= _called_false(old.adapter, images, absent) if statistics else {}
+    for (label, name), objects in sorted(groups.items()):
+        total = labels[label] or len(objects)
+        share = len(objects) / total
         if share < _LEAST_SHARE or len({id(one.image) for one in objects}) < _LEAST_IMAGES:
             continue
         if solvable and statistics and all(one.image.inputs for one in objects):
@@ -68,13 +62,7 @@ def lookalikes_in(
         else:
             alike = label in old.classes or share >= _MOST_OF_THEM
         if alike:
-            said = [
-                _names_at(one, found[id(one.image)], new)
-                for one in objects
-                if id(one.image) in found
-            ]
-            relabelled = sum(label in own and name not in own for own in said) / max(len(said), 1)
-            yield Lookalikes(label, name, len(objects), labels[label], relabelled)
+            yield Lookalikes(label, name, len(objects), total)
 
 
 def _taken_for_others(
@@ -84,16 +72,24 @@ def _taken_for_others(
     objects = defaultdict(list)
     for image in images:
         assert image.before
-        found = image.before if faint_too else sure(old, image.before)
-        for box, label in enumerate(image.labelled.names):
-            if (said := _names_at(_Object(image, box), found, old)) and label not in said:
+        found = image.before.at(certainties(old, image.before) >= (0 if faint_too else SURE))
+        for label, box in zip(image.labelled.names, image.labelled.boxes, strict=True):
+            said = [old.classes[n] for n in found.classes[overlaps(box, found.boxes)[0] >= IOU]]
+            if said and label not in said:
                 objects[label, said[0]].append(_Object(image, box))
     return objects
 
 
-def _names_at(one: _Object, found: Detections, adapter: BaseAdapter) -> list[str]:
-    near = overlaps(one.image.labelled.boxes[one.box], found.boxes)[0] >= IOU
-    return [adapter.classes[index] for index in found.classes[near]]
+def _called_false(
+    old: BaseAdapter, images: Sequence[Kept], absent: Collection[str]
+) -> dict[tuple[str, str], list[_Object]]:
+    objects = defaultdict(list)
+    for image in images:
+        assert image.before
+        if false := false_detections(image.labelled, image.before, old.classes, absent):
+            for box, said in zip(false.boxes.tolist(), false.classes, strict=True):
+                objects["", old.classes[said]].append(_Object(image, tuple(box)))
+    return objects
 
 
 def _lie_near(old: Solvable, statistics: Statistics, name: str, objects: Sequence[_Object]) -> bool:
@@ -117,4 +113,4 @@ def _features(old: Solvable, one: _Object) -> Floats:
     assert one.image.inputs
     sample, inputs = one.image.labelled, old.unpacked(one.image.inputs())
     scale = box_scale(sample.size, old.input_side(sample.size))
-    return old.described(inputs, [as_boxes(sample.boxes[one.box]) * scale])
+    return old.described(inputs, [as_boxes(one.box) * scale])

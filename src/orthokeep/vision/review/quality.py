@@ -22,19 +22,16 @@ _LEAST_GAIN = 0.03  # in F1, for a threshold of its own, besides what chance giv
 
 
 def quality_of(
-    name: str, held_out: Scorer, learned: Scorer, threshold: float, taken: float
+    name: str, held_out: Scorer, learned: Scorer, threshold: float, items: float
 ) -> Quality | None:
-    """`taken` is how many old objects it is likely to claim for each of its own.
-
-    A lesson's images may show no old object, so that many false detections are assumed at least.
-    """
+    """`items` is how many different ones the held-out objects are. One that recurs counts once."""
     counts = held_out.counts_by_image(name, threshold) if name in held_out.present else None
     if counts is None or counts[:, 2].sum() < LEAST_OBJECTS:
         return None
     right, wrong, real = counts.sum(0).tolist()
-    found = 2 * right / (right + max(wrong, taken * real) + real)
-    f1 = min(found, (real * found + _MODEST_OBJECTS * _MODEST) / (real + _MODEST_OBJECTS))
-    (low, _), (_, high) = _range(f1, counts), _range(found, counts)
+    found, items = 2 * right / (right + wrong + real), min(max(items, 1), real)
+    f1 = min(found, (items * found + _MODEST_OBJECTS * _MODEST) / (items + _MODEST_OBJECTS))
+    (low, _), (_, high) = (_range(one, counts, real / items) for one in (f1, found))
     gap = learned.class_f1(name, threshold) - held_out.class_f1(name, threshold)
     return {
         "f1": f1,
@@ -45,10 +42,10 @@ def quality_of(
     }
 
 
-def _range(f1: float, counts: NDArray[np.int64]) -> tuple[float, float]:
+def _range(f1: float, counts: NDArray[np.int64], repeats: float) -> tuple[float, float]:
     """Wilson's interval for the share of right cases among right, false and missed ones.
 
-    The cases count for fewer where blocks of images differ by more than chance.
+    The cases count for fewer where items recur, or blocks of images differ by more than chance.
     """
     right, cases = (
         np.array([block.sum() for block in np.array_split(own, _BLOCKS)])
@@ -56,9 +53,8 @@ def _range(f1: float, counts: NDArray[np.int64]) -> tuple[float, float]:
     )
     share, found = f1 / (2 - f1), right.sum() / cases.sum()
     scatter = np.square(right - found * cases).sum() * _BLOCKS / (_BLOCKS - 1)
-    spread = (
-        _DEVIATIONS**2 / cases.sum() * max(scatter / (cases.sum() * found * (1 - found) + 1), 1)
-    )
+    repeats = max(scatter / (cases.sum() * found * (1 - found) + 1), repeats)
+    spread = _DEVIATIONS**2 * repeats / cases.sum()
     half = math.sqrt(spread * share * (1 - share) + spread**2 / 4)
     ends = [(share + spread / 2 + sign * half) / (1 + spread) for sign in (-1, 1)]
     below, above = (math.hypot(2 * end / (1 + end) - f1, _DEVIATIONS * _UNSEEN) for end in ends)

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,54 +13,78 @@ from orthokeep.vision.data.directories import in_natural_order
 from orthokeep.vision.families.base import BaseAdapter
 from orthokeep.vision.lesson.folds import Kept
 from orthokeep.vision.lesson.lesson import Lesson
+from orthokeep.vision.models.memory import spread
+from orthokeep.vision.models.model import Model
 from orthokeep.vision.models.records import Change, Quality, Review
 from orthokeep.vision.review import doubts
+from orthokeep.vision.review.changes import Frame, Outcome, changes_by_class, frames_of, outcomes_of
 from orthokeep.vision.review.guard import Guard
-from orthokeep.vision.review.harm import harm_of
+from orthokeep.vision.review.harm import falls_of
 from orthokeep.vision.review.lookalikes import lookalikes_in
 from orthokeep.vision.review.quality import own_threshold, quality_of
+from orthokeep.vision.review.recurrence import distinct_items
 from orthokeep.vision.runtime.detections import Detections
 from orthokeep.vision.runtime.scoring import Scorer
+
+_MOST_OTHER_FRAMES = 100  # of the old photos, and again of a camera's
+_ADVICE = (
+    "Check the labels. --report shows what changes, --old or --check gives the review more to go "
+    "by, and --force accepts the lesson"
+)
 
 
 class Reviewed(NamedTuple):
     review: Review
-    refusal: str | None  # by the guard
-    held_out: Scorer | None
-    learned: Scorer | None  # the final model, on images that it has learned from
+    refusal: str | None  # what the guard will not let be lost
+    outcomes: list[Outcome]
+    held_out: Scorer | None = None
+    learned: Scorer | None = None  # the final model, on images that it has learned from
 
-    def raise_if_refused(self) -> None:
+    def raise_if_refused(self, advice: str = _ADVICE) -> None:
         if self.refusal:
-            raise ForgettingError(f"{self.refusal}; nothing was written")
+            raise ForgettingError(f"{self.refusal}. The model is as it was. {advice}")
 
 
 def review(
-    lesson: Lesson, new: Sequence[str], guard: Guard, *, by_totals: bool = False
+    lesson: Lesson,
+    new: Sequence[str],
+    guard: Guard,
+    *,
+    absent: Collection[str] = (),
+    recent: Sequence[Sample] = (),
+    by_totals: bool = False,
 ) -> Reviewed:
     """It also gives each `new` class of the lesson's model a threshold of its own, if that helps.
 
-    Labels that come from totals are the model's own guesses, so nothing is judged against those.
+    Args:
+        absent: The classes that the user has named as absent.
+        recent: Frames that have no labels, and may show what the lesson is about.
+        by_totals: The labels are the model's own guesses, so nothing is judged against them.
     """
     adapter, old = lesson.adapter(), lesson.old.adapter
-    held, seen = [] if by_totals else lesson.held_out(), lesson.learned()
-    held_out, learned = _scorer(adapter, held), _scorer(adapter, seen)
+    held = [] if by_totals else lesson.held_out()
+    held_out = _scorer(adapter, held)
     if held_out and adapter.traits.has_boxes and lesson.held_out_is_typical():
         own = {name: own_threshold(name, held_out, adapter.threshold) for name in new}
         adapter.set_thresholds({**old.own_thresholds, **{n: t for n, t in own.items() if t}})
+    seen = lesson.learned()
+    learned = _scorer(adapter, seen)
     images = [] if by_totals else [kept for kept, _ in seen]
-    lookalikes = [*lookalikes_in(lesson.old, adapter, images, held)]
-    harm = harm_of(lesson.old, adapter, seen, lesson.unlabelled, lookalikes)
-    check = guard.check(adapter)
-    labelled = [] if by_totals else class_names(lesson.labelled)
-    judged = new or labelled
-    thresholds, quality = adapter.thresholds(), dict[str, Quality | None](dict.fromkeys(judged))
+    lookalikes = [*lookalikes_in(lesson.old, images, lesson.absent)]
+    outcomes, twinned = _outcomes(lesson, seen, absent), {one.old for one in lookalikes}
+    reviewed = compared(
+        lesson.old, adapter, guard, outcomes, absent=absent, twinned=twinned, recent=recent
+    )
+
+    result, thresholds = reviewed.review, adapter.thresholds()
+    judged = new or ([] if by_totals else class_names(lesson.labelled))
+    result["quality"] = quality = dict[str, Quality | None](dict.fromkeys(judged))
     if held_out and learned:
-        for name in judged:
-            taken = harm.taken.get(name, 0)
-            quality[name] = quality_of(name, held_out, learned, thresholds[name], taken)
-    found = [*doubts.of_harm(harm, check)]
+        items = distinct_items([kept.labelled for kept, _ in held], judged)
+        quality |= {n: quality_of(n, held_out, learned, thresholds[n], items[n]) for n in judged}
+    found = result["doubts"]
     if not by_totals:
-        found += doubts.of_names(lookalikes, old.classes)
+        found += doubts.of_names(lookalikes, old.classes, result)
         found += doubts.of_pictures(adapter, lesson.labelled)
         for name in sorted(set(new).difference(doubt["class"] for doubt in found)):
             found += doubts.of_boxes(name, quality[name])
@@ -68,13 +92,66 @@ def review(
             found += doubts.of_fit(name, learned, thresholds[name]) if learned else ()
     for doubt in found:
         doubt["text"] = printable(doubt["text"])  # which may hold a file's name
+    return reviewed._replace(held_out=held_out, learned=learned)
+
+
+def compared(
+    old: Model,
+    new: BaseAdapter,
+    guard: Guard,
+    outcomes: Sequence[Outcome] = (),
+    *,
+    absent: Collection[str] = (),
+    twinned: Collection[str] = (),
+    recent: Sequence[Sample] = (),
+) -> Reviewed:
+    """What `new` costs the classes of `old`: by the `outcomes` so far, and in further frames.
+
+    The `recent` ones say nothing of a class that the labels correct, since it should change there.
+    """
+
+    def in_frames(frames: Iterable[Frame]) -> list[Outcome]:
+        return [one for frame in frames for one in outcomes_of(old.adapter, new, frame)]
+
+    corrected = {one.name for one in outcomes if one.asked}
+    checked = guard.frames(new)
+    lately = in_frames(frames_of(old.adapter, new, spread(recent, _MOST_OTHER_FRAMES)))
+    certain = [*outcomes, *in_frames(checked)]
+    unlike = (one for one in lately if one.name not in corrected)
+    check, everything = guard.check(new, checked), certain + lately
+    falls = falls_of(old, new, [*certain, *unlike], absent, twinned) | guard.falls(check)
+    changes = changes_by_class(everything, old.adapter.real_classes())
+    asked = Counter(one.name for one in everything if one.asked and one.kind in ("lost", "renamed"))
     result: Review = {
-        "quality": quality,
-        "estimate": harm.estimate,
+        "quality": {},
+        "changes": changes,
+        "asked": dict(sorted(asked.items())),
+        "estimate": {"classes": falls},
         "check": check,
-        "doubts": found,
+        "doubts": [*doubts.of_harm(falls)],
     }
-    return Reviewed(result, guard.refusal(harm.estimate, check), held_out, learned)
+    return Reviewed(result, guard.refusal(falls, changes, check), everything)
+
+
+def _outcomes(
+    lesson: Lesson, seen: Sequence[tuple[Kept, Detections]], absent: Collection[str]
+) -> list[Outcome]:
+    """In the lesson's images and its old photos.
+
+    `--labels all` is easily given by mistake. So it excuses a loss only if it is all that the
+    lesson says, or if class statistics can tell whether real objects are lost too.
+    """
+    old, new = lesson.old.adapter, lesson.adapter()
+    if not class_names(lesson.labelled) or (lesson.old.statistics and not lesson.old.rates):
+        absent = lesson.complete
+    outcomes: list[Outcome] = []
+    for kept, found in seen:
+        assert kept.before
+        frame = Frame(kept.labelled, kept.before, new.confident(found))
+        outcomes += outcomes_of(old, new, frame, absent)
+    for frame in frames_of(old, new, spread(lesson.old_photos, _MOST_OTHER_FRAMES)):
+        outcomes += outcomes_of(old, new, frame)
+    return outcomes
 
 
 def warn_of_doubts(review: Review) -> None:

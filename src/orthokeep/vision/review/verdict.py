@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from orthokeep.errors import listing
 from orthokeep.vision.models.records import Review
 
 _GOOD, _FAIR = 0.8, 0.6  # F1
@@ -12,11 +13,20 @@ class Verdict(NamedTuple):
     text: str
 
 
+def unchecked(review: Review) -> list[str]:
+    """The old classes of which no frame showed an object that the labels left alone."""
+    checked = review["check"]["classes"] if review["check"] else {}
+    changes = review["changes"].items()
+    return [name for name, own in changes if name not in checked and not (own and own["before"])]
+
+
 def verdict_of(review: Review, refusal: str | None = None) -> Verdict:
     if refusal:
-        return Verdict("bad", f"Refused, and no model was written. {refusal}.")
+        return Verdict("bad", f"Refused, and no model was written: {refusal}.")
     if review["doubts"]:
         return Verdict("bad", "Do not ship this yet: the lesson raises doubts.")
+    if blind := [name for name in unchecked(review) if name in review["asked"]]:
+        return Verdict("fair", f"It changes {listing(blind)}, and no frame shows what that costs.")
     if not (known := [one["f1"] for one in review["quality"].values() if one]):
         return Verdict("fair", "Nothing looks wrong, but there is too little to judge it by.")
     if min(known) >= _GOOD:

@@ -59,6 +59,7 @@ class Recipe:
     quick: bool = False  # with a fifth of that default
     describer: str | None = None  # a name or "none"; by default DINOv2, if there is any download
     overhead: bool | None = None  # by default, as the images look
+    mirror: bool = True
 
     def __post_init__(self) -> None:
         least, most, size = STRIDES[-1], defaults.LARGEST_TO_TRAIN, self.image_size
@@ -93,7 +94,9 @@ class Recipe:
         if not tuned and (self.describer, self.overhead) != (None, None):
             kind = f"the backbone {self.backbone}" if self.has_boxes else "a classifier"
             raise InputError(f"{kind} takes no describer, and no choice of overhead or upright")
-        return self.new_detector(samples) if self.has_boxes else self.new_classifier(samples)
+        adapter = self.new_detector(samples) if self.has_boxes else self.new_classifier(samples)
+        adapter.allow_mirroring(self.mirror)
+        return adapter
 
     def new_detector(self, samples: Sequence[Sample]) -> BasicDetector | TunedDetector:
         size, classes = self.image_size or fitting_image_size(samples), class_names(samples)

@@ -42,6 +42,7 @@ class _Header(BaseModel):
     backbone: str
     classes: Annotated[list[str], Field(min_length=1)]
     preparation: Preprocessing
+    mirror: bool = True
 
 
 @register
@@ -176,7 +177,12 @@ class Classifier(SolvableAdapter):
         name = self.name or self._timm_name()
         if name is None or not isinstance(self.transform, Preprocessing):
             return None
-        return _Header(backbone=name, classes=self.classes, preparation=self.transform).model_dump()
+        return _Header(
+            backbone=name,
+            classes=self.classes,
+            preparation=self.transform,
+            mirror=bool(self.traits.mirrors),
+        ).model_dump()
 
     def _timm_name(self) -> str | None:
         """Of a timm model that was held in Python, unless it was built with other arguments."""
@@ -193,6 +199,7 @@ class Classifier(SolvableAdapter):
         classifier = cls.from_timm(
             header.backbone, header.classes, download=False, preprocessing=header.preparation
         )
+        classifier.allow_mirroring(header.mirror)
         classifier.load_section(section)
         return classifier
 

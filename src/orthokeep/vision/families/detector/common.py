@@ -29,6 +29,7 @@ class Header(BaseModel):
     classes: Annotated[list[str], Field(min_length=1)]
     image_size: Annotated[PositiveInt, Field(le=LARGEST_IMAGE_SIZE)]
     threshold: Annotated[float, Field(ge=0, le=1)]
+    mirror: bool = True
 
 
 class Proposals(NamedTuple):
@@ -98,6 +99,7 @@ class OwnDetector(nn.Module, SolvableAdapter):
             classes=self.classes,
             image_size=self.image_size,
             threshold=self.threshold,
+            mirror=bool(self.traits.mirrors),
         )
 
     def onnx_graph(self, frame_size: tuple[int, int], *, fixed: bool) -> "ModelProto":

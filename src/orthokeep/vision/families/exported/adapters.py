@@ -50,7 +50,7 @@ class Exported(Solvable):
         about, metadata = parts.about, parts.metadata
         self.parts, self._weights, self.classes = parts, parts.weights, list(about.outputs)
         self.threshold, self.own_thresholds = metadata.threshold, metadata.thresholds
-        self.head_damping = about.head_damping
+        self.head_damping, self.stamp = about.head_damping, metadata.stamp
         self.traits = replace(self.traits, mirrors=about.mirrors, zoom=about.zoom)
         self._frozen = Session(parts.frozen, None)
         self._graphs = {name: Session(graph) for name, graph in about.graphs.items()}
@@ -124,7 +124,7 @@ class Exported(Solvable):
             changes = (one.share * (one.adapter._weights[name] - start) for one in pupils)
             self.assign({name: sum(changes, start)})
 
-    def correction_of(self, inputs: Any, old: Self, labels: Labels, complete: bool) -> list[Slope]:
+    def correction_of(self, inputs: Any, old: Self, labels: Labels) -> list[Slope]:
         return []
 
     def slopes(self, loss: list[Slope]) -> list[Slope] | None:
@@ -139,9 +139,9 @@ class Exported(Solvable):
         network = self.parts.joined(self.weights(), self.classes)
         return with_classes(self._surrounded(network), self)
 
-    def write_file(self, path: Path) -> None:
+    def write_file(self, path: Path, stamp: str | None = None) -> None:
         self.rest()
-        path.write_bytes(self.graph().SerializeToString())
+        path.write_bytes(with_metadata(self.graph(), stamp=stamp).SerializeToString())
 
 
 class ExportedDetector(WithFinder, Exported):
@@ -167,10 +167,10 @@ class ExportedDetector(WithFinder, Exported):
         *features, boxes, logits, centres, strides = self._run("cells", inputs, self._weights)
         return Located(features, boxes, logits, Grid(centres, strides))
 
-    def correction_of(self, inputs: Any, old: Self, labels: Labels, complete: bool) -> list[Slope]:
+    def correction_of(self, inputs: Any, old: Self, labels: Labels) -> list[Slope]:
         """The layer is linear, so its gradient is its inputs times the exported `deltas`."""
         own = labels.classes < self.trained
-        if not complete and not own.any():
+        if not own.any():
             return []
         cells = self.cells(inputs)
         feeds = {"boxes": cells.boxes, "logits": cells.logits, **cells.grid._asdict()}
@@ -179,7 +179,8 @@ class ExportedDetector(WithFinder, Exported):
             "threshold": np.array([old.threshold], np.float32),
         }
         feeds |= {"labels": with_zeros(labels.boxes, 1, 0), "own": with_zeros(own, 1)}
-        (deltas,) = self._graphs["deltas"](feeds | {"complete": np.array([complete])})
+        feeds["complete"] = np.array([False])  # which the graphs of release 0.1 ask for
+        (deltas,) = self._graphs["deltas"](feeds)
         gradients = {
             f"{CORRECTION}.weight": deltas[None] @ np.concatenate(cells.features),
             f"{CORRECTION}.bias": deltas.sum(keepdims=True),

@@ -25,6 +25,7 @@ class Metadata(BaseModel):
     threshold: Share = 0.0
     image_size: Annotated[PositiveInt, Field(le=LARGEST_IMAGE_SIZE)] = 1
     preparation: Preparation | None = None
+    stamp: str | None = None  # of a learnable one that has had a lesson
 
     @property
     def side(self) -> int:

@@ -76,10 +76,13 @@ class Yolo(Adapter):
 
     @classmethod
     def read_file(cls, path: Path) -> Self:
-        return cls(checkpoint.read(path))
+        network, stamp = checkpoint.read(path)
+        adapter = cls(network)
+        adapter.stamp = stamp
+        return adapter
 
-    def write_file(self, path: Path) -> None:
-        checkpoint.write(self.network(), path)
+    def write_file(self, path: Path, stamp: str | None = None) -> None:
+        checkpoint.write(self.network(), path, stamp)
 
     @classmethod
     def recognises_model(cls, model: object) -> bool:

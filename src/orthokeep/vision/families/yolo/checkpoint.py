@@ -7,6 +7,7 @@ build it the same way, so nothing that we save can hold a weight which further t
 import re
 from collections.abc import Iterator
 from copy import deepcopy
+from io import BytesIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,6 +39,7 @@ _ACTIVATION = re.compile(r"(torch\.)?nn\.(SiLU|ReLU|LeakyReLU|Hardswish|Mish|GEL
 _SPPF_DEFAULTS = [5, 3, False]  # after the width: kernel size, poolings and shortcut
 _TWO_BRANCHES = {"RepConv": ("conv1", "conv2"), "RepVGGDW": ("conv", "conv1")}
 _HEADS = ("", "one2one_")
+_STAMP = "orthokeep"
 _CREDITS = ("version", "license", "docs")
 _SUPPORTED = "only Ultralytics' YOLOs that detect upright boxes are supported"
 
@@ -49,24 +51,25 @@ class Head(NamedTuple):
     classes: Any
 
 
-def read(path: Path) -> Network:
-    """The network in a file. Where there is an average of the weights (EMA), it is that."""
+def read(path: Path) -> tuple[Network, str | None]:
+    """The network in a file, and our stamp. Where there is an average (EMA), it is that."""
     content = unpickle(path)
     stored = (content.get("ema") or content.get("model")) if isinstance(content, dict) else content
     if not isinstance(stored, Record):
         raise InputError(f"{path}: holds no Ultralytics model; {_SUPPORTED}")
     network = rebuilt(stored, path)
-    if isinstance(content, dict):
-        network.args |= plain(content.get("train_args")) or {}
-        network.credits = {key: plain(content[key]) for key in _CREDITS if key in content}
-    return network
+    if not isinstance(content, dict):
+        return network, None
+    network.args |= plain(content.get("train_args")) or {}
+    network.credits = {key: plain(content[key]) for key in _CREDITS if key in content}
+    return network, plain(content.get(_STAMP))
 
 
-def write(network: Network, path: Path) -> None:
+def write(network: Network, path: Path, stamp: str | None = None) -> None:
     """As Ultralytics leaves a finished run, but in 32 bits, so that no weight is rounded."""
-    content = {"model": network, "train_args": network.args, "epoch": -1}
-    with path.open("wb") as file:
-        torch.save(getattr(network, "credits", {}) | content, file)
+    content = {"model": network, "train_args": network.args, "epoch": -1, _STAMP: stamp}
+    torch.save(getattr(network, "credits", {}) | content, file := BytesIO())
+    path.write_bytes(file.getbuffer())  # torch would report a full disk as a fault of its own
 
 
 def build(yaml: dict[str, Any], class_width: int | None = None) -> Network:

@@ -1,6 +1,7 @@
 """A YOLO's lesson. The vetoes are solved at once, and the student then learns by steps."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from itertools import count, cycle, islice
@@ -40,7 +41,9 @@ _NOTING_PERIOD = 8  # steps
 def start_lesson(new: Extended, old: Extended, material: Material) -> StepLoss | None:
     """None if the vetoes are all that the lesson needs."""
     views = _Views(new, material)
-    solve_vetoes(new, views.plain(), views.typical(), material.labelled, material.unlabelled)
+    counts = Counter(one for photo in views.photos for one in photo.classes.tolist())
+    labelled = {one: counts[one] for one in material.labelled}
+    solve_vetoes(new, views.plain(), views.typical(), labelled, material.unlabelled)
     taught = old.student.taught().nonzero()[:, 0].tolist()
     refuted = any(REFUTED in photo.classes for photo in views.photos)
     if not (material.labelled or {*taught} - {*material.unlabelled} or (taught and refuted)):
@@ -73,7 +76,8 @@ class _Views:
         self.old_photos = [*map(_photo_of, material.old_scenes)]
         self.rng = np.random.default_rng(int(torch.randint(2**31, ())))
         sides = (math.ceil(_CANVAS * side / model.cell) for side in model.room.tolist())
-        self.mosaics = Mosaics([model.cell * side for side in sides], self.rng)
+        mirror = model.original.args.get("fliplr") != 0  # as it was trained
+        self.mosaics = Mosaics([model.cell * side for side in sides], self.rng, mirror=mirror)
 
     def frozen(self, views: Sequence[Photo]) -> tuple[Maps, list[Objects]]:
         pixels = torch.from_numpy(np.stack([view.pixels for view in views])).to(self.device)

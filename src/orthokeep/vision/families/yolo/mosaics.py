@@ -30,9 +30,11 @@ class Photo(NamedTuple):
 
 
 class Mosaics:
-    def __init__(self, size: Sequence[int], rng: np.random.Generator) -> None:
+    def __init__(
+        self, size: Sequence[int], rng: np.random.Generator, *, mirror: bool = True
+    ) -> None:
         self.width, self.height = size
-        self.rng = rng
+        self.rng, self.mirror = rng, mirror
 
     def view(self, photos: Iterator[Photo], *, tiled: bool = False, erased: float = 0) -> Photo:
         """Of the next photo, or if `tiled` the next four.
@@ -60,7 +62,7 @@ class Mosaics:
         gone = alone & (self.rng.random(len(boxes)) < erased)
         for box in boxes[gone]:
             self._erase(pixels, box, boxes)
-        if self.rng.random() < 0.5:
+        if self.rng.random() < 0.5 and self.mirror:
             pixels, boxes[:, [0, 2]] = opencv().flip(pixels, 1), zoomed[0] - boxes[:, [2, 0]]
         return Photo(pixels, boxes[~gone], photo.classes[~gone])
 

@@ -6,7 +6,7 @@ the lesson's own photos with the old data's statistics. So it stays near what th
 """
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -25,6 +25,7 @@ _INSIDE = 0.8  # of an object's area, within a box that holds it
 _OTHERS, _RIDGE = 2.0, 0.02  # in the covariance: the weights of the other cells, and of noise
 # Where it starts to fire, on a scale from the old data's mean at 0 to the wrong cells' at 1.
 _CUT, _LEAST_CUT = 0.48, 0.25
+_TAKEN_OVER = 50  # labels of a known class, from which the student alone detects it better
 _GAIN = 20.0  # logits for each such unit
 _LOST_ON_THE_WAY = 1.0  # logits, in the class branch's activations
 _STOPPED = 0.85  # the share of the lesson's false detections that it should stop
@@ -47,10 +48,10 @@ def solve_vetoes(
     model: Extended,
     views: Iterable[tuple[Maps, Sequence[Objects]]],
     old_scenes: Iterable[Maps],
-    labelled: Collection[int],
+    labelled: Mapping[int, int],
     unlabelled: Collection[int],
 ) -> None:
-    """Add what these batches of views ask for."""
+    """Add what these batches of views ask for. `labelled` has each class's number of objects."""
     each = [one for maps, objects in views for one in _seen(model, maps, objects)]
     seen = _Seen(*map(torch.cat, zip(*each, strict=True)))
     if not (faults := [*_faults(seen, labelled, unlabelled)]):
@@ -87,7 +88,7 @@ def _cut(positions: Tensor, scores: Tensor, wrong: Tensor, others: Tensor, leads
 
 
 def _faults(
-    seen: _Seen, labelled: Collection[int], unlabelled: Collection[int]
+    seen: _Seen, labelled: Mapping[int, int], unlabelled: Collection[int]
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """For each veto: its classes, the cells where they are wrong, and those to leave alone."""
     known = range(seen.scores.shape[1])
@@ -98,10 +99,14 @@ def _faults(
     def firing(classes: Tensor, least: float = _FAINT) -> Tensor:
         return (seen.scores * classes).amax(1) >= least
 
-    # An absent class is wrong anywhere, and one that has all its labels is now the student's.
-    absent, complete = among({*known} - {*labelled, *unlabelled}), {*labelled} - {*unlabelled}
-    for classes in (absent, *(among([one]) for one in complete)):
-        if (wrong := firing(classes)).any():
+    # An absent class is wrong anywhere. One that has all its labels is wrong off them, or if they
+    # are many, is now the student's.
+    absent = among({*known} - {*labelled, *unlabelled})
+    if (wrong := firing(absent)).any():
+        yield absent, wrong, ~wrong
+    for label in {*labelled} - {*unlabelled}:
+        spared = seen.inside[:, label] & (labelled[label] < _TAKEN_OVER)
+        if (wrong := firing(classes := among([label])) & ~spared).any():
             yield classes, wrong, ~wrong
     # Any other class is wrong on a labelled object, unless it is more often around one.
     for label in (*labelled, REFUTED):

@@ -17,19 +17,17 @@ _FOUND_IOU = 0.6
 _ABOUT_IOU = 0.4  # with an object, for a cell's box to be a claim about that object
 
 
-def correcting_term(
-    cells: Cells, before: Cells, threshold: float, boxes: Tensor, complete: bool
-) -> Term:
-    """For one image. If its `boxes` are `complete`, any other detection is false."""
+def correcting_term(cells: Cells, before: Cells, threshold: float, boxes: Tensor) -> Term:
+    """For one image."""
     with torch.no_grad():
         objectness, overlap = before.objectness[0].sigmoid(), box_iou(before.boxes()[0], boxes)
         found = ((overlap >= _FOUND_IOU) & (objectness[:, None] >= threshold)).any(0)
         owners = owners_of(before, boxes)
         settled = F.pad(found, (0, 1))[owners]  # the cells of the objects that it finds
         about = overlap > _ABOUT_IOU
-        trusted = settled | (about[:, found].any(1) if complete else ~about[:, ~found].any(1))
+        trusted = settled | ~about[:, ~found].any(1)
     positive = (owners >= 0) & ~settled
     term = locating_term(cells, positive[None], boxes[owners[positive]], objectness * trusted)
-    held = settled if complete else settled | (trusted & ~positive & (objectness >= threshold))
+    held = settled | (trusted & ~positive & (objectness >= threshold))
     moved = (cells.outputs - before.outputs)[0, held, 1:].square().sum()
     return Term(term.total + moved, term.targets, term.outputs)

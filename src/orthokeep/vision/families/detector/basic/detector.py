@@ -102,12 +102,12 @@ class BasicDetector(OwnDetector):
         return sum(channels if across >= _LEAST_CELLS * STRIDES[-1] else channels[:-1])
 
     def correction_loss(
-        self, inputs: Sequence[Tensor], old: "BasicDetector", objects: Objects, complete: bool
+        self, inputs: Sequence[Tensor], old: "BasicDetector", objects: Objects
     ) -> Loss:
         with torch.no_grad():
             before = old.locator(inputs)
         cells = self.locator(inputs)
-        return Loss(correcting_term(cells, before, old.threshold, objects.boxes, complete))
+        return Loss(correcting_term(cells, before, old.threshold, objects.boxes))
 
     def file_header(self) -> dict[str, Any]:
         return self.header().model_dump()
@@ -119,5 +119,6 @@ class BasicDetector(OwnDetector):
             make_backbone(header.backbone, download=False), header.classes, header.image_size
         )
         detector.threshold = header.threshold
+        detector.allow_mirroring(header.mirror)
         detector.load_section(section)
         return detector

@@ -267,15 +267,15 @@ class TunedDetector(WithFinder, OwnDetector):
         return signed_sum(torch.cat([logits * curvature.sqrt(), named.flatten()]))
 
     def correction_loss(
-        self, inputs: Sequence[Tensor], old: "TunedDetector", objects: Objects, complete: bool
+        self, inputs: Sequence[Tensor], old: "TunedDetector", objects: Objects
     ) -> Loss:
         own = objects.classes < self.trained
-        if not complete and not own.any():
+        if not own.any():
             return Loss(None)
         with torch.no_grad():
             before = old.located(inputs).logits
         located = self.located(inputs)
-        return Loss(correcting_term(located, before, old.threshold, objects.boxes, own, complete))
+        return Loss(correcting_term(located, before, old.threshold, objects.boxes, own))
 
     def learnable_graphs(self) -> "Learnable":
         from orthokeep.vision.families.exported.learnable import Learnable  # which needs onnx
@@ -305,6 +305,7 @@ class TunedDetector(WithFinder, OwnDetector):
         detector = cls(backbone, header.classes, header.image_size, header.describer)
         detector.threshold, detector.overhead = header.threshold, header.overhead
         detector.set_finder(detector.finder_rows().grown(header.added))
+        detector.allow_mirroring(header.mirror)
         detector.load_section(section)
         return detector
 

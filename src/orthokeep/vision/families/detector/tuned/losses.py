@@ -24,7 +24,6 @@ _LEAST_REACH = 6.0  # pixels from an object's middle, so that the smallest has a
 _SCORE_WEIGHT, _BOX_WEIGHT = 0.5, 5.0
 _CORRECTION_WEIGHT = 10.0  # one linear layer can take longer steps than a whole locator
 _FOUND_IOU = 0.5
-_ABOUT_IOU = 0.4  # with an object, for a cell's box to be a claim about that object
 
 
 class Assigned(NamedTuple):
@@ -93,14 +92,13 @@ def objectness_term(located: Located, boxes: Tensor) -> Term:
 
 
 def correcting_term(
-    located: Located, before: Tensor, threshold: float, boxes: Tensor, own: Tensor, complete: bool
+    located: Located, before: Tensor, threshold: float, boxes: Tensor, own: Tensor
 ) -> Term:
     """Changes only what the old logits, `before`, get wrong. Elsewhere they are the target.
 
-    The locator has to find those of the `boxes` that are its `own`. If they are `complete`, any
-    other detection is false.
+    The locator has to find those of the `boxes` that are its `own`.
     """
-    wanted, quality = _corrected(located, before, threshold, boxes, own, not complete)
+    wanted, quality = _corrected(located, before, threshold, boxes, own)
     term = _focal(located.logits, wanted, int(quality.count_nonzero()))
     return term._replace(total=_CORRECTION_WEIGHT * term.total)
 
@@ -111,10 +109,9 @@ def correcting_deltas(
     threshold: Tensor,
     boxes: Tensor,
     own: Tensor,
-    complete: Tensor,
 ) -> Tensor:
     """The gradient of `correcting_term` in the logits, written out so that it exports."""
-    wanted, _ = _corrected(located, before, threshold, boxes, own, ~complete)
+    wanted, _ = _corrected(located, before, threshold, boxes, own)
     logits, objectness = located.logits, located.logits.sigmoid()
     error, entropy = objectness - wanted, F.softplus(logits) - wanted * logits
     return _CORRECTION_WEIGHT * error * (error**2 + 2 * entropy * objectness * (1 - objectness))
@@ -126,14 +123,12 @@ def _corrected(
     threshold: float | Tensor,
     boxes: Tensor,
     own: Tensor,
-    incomplete: bool | Tensor,
 ) -> tuple[Tensor, Tensor]:
     """The objectness to aim for, and the part of it that comes from missed objects."""
     objectness, overlaps = before.sigmoid(), overlap(located.boxes[:, None], boxes)
     found = ((overlaps >= _FOUND_IOU) & (objectness[:, None] >= threshold)).any(0)
     quality = _quality(located._replace(logits=before), boxes, own & ~found)
-    kept = (overlaps > _ABOUT_IOU).any(1) | (objectness < threshold / 2) | incomplete
-    return (objectness * kept).maximum(quality), quality
+    return objectness.maximum(quality), quality
 
 
 @torch.no_grad()

@@ -101,7 +101,6 @@ def _deltas_graph(labels: Port) -> "ModelProto":
     inputs = {name: Port(torch.rand(_ROWS * each, *shape), [0]) for name, shape in shapes.items()}
     inputs |= {"threshold": Port(torch.rand(1)), "labels": labels}
     inputs |= {"own": Port(torch.ones(_BOXES, dtype=torch.bool), labels.free)}
-    inputs |= {"complete": Port(torch.ones(1, dtype=torch.bool))}
     return traced(_Call(None, deltas), inputs, ["deltas"])
 
 
