@@ -269,7 +269,7 @@ def test_a_merged_model_knows_what_either_pupil_learned(held, data, named, lesso
     merged = vision.load_model(named("merged"), like=held)
     for name, after in vision.evaluate(merged, data.test)["classes"].items():
         assert after["recall"] > before[name]["recall"] - 0.4
-    assert vision.learn(merged, few, named("merged"), limit=1)["classes"][-1] == "star"
+    assert vision.learn(merged, few, named("merged"), limit=1, force=True)["classes"][-1] == "star"
 
 
 def test_a_frame_may_be_an_array_a_picture_or_a_path(held, data):
