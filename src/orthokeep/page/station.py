@@ -144,18 +144,13 @@ class Station:
         place = {id: number for number, id in enumerate(self.recent)}
         return [
             answering.sample_of(
-                self._written(id, folder / f"{number:04}-{id}.jpg"),
+                _written(self.frame(id), folder / f"{number:04}-{id}.jpg"),
                 index.look(id),
                 [one for one in everything if one.frame == id],
                 likenesses,
             )
             for number, id in enumerate(sorted(frames, key=lambda id: place.get(id, -1)))
         ]
-
-    def _written(self, frame: str, path: Path) -> Path:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(self.frame(frame).jpeg)
-        return path
 
     # Lessons.
 
@@ -250,6 +245,11 @@ class Station:
         return status.st_ino, status.st_mtime_ns
 
 
+def _written(frame: KeptFrame, path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(frame.jpeg)
+    return path
+
+
 def _as_sample(frame: KeptFrame, folder: Path) -> Sample:
-    (path := folder / frame.id).write_bytes(frame.jpeg)
-    return Sample(path, frame.size, (), ())
+    return Sample(_written(frame, folder / frame.id), frame.size, (), ())

@@ -67,10 +67,8 @@ def watch(
         report: Is called after each save.
         on_review: Is then given the review of the present lesson. By default, each doubt warns.
     """
-    limits, stop = (
-        Limits.of(check, max_forgetting, max_class_forgetting, force=force),
-        stop or Event(),
-    )
+    limits = Limits.of(check, max_forgetting, max_class_forgetting, force=force)
+    stop = stop or Event()
     unlabelled_classes([], [], labels)
     with rewriting(model, out, device) as start, seeded(seed):
         resumed = _resumed(model, start, Path(out)).at_size(image_size)

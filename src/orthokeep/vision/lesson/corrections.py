@@ -86,11 +86,12 @@ class Corrections:
             for one, _ in self._objects.most_common()
             if one in self._rows and one.said not in outdated and self._needs_an_output(one)
         ]
-        for said, label in mistakes[:_MOST_OUTPUTS]:
+        for mistake in mistakes[:_MOST_OUTPUTS]:
+            said, label = mistake
             false = f"{REMOVED}false {self.old.classes[said]}"
             adapter.add_classes([MERGED + label if label else false])
             # With less of the small-sample bias than a class gets, a few objects claim little.
-            mean, count = self._mean(mistake := Mistake(said, label))
+            mean, count = self._mean(mistake)
             tally.add_class(mean, count, _NOISE / 2 * count * self._is_meant(mistake))
 
     def _misnamed(
@@ -125,8 +126,10 @@ class Corrections:
         new, meant = self._labels.keys() - self.old.classes, self._is_meant(mistake)
         if mistake.label in new or (mistake.label and new and not meant):
             return False
-        chance = self._spread * _NOISE / self._mean(mistake)[1]  # of that squared distance
-        return meant or self._distances(mistake)[0] >= min(_APART + chance, _FAR_APART)
+        if meant:
+            return True
+        chance = self._spread * _NOISE / self._mean(mistake)[1]  # of the squared distance
+        return self._distances(mistake)[0] >= min(_APART + chance, _FAR_APART)
 
     @cached_property
     def _spread(self) -> float:
