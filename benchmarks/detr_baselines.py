@@ -19,9 +19,9 @@ from torchvision.ops import box_convert
 
 from orthokeep import vision
 from orthokeep.vision.data import Sample, class_names
-from orthokeep.vision.families.types import Material
-from orthokeep.vision.seeding import seeded
-from orthokeep.vision.training.loop import descend
+from orthokeep.vision.models.pytorch.tensors import Material
+from orthokeep.vision.runtime import seeded
+from orthokeep.vision.learning.optimizers import descend
 
 BASELINES = {
     "default": "plain fine-tuning, last layer's loss only",

@@ -28,7 +28,7 @@ from orthokeep.vision import load_model
 from orthokeep.vision.commands import watch as watching
 from orthokeep.vision.data import arrivals
 from orthokeep.vision.data.images import open_image
-from orthokeep.vision.inference.detection import detect
+from orthokeep.vision.models.inference.detection import detect
 from orthokeep.vision.models.model import Model
 
 CPU = torch.device("cpu")

@@ -8,7 +8,8 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from orthokeep.io.tensorfile import write_plain
-from orthokeep.vision.inference.features import FeatureCache, Key
+from orthokeep.vision.models.inference.features import FeatureCache
+from orthokeep.vision.models.inference.features import Key
 
 
 class DiskCache(FeatureCache):

@@ -30,10 +30,11 @@ from subsets import write_dataset
 from orthokeep import vision
 from orthokeep.study.comparison.journal import Journal
 from orthokeep.vision.data.images import open_image
-from orthokeep.vision.families.exported.sessions import Session
-from orthokeep.vision.families.tracing import pixels, traced
-from orthokeep.vision.inference.views import plain_picture
-from orthokeep.vision.lesson.new_images import choose_stream
+from orthokeep.vision.models.onnx.sessions import Session
+from orthokeep.vision.models.onnx.tracing import pixels
+from orthokeep.vision.models.onnx.tracing import traced
+from orthokeep.vision.models.inference.views import plain_picture
+from orthokeep.vision.learning.targets.new_images import choose_stream
 
 _FRAMES, _STARTS = 20, 3
 # A child's `ru_maxrss` starts at its parent's, so the command reports its own peak.

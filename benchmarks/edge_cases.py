@@ -7,7 +7,7 @@ from subsets import write_dataset
 
 from orthokeep import vision
 from orthokeep.vision.data import DataSet, Sample, class_names
-from orthokeep.vision.lesson.new_images import choose_stream
+from orthokeep.vision.learning.targets.new_images import choose_stream
 
 NEW = {"real-belt": "metal", "trashnet-boxes": "metal", "ppe": "helmet"}
 LESSON = 30  # images

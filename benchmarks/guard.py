@@ -24,17 +24,21 @@ from orthokeep.study.comparison.journal import Journal
 from orthokeep.study.demonstration.demo import base_model
 from orthokeep.vision.data import Sample, class_names
 from orthokeep.vision.defaults import MAX_CLASS_FORGETTING
-from orthokeep.vision.families.base import BaseAdapter
-from orthokeep.vision.inference.detection import detect_sample
-from orthokeep.vision.lesson.lesson import Lesson, teach
-from orthokeep.vision.lesson.pseudo_labels import on_objects, unlabelled_classes
-from orthokeep.vision.models import memory
+from orthokeep.vision.models.protocols import BaseAdapter
+from orthokeep.vision.models.inference.detection import detect_sample
+from orthokeep.vision.learning.lesson import Lesson
+from orthokeep.vision.learning.lesson import teach
+from orthokeep.vision.learning.targets.pseudo_labels import on_objects
+from orthokeep.vision.learning.targets.pseudo_labels import unlabelled_classes
+from orthokeep.vision.learning import memory
 from orthokeep.vision.models.model import Model
 from orthokeep.vision.review.guard import Guard, Limits
 from orthokeep.vision.review.review import review
-from orthokeep.vision.runtime.detections import Detections
-from orthokeep.vision.runtime.scoring import IOU, Scorer, overlaps
-from orthokeep.vision.seeding import seeded
+from orthokeep.vision.data.boxes import Detections
+from orthokeep.vision.scoring import IOU
+from orthokeep.vision.scoring import Scorer
+from orthokeep.vision.scoring import overlaps
+from orthokeep.vision.runtime import seeded
 
 SCENES = {"demo": "belt", "belt": "belt", "real-belt": "real-belt", "yolo": "real-belt"}
 _OLD_PHOTOS, _MARKED = 40, 12

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from lesson_cases import renamed
 
 from orthokeep.vision.data import Sample
-from orthokeep.vision.inference.detection import detect_sample
+from orthokeep.vision.models.inference.detection import detect_sample
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.runtime.scoring import IOU, overlaps
+from orthokeep.vision.scoring import IOU
+from orthokeep.vision.scoring import overlaps
 
 _FRAMES = 12
 

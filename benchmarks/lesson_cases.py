@@ -11,7 +11,7 @@ from trained import trained
 from orthokeep.plant.layout import read_layout
 from orthokeep.plant.simulator.recording import record
 from orthokeep.vision.data import DataSet, Sample, class_names, hold_out
-from orthokeep.vision.models.memory import spread
+from orthokeep.vision.learning.memory import spread
 from orthokeep.vision.models.model import Model
 
 JOINED = "joined"  # the name of a pair of classes as one

@@ -22,16 +22,17 @@ from lesson_tables import print_tables
 from orthokeep.study.comparison.journal import Journal
 from orthokeep.vision.commands.learn import reviewed_lesson
 from orthokeep.vision.data import Sample, class_names
-from orthokeep.vision.editing import classes, merging
-from orthokeep.vision.inference.detection import scorer_for
-from orthokeep.vision.lesson.lesson import Lesson
-from orthokeep.vision.lesson.new_images import NewImages
-from orthokeep.vision.lesson.pseudo_labels import unlabelled_classes
+from orthokeep.vision.learning import classes
+from orthokeep.vision.learning import merging
+from orthokeep.vision.models.inference.detection import scorer_for
+from orthokeep.vision.learning.lesson import Lesson
+from orthokeep.vision.learning.targets.new_images import NewImages
+from orthokeep.vision.learning.targets.pseudo_labels import unlabelled_classes
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.models.records import Review
+from orthokeep.vision.models.saving.records import Review
 from orthokeep.vision.review.guard import Limits
 from orthokeep.vision.review.review import change_of
-from orthokeep.vision.seeding import seeded
+from orthokeep.vision.runtime import seeded
 
 _MERGED_IMAGES = 40  # over all the devices
 _SPLITTING_IMAGES = 120

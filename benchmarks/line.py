@@ -28,7 +28,8 @@ from orthokeep import study
 from orthokeep.plant.description import Outlet
 from orthokeep.plant.layout import read_layout
 from orthokeep.study.comparison.journal import Journal
-from orthokeep.study.twin_run import run, shift
+from orthokeep.twin.run import run
+from orthokeep.twin.run import shift
 
 SEEDS = (1, 2, 3, 4, 5)
 _STOPS = (120, 300, 480, 660, 900)  # seconds, for each seed in turn

@@ -31,8 +31,9 @@ from orthokeep.vision.data import Sample, class_names
 from orthokeep.vision.data.images import open_image
 from orthokeep.vision.discovery.groups import discovery_in
 from orthokeep.vision.discovery.looks import look_at
-from orthokeep.vision.lesson.new_images import choose_stream
-from orthokeep.vision.runtime.scoring import IOU, overlaps
+from orthokeep.vision.learning.targets.new_images import choose_stream
+from orthokeep.vision.scoring import IOU
+from orthokeep.vision.scoring import overlaps
 
 _DRAWS, _TICKS, _FULL = 5, 60, 100
 _FIRST, _PURE = 20, 14  # objects of a group, and how many of them must be the new class

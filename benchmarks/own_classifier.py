@@ -27,10 +27,10 @@ from orthokeep import vision
 from orthokeep.vision import load_model
 from orthokeep.vision.data import DataSet, hold_out
 from orthokeep.vision.defaults import CLASSIFIER_BACKBONE as BACKBONE
-from orthokeep.vision.families.classifier.classifier import Classifier
-from orthokeep.vision.families.classifier.preprocessing import preprocessing_of
-from orthokeep.vision.inference.features import view_features
-from orthokeep.vision.inference.views import view_of
+from orthokeep.vision.models.classifier.classifier import Classifier
+from orthokeep.vision.models.classifier.preprocessing import preprocessing_of
+from orthokeep.vision.models.inference.features import view_features
+from orthokeep.vision.models.inference.views import view_of
 
 OLD, NEW = ["cardboard", "glass", "paper"], ["metal", "plastic"]
 CLASSES = OLD + NEW

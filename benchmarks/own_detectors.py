@@ -34,9 +34,9 @@ from orthokeep import vision
 from orthokeep.io.files import replacing
 from orthokeep.study.comparison.journal import Journal
 from orthokeep.vision.devices import choose_device
-from orthokeep.vision.families.registry import adapted
-from orthokeep.vision.inference.detection import scorer_for
-from orthokeep.vision.seeding import seeded
+from orthokeep.vision.models.registry import adapted
+from orthokeep.vision.models.inference.detection import scorer_for
+from orthokeep.vision.runtime import seeded
 
 OLD = ["background", "bottle", "cup", "paper_ball", "paper_roll"]
 FAMILIES = {"fcos": "FCOS", "faster": "Faster R-CNN"}

@@ -31,14 +31,15 @@ from orthokeep.study.comparison.task import Task
 from orthokeep.study.comparison.tuning import tuned
 from orthokeep.study.demonstration.weighing import weigh_minutes
 from orthokeep.vision.data import DataSet
-from orthokeep.vision.inference.detection import score
-from orthokeep.vision.inference.features import FeatureCache
-from orthokeep.vision.models.memory import make_memory, memory_settings
-from orthokeep.vision.models.memory import spread as evenly
+from orthokeep.vision.models.inference.detection import score
+from orthokeep.vision.models.inference.features import FeatureCache
+from orthokeep.vision.learning.memory import make_memory
+from orthokeep.vision.learning.memory import memory_settings
+from orthokeep.vision.learning.memory import spread as evenly
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.seeding import seeded
-from orthokeep.vision.training.basic import steps_for
-from orthokeep.vision.training.pipeline import Recipe
+from orthokeep.vision.runtime import seeded
+from orthokeep.vision.learning.training.basic import steps_for
+from orthokeep.vision.learning.training.pipeline import Recipe
 
 BACKBONE, IMAGE_SIZE, CPU = "vgg11-quarter", 270, torch.device("cpu")
 RECIPE = Recipe(BACKBONE, IMAGE_SIZE, 0, CPU)

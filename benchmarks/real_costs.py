@@ -20,8 +20,8 @@ from subsets import write_dataset
 from orthokeep import vision
 from orthokeep.vision.data.images import open_image
 from orthokeep.vision.defaults import CLASSIFIER_BACKBONE
-from orthokeep.vision.families.detector.backbones import make_backbone
-from orthokeep.vision.families.detector.basic.detector import BasicDetector
+from orthokeep.vision.models.own.backbones import make_backbone
+from orthokeep.vision.models.own.basic import BasicDetector
 
 FRAMES = 80
 

@@ -23,7 +23,7 @@ from orthokeep.arrays import to_numpy
 from orthokeep.vision.data import Sample
 from orthokeep.vision.defaults import CLASSIFIER_BACKBONE
 from orthokeep.vision.devices import DepthwiseInFloat32, fast_arithmetic
-from orthokeep.vision.runtime.detections import Detections
+from orthokeep.vision.data.boxes import Detections
 
 RIVALS = ("yolo11n", "resnet18")
 # Its default batch and optimizer, but with a step for each batch, since the runs are short.

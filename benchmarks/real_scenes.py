@@ -30,19 +30,20 @@ from orthokeep import vision
 from orthokeep.study.comparison.journal import Journal
 from orthokeep.vision.data import DataSet, Sample, class_names, hold_out
 from orthokeep.vision.devices import choose_device
-from orthokeep.vision.head.solving import MOST_VIEWS
-from orthokeep.vision.inference.detection import detect_sample
-from orthokeep.vision.inference.features import FeatureCache
-from orthokeep.vision.inference.views import Augmentation
-from orthokeep.vision.lesson.lesson import teach
-from orthokeep.vision.lesson.new_images import choose_stream
+from orthokeep.vision.learning.solved.class_head import MOST_VIEWS
+from orthokeep.vision.models.inference.detection import detect_sample
+from orthokeep.vision.models.inference.features import FeatureCache
+from orthokeep.vision.models.inference.views import Augmentation
+from orthokeep.vision.learning.lesson import teach
+from orthokeep.vision.learning.targets.new_images import choose_stream
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.runtime.detections import Detections
-from orthokeep.vision.runtime.scoring import Scorer
-from orthokeep.vision.seeding import seeded
-from orthokeep.vision.training import tuning
-from orthokeep.vision.training.collages import Collages
-from orthokeep.vision.training.pipeline import Recipe, fitting_image_size
+from orthokeep.vision.data.boxes import Detections
+from orthokeep.vision.scoring import Scorer
+from orthokeep.vision.runtime import seeded
+from orthokeep.vision.learning.training import tuning
+from orthokeep.vision.learning.training.mosaics import Collages
+from orthokeep.vision.learning.training.pipeline import Recipe
+from orthokeep.vision.learning.training.pipeline import fitting_image_size
 
 _CACHE_BYTES = 6 * 10**9
 RIVALLED = {"real-belt": True, "ppe": False}  # and whether `train` also mirrors top to bottom

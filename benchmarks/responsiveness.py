@@ -23,7 +23,7 @@ from common import print_table
 from PIL import Image
 
 from orthokeep import vision
-from orthokeep.vision.inference.views import plain_picture
+from orthokeep.vision.models.inference.views import plain_picture
 
 PATIENCE = 100  # seconds
 CALLS = 60

@@ -27,13 +27,14 @@ from orthokeep.study.comparison.journal import Journal
 from orthokeep.vision.data import Sample, class_names
 from orthokeep.vision.data.totals import Group, Total
 from orthokeep.vision.devices import choose_device
-from orthokeep.vision.families.adapter import Adapter
-from orthokeep.vision.inference.detection import score
-from orthokeep.vision.lesson.lesson import Lesson, teach
-from orthokeep.vision.lesson.pseudo_labels import unlabelled_classes
-from orthokeep.vision.lesson.totals import assigned
+from orthokeep.vision.models.pytorch.adapter import Adapter
+from orthokeep.vision.models.inference.detection import score
+from orthokeep.vision.learning.lesson import Lesson
+from orthokeep.vision.learning.lesson import teach
+from orthokeep.vision.learning.targets.pseudo_labels import unlabelled_classes
+from orthokeep.vision.learning.targets.totals import assigned
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.seeding import seeded
+from orthokeep.vision.runtime import seeded
 
 LONG_CURVE = (150, 300, 1000, 3000)
 

@@ -22,7 +22,8 @@ from orthokeep import vision
 from orthokeep.core.memory.statistics import Tally
 from orthokeep.study.demonstration.demo import BASE
 from orthokeep.vision.data import DataSet
-from orthokeep.vision.models.memory import make_memory, memory_settings
+from orthokeep.vision.learning.memory import make_memory
+from orthokeep.vision.learning.memory import memory_settings
 from orthokeep.vision.models.model import Model
 
 _CLASSES, _WATCHED = 1000, 10_000

@@ -13,7 +13,7 @@ from orthokeep.plant.layout import Camera, read_layout
 from orthokeep.plant.simulator.recording import record
 from orthokeep.study.comparison.task import for_retraining
 from orthokeep.vision.data import DataSet, Sample, hold_out
-from orthokeep.vision.lesson.new_images import choose_stream
+from orthokeep.vision.learning.targets.new_images import choose_stream
 
 Samples = list[Sample]
 

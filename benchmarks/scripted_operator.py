@@ -8,7 +8,8 @@ from itertools import islice
 from orthokeep.page.station import Station
 from orthokeep.vision.data import Sample
 from orthokeep.vision.data.images import open_image
-from orthokeep.vision.runtime.scoring import IOU, overlaps
+from orthokeep.vision.scoring import IOU
+from orthokeep.vision.scoring import overlaps
 
 CARDS = 8  # as on the page
 

@@ -7,10 +7,11 @@ from filelock import FileLock
 
 from orthokeep.vision.data import Sample
 from orthokeep.vision.devices import choose_device
-from orthokeep.vision.models.memory import make_memory, memory_settings
+from orthokeep.vision.learning.memory import make_memory
+from orthokeep.vision.learning.memory import memory_settings
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.seeding import seeded
-from orthokeep.vision.training.pipeline import Recipe
+from orthokeep.vision.runtime import seeded
+from orthokeep.vision.learning.training.pipeline import Recipe
 
 
 def trained(

@@ -18,8 +18,8 @@ from orthokeep.plant.layout import Layout, Outlet, read_layout
 from orthokeep.plant.simulator.belt import SPEED, Belt
 from orthokeep.plant.simulator.items import Placed
 from orthokeep.plant.simulator.simulation import Plant
-from orthokeep.study.twin_run.run import operate
-from orthokeep.study.twin_run.sources import Simulated
+from orthokeep.twin.run.run import operate
+from orthokeep.twin.run.sources import Simulated
 from orthokeep.twin import Twin
 
 PAPER = read_layout()

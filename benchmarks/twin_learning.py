@@ -28,19 +28,19 @@ from orthokeep.plant.layout import Fault, Layout, Sampling, read_layout
 from orthokeep.plant.simulator.camera import Renderer
 from orthokeep.study.comparison.journal import Journal
 from orthokeep.study.comparison.methods import paper_memory
-from orthokeep.study.twin_run.logbook import Logbook
-from orthokeep.study.twin_run.report import write_report
-from orthokeep.study.twin_run.run import operate
-from orthokeep.study.twin_run.sources import Simulated
+from orthokeep.twin.run.logbook import Logbook
+from orthokeep.twin.run.report import write_report
+from orthokeep.twin.run.run import operate
+from orthokeep.twin.run.sources import Simulated
 from orthokeep.twin import Twin
 from orthokeep.twin.camera import detector as belt_detector
-from orthokeep.vision.inference.detection import score
-from orthokeep.vision.lesson.lesson import teach
-from orthokeep.vision.lesson.new_classes import with_classes_of
-from orthokeep.vision.lesson.steps import FixedRateStepper
-from orthokeep.vision.models.memory import image_loss
+from orthokeep.vision.models.inference.detection import score
+from orthokeep.vision.learning.lesson import teach
+from orthokeep.vision.learning.targets.new_classes import with_classes_of
+from orthokeep.vision.learning.stepped.online import FixedRateStepper
+from orthokeep.vision.learning.memory import image_loss
 from orthokeep.vision.models.model import Model, Rates
-from orthokeep.vision.seeding import seeded
+from orthokeep.vision.runtime import seeded
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "twin"
 CPU = torch.device("cpu")

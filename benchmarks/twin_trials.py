@@ -11,7 +11,7 @@ import random
 import torch
 
 from orthokeep.plant.layout import Layout, read_layout
-from orthokeep.study.twin_run.sources import Simulated
+from orthokeep.twin.run.sources import Simulated
 from orthokeep.twin.gaussians import tensor
 from orthokeep.twin.machines import machine_of
 from orthokeep.twin.materials import catalogue

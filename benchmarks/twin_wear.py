@@ -22,8 +22,8 @@ from safetensors.torch import save_file
 from orthokeep.plant.layout import read_layout
 from orthokeep.plant.simulator import curves
 from orthokeep.plant.simulator.items import Item
-from orthokeep.study.twin_run.run import operate
-from orthokeep.study.twin_run.sources import Simulated
+from orthokeep.twin.run.run import operate
+from orthokeep.twin.run.sources import Simulated
 from orthokeep.twin import Twin
 from orthokeep.twin.learning import model_update
 from orthokeep.twin.learning.refitting import refitted

@@ -22,10 +22,11 @@ from orthokeep.plant.simulator.recording import record
 from orthokeep.study.comparison import costs
 from orthokeep.study.comparison.methods import Method, Projected, paper_memory
 from orthokeep.vision.data import DataSet
-from orthokeep.vision.inference.features import FeatureCache
-from orthokeep.vision.models.memory import make_memory, memory_settings
+from orthokeep.vision.models.inference.features import FeatureCache
+from orthokeep.vision.learning.memory import make_memory
+from orthokeep.vision.learning.memory import memory_settings
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.training.pipeline import Recipe
+from orthokeep.vision.learning.training.pipeline import Recipe
 
 SAMPLES, FEW, STEPS, IMAGE_SIZE = 256, 16, 7, 270
 STILL = {"locating": 0.0, "naming": 0.0, "damping": 1.0}

@@ -16,7 +16,7 @@ from scenes import draw_scene, write_beside_a_cross, write_scenes
 
 from orthokeep import vision
 from orthokeep.cli import main
-from orthokeep.vision.runtime.scoring import overlaps
+from orthokeep.vision.data.boxes import overlaps
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=15, database=None)
 settings.load_profile("seeded")
@@ -91,24 +91,25 @@ def offline():
 
 
 @pytest.fixture(scope="session")
-def base_model(scenes, once):
-    """A detector that knows discs and bars."""
+def base_model(scenes, once, offline):
+    """The detector that `train` makes by default, though small. It knows discs and bars."""
+    options = {"exclude": ["cross"], "backbone": "small", "describer": "test_vit", "quick": True}
+    return once("base_model.safetensors", partial(vision.train, scenes, **options))
+
+
+@pytest.fixture(scope="session")
+def basic(scenes, once):
+    """The same as a basic detector, in which every layer learns."""
     return once(
-        "base.safetensors", partial(vision.train, scenes, exclude=["cross"], backbone="tiny")
+        "basic.safetensors",
+        partial(vision.train, scenes, exclude=["cross"], backbone="tiny"),
     )
 
 
 @pytest.fixture(scope="session")
-def frozen(scenes, once, offline):
-    """The same, as a tuned detector, whose backbone is frozen after its training."""
-    options = {"exclude": ["cross"], "backbone": "small", "describer": "test_vit", "quick": True}
-    return once("frozen.safetensors", partial(vision.train, scenes, **options))
-
-
-@pytest.fixture(scope="session")
-def taught(frozen, beside_a_cross, once):
-    """`frozen`, after a lesson on crosses."""
-    return once("taught.safetensors", partial(vision.learn, frozen, beside_a_cross, limit=15))
+def taught(base_model, beside_a_cross, once):
+    """`base_model`, after a lesson on crosses."""
+    return once("taught.safetensors", partial(vision.learn, base_model, beside_a_cross, limit=15))
 
 
 @pytest.fixture(scope="session")
@@ -125,9 +126,9 @@ def export_of(once):
 
 
 @pytest.fixture(scope="session")
-def learnable(frozen, once):
-    """`frozen` as ONNX that learns."""
-    return once("learnable.onnx", partial(vision.export, frozen, learnable=True))
+def learnable(base_model, once):
+    """`base_model` as ONNX that learns."""
+    return once("learnable.onnx", partial(vision.export, base_model, learnable=True))
 
 
 @pytest.fixture(scope="session")
@@ -138,9 +139,9 @@ def first_release():
 
 @pytest.fixture(scope="session")
 def colour_blind(tmp_path_factory, once, offline):
-    """Like `frozen`, but it has seen all colours, so it takes anything round for a disc.
+    """Like `base_model`, but it has seen all colours, so it takes anything round for a disc.
 
-    What `frozen` makes of a colour that it never saw depends on its seed.
+    What `base_model` makes of a colour that it never saw depends on its seed.
     """
 
     def write(path):

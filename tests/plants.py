@@ -1,9 +1,9 @@
 """Small plant files."""
 
 from orthokeep.plant.layout import read_layout
-from orthokeep.study.twin_run.run import operate
-from orthokeep.study.twin_run.sources import Simulated
 from orthokeep.twin import Twin
+from orthokeep.twin.run.run import operate
+from orthokeep.twin.run.sources import Simulated
 
 LINE = """
 version = 1

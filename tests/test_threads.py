@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from orthokeep.cli import threads
+from orthokeep import threads
 
 PASSIVE = {"OMP_WAIT_POLICY": "passive"}
 
@@ -19,8 +19,14 @@ PASSIVE = {"OMP_WAIT_POLICY": "passive"}
         ({"GOMP_SPINCOUNT": "0"}, 16, {}),
     ],
 )
-def test_the_users_settings_and_a_containers_limit_hold(given, allowed, added, monkeypatch):
-    monkeypatch.setattr(threads.loky, "cpu_count", lambda: allowed)
+def test_the_users_settings_and_a_containers_limit_hold(
+    given, allowed, added, monkeypatch, tmp_path
+):
+    (tmp_path / "cpu.max").write_text(
+        f"{allowed}00000 100000\n" if allowed < 16 else "max 100000\n"
+    )
+    monkeypatch.setattr(threads, "_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr(threads.os, "sched_getaffinity", lambda _: range(16), raising=False)
     monkeypatch.setattr(threads.psutil, "cpu_count", lambda logical: 8)
     threads.share_the_processor(environment := dict(given))
     assert environment == given | added

@@ -12,7 +12,8 @@ from torchvision.transforms.functional import to_tensor
 
 from orthokeep import vision
 from orthokeep.vision.data import DataSet
-from orthokeep.vision.inference.views import view_of
+from orthokeep.vision.models.inference.views import view_of
+from orthokeep.vision.models.pytorch.tensors import Targets
 
 OLD = ["background", "bar", "disc"]
 
@@ -46,7 +47,10 @@ def write_trained(family, path, scenes):
         torch.optim.Adam(model.parameters(), 3e-3),
     )
     views = [view_of(adapter, sample) for sample in DataSet(scenes).training()[::2]]
-    examples = [(to_tensor(view.picture()), view.objects(adapter)) for view in views]
+    examples = [
+        (to_tensor(view.picture()), Targets.of(view.labels(adapter.classes), "cpu"))
+        for view in views
+    ]
     for step in range(180):
         images, truth = zip(*examples[step % 30 :: 30], strict=True)
         optimizer.zero_grad()

@@ -9,7 +9,7 @@ from torchvision.ops import box_convert
 from torchvision.transforms.functional import pil_to_tensor
 
 from orthokeep.vision.data import DataSet
-from orthokeep.vision.families.yolo.library import networks
+from orthokeep.vision.models.yolo.library import networks
 
 OLD = ["bar", "disc"]
 _YAML = {

@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from orthokeep.plant.layout import read_layout
-from orthokeep.study.twin_run.sources import Simulated
+from orthokeep.twin.run.sources import Simulated
 
 HERE = Path(__file__).parent
 MATERIALS = ["bottle", "cup", "paper_ball", "paper_roll", "can"]

@@ -1,6 +1,7 @@
 """Arrays of numpy's and of torch's, for the code that must also run where torch is missing."""
 
 from collections.abc import Mapping
+from hashlib import sha256
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -92,3 +93,11 @@ def all_to_numpy(arrays: Mapping[str, Array]) -> Named:
 
 def all_to_torch(arrays: Mapping[str, NDArray[Any]]) -> dict[str, "Tensor"]:
     return {name: to_torch(array) for name, array in arrays.items()}
+
+
+def digest_of(weights: Mapping[str, Array]) -> bytes:
+    """Their SHA-256."""
+    digest = sha256()
+    for tensor in weights.values():
+        digest.update(to_numpy(tensor).tobytes())
+    return digest.digest()

@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
 
-from orthokeep.core.memory.statistics import TEMPERATURE, Head, Tally
-from orthokeep.vision.head.lbfgs import minimised
-from orthokeep.vision.head.rows import fitted_rows
+from orthokeep.core.memory.statistics import TEMPERATURE, Head, RunningStatistics
+from orthokeep.vision.learning.solved.rows import fitted_rows, minimised
 
 
 @pytest.mark.parametrize("free", [[False, False, True], [True, False, True], [True] * 3])
@@ -11,11 +10,11 @@ def test_fitted_rows_name_objects_as_the_gaussians_do_and_the_others_stay(free):
     normal = np.random.default_rng(0).standard_normal
     means, mixing, classes = 2 * normal((3, 8)), normal((8, 8)) / 2, np.arange(900) % 3
     objects, free = means[classes] + normal((900, 8)) @ mixing, np.array(free)
-    tally = Tally(3, 8)
-    tally.add(objects, classes)
-    before = Head(*((part.T * ~free).T for part in tally.solved()))
-    odds = Head(*(TEMPERATURE * part for part in tally.solved()))
-    after = fitted_rows(before, free, tally.statistics(), odds)
+    running = RunningStatistics(3, 8)
+    running.add(objects, classes)
+    before = Head(*((part.T * ~free).T for part in running.solved()))
+    odds = Head(*(TEMPERATURE * part for part in running.solved()))
+    after = fitted_rows(before, free, running.statistics(), odds)
     assert np.array_equal(after.weight[~free], before.weight[~free])
     assert (after(objects).argmax(1) == odds(objects).argmax(1)).mean() > 0.98
 

@@ -12,14 +12,11 @@ from torch import nn
 
 import orthokeep
 from orthokeep.arrays import all_to_torch
-from orthokeep.core.layer import Layer
 from orthokeep.core.memory.confusions import likely_confusions
-from orthokeep.core.memory.inputs import InputCovariance
-from orthokeep.core.memory.memory import Header, Memory, projected, statistics_in
+from orthokeep.core.memory.memory import statistics_in
 from orthokeep.core.memory.settings import resolve
 from orthokeep.core.memory.spectrum import Spectrum
-from orthokeep.core.memory.statistics import Head, Statistics, Tally
-from orthokeep.core.memory.summing import extended
+from orthokeep.core.memory.statistics import Head, RunningStatistics, Statistics
 from orthokeep.core.remember import remember_beside
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -31,15 +28,15 @@ def objects(counts, size, apart=1.0):
     return torch.randn(len(classes), size) @ mixing + means[classes] + 3, classes
 
 
-def tally_of(features, classes, count=None):
-    tally = Tally(count or int(classes.max()) + 1, features.shape[1])
-    tally.add(features.numpy(), classes.numpy())
-    return tally
+def running_statistics(features, classes, count=None):
+    running = RunningStatistics(count or int(classes.max()) + 1, features.shape[1])
+    running.add(features.numpy(), classes.numpy())
+    return running
 
 
-def solved(tally):
-    layer = nn.Linear(tally.sums.shape[1], len(tally.counts))
-    layer.load_state_dict(all_to_torch(tally.solved()._asdict()))
+def solved(running):
+    layer = nn.Linear(running.sums.shape[1], len(running.counts))
+    layer.load_state_dict(all_to_torch(running.solved()._asdict()))
     return layer.requires_grad_(False)
 
 
@@ -55,7 +52,7 @@ def test_the_classifier_is_the_posterior_of_gaussians_with_one_covariance(counts
     distances = torch.einsum("nki,ij,nkj->nk", x[:, None] - means, inverse, x[:, None] - means)
     noise = (inverse @ covariance).trace() / torch.tensor(counts)
     expected = ((noise - distances) / 2 / 4).log_softmax(1)
-    found = solved(tally_of(features, classes))(features).log_softmax(1)
+    found = solved(running_statistics(features, classes))(features).log_softmax(1)
     torch.testing.assert_close(found.double(), expected, atol=1e-3, rtol=1e-4)
 
 
@@ -64,29 +61,33 @@ def test_adding_to_stored_statistics_gives_what_all_the_objects_give(seed):
     torch.manual_seed(seed)
     features, classes = objects([40, 30, 20], 10)
     first = (classes < 2) & (torch.rand(len(classes)) < 0.7)
-    later = Tally.resumed(tally_of(features[first], classes[first]).statistics(), 3)
+    later = RunningStatistics.resumed(
+        running_statistics(features[first], classes[first]).statistics(), 3
+    )
     later.add(features[~first].numpy(), classes[~first].numpy())
-    stepwise, at_once = (solved(tally)(features) for tally in (later, tally_of(features, classes)))
+    stepwise, at_once = (
+        solved(running)(features) for running in (later, running_statistics(features, classes))
+    )
     torch.testing.assert_close(stepwise, at_once, atol=0.05, rtol=0.01)  # the basis has 16 bits
 
 
 def test_a_class_with_few_objects_is_not_put_at_a_disadvantage():
     means = 0.15 * torch.randn(2, 400)
     classes = torch.tensor([0] * 4000 + [1] * 10)
-    layer = solved(tally_of(means[classes] + torch.randn(len(classes), 400), classes))
+    layer = solved(running_statistics(means[classes] + torch.randn(len(classes), 400), classes))
     recalls = [(layer(means[k] + torch.randn(2000, 400)).argmax(1) == k).sum() for k in (0, 1)]
     assert min(recalls) > 1400
 
 
 def test_one_object_a_class_is_enough_and_an_empty_class_never_wins():
     features, classes = objects([1, 1], 6)
-    layer = solved(tally_of(features, classes, count=3))
+    layer = solved(running_statistics(features, classes, count=3))
     assert layer(features).argmax(1).tolist() == [0, 1]
     assert layer(features.mean(0)).argmax() != 2
 
 
 def test_statistics_shrink_to_a_budget_and_keep_their_trace():
-    whole = tally_of(*objects([300, 300], 200)).statistics()
+    whole = running_statistics(*objects([300, 300], 200)).statistics()
     cut = whole.within(0.8 * whole.nbytes)
     assert 0.79 * whole.nbytes < cut.nbytes <= 0.8 * whole.nbytes
     torch.testing.assert_close(*(s.covariance().trace() for s in (cut, whole)), atol=0, rtol=1e-3)
@@ -122,34 +123,16 @@ def test_a_sum_of_spectra_less_its_repeats_is_the_dense_one(seed, library):
     torch.testing.assert_close(basis.mT @ (values[..., None] * basis), once.mT @ once)
 
 
-@given(seed=st.integers(0, 1000), samples=st.integers(1, 20))
-def test_a_memory_in_numpy_projects_as_the_dense_formula_says(seed, samples):
-    rng, settings = np.random.default_rng(seed), resolve("input")
-    header = Header(
-        settings=settings,
-        tasks=1,
-        layers={"a": Layer(parameters={"w": (2, 6), "b": (2,)})},
-        free=[],
-    )
-    memory, total = None, 0
-    for x in rng.standard_normal((2, 1, samples, 7)):
-        raw = Memory(header, {"a": InputCovariance(*Spectrum.spanned(x, x.dtype))})
-        memory, total = extended(memory, raw, settings), total + 7 * x[0].T @ x[0] / (x**2).sum()
-    gradient = rng.standard_normal((2, 7))
-    wanted = gradient @ np.linalg.inv(total / settings.damping + np.eye(7))
-    found = projected(memory, {"w": gradient[:, :6], "b": gradient[:, 6]})
-    np.testing.assert_allclose(np.column_stack([found["w"], found["b"]]), wanted, atol=1e-9)
-
-
 def test_the_likely_loss_follows_the_loss_on_gaussian_classes():
     features, classes = objects([3000, 3000, 3000], 8, apart=0.2)
-    tally = tally_of(features, classes)
-    before, after = solved(tally), solved(tally)
+    running = running_statistics(features, classes)
+    before, after = solved(running), solved(running)
     after.bias[0] += 1
     real = [(layer(features).argmax(1) == classes).float().mean() for layer in (before, after)]
     assert real[0] - real[1] > 0.1
     was, now = likely_confusions(
-        tally.statistics(), *(Head(one.weight.numpy(), one.bias.numpy()) for one in (before, after))
+        running.statistics(),
+        *(Head(one.weight.numpy(), one.bias.numpy()) for one in (before, after)),
     )
     assert float((was - now).diagonal().mean()) == pytest.approx(float(real[0] - real[1]), abs=0.03)
 
@@ -158,15 +141,15 @@ def test_the_likely_loss_follows_the_loss_on_gaussian_classes():
 def test_adding_and_forgetting_a_class_leave_the_shared_covariance(seed):
     torch.manual_seed(seed)
     features, classes = objects([30, 20, 10], 5)
-    tally, x = tally_of(features, classes), features.double().numpy()
+    running, x = running_statistics(features, classes), features.double().numpy()
     means = np.stack([x[classes == k].mean(0) for k in range(3)])
     offsets = x - means[classes]
-    tally.add_class(mean := np.arange(5.0), 7, 0)
-    tally.forget(1)
-    found, covariance = tally._moments()
+    running.add_class(mean := np.arange(5.0), 7, 0)
+    running.forget(1)
+    found, covariance = running._moments()
     np.testing.assert_allclose(found, [means[0], np.zeros(5), means[2], mean], atol=1e-9)
     np.testing.assert_allclose(covariance, offsets.T @ offsets / 60, atol=1e-9)
-    assert tally.counts.tolist() == [30, 0, 10, 7]
+    assert running.counts.tolist() == [30, 0, 10, 7]
 
 
 def test_version_1_statistics_open():

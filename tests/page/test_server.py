@@ -43,7 +43,7 @@ def learned(station):
 
 
 def detections(station, name):
-    for id, look in station.index.looks.items():
+    for id, look in station.index.proposals.items():
         pairs = zip(look.found.names, look.found.boxes.tolist(), strict=True)
         yield from ((id, tuple(box)) for own, box in pairs if own == name)
 
@@ -183,7 +183,7 @@ def test_kept_frames_stay_within_their_size(own_model, belt_frames, monkeypatch)
     monkeypatch.setattr(frames, "MOST_FRAMES", 4)
     with station_on(own_model, belt_frames, 9000) as station:
         station.tidy(idle=True)
-        assert len(station.index.looks) == len(station.recent) <= 4
+        assert len(station.index.proposals) == len(station.recent) <= 4
         assert sum(len(one.jpeg) for one in station.recent.values()) <= 9000
         store, many = (
             station.store,

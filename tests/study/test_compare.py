@@ -15,7 +15,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*truncated", "ignore:.*will say
 
 NEW = "=<b>$x_$"  # a formula, a tag and broken mathematics
 OPTIONS = {"new": NEW, "limit": 20, "backbone": "tiny", "budget": "2MB", "device": "cpu"}
-FLAGS = [text for key, value in OPTIONS.items() for text in (f"--{key}", value)]
+FLAGS = [text for key, value in OPTIONS.items() for text in (f"--{key}", value)] + ["--quick"]
+OPTIONS |= {"quick": True}
 
 
 @pytest.fixture(scope="module")

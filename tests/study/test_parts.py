@@ -7,7 +7,7 @@ from orthokeep.study.comparison import advice, costs, runs, tuning
 from orthokeep.study.comparison.methods import make_method
 from orthokeep.study.comparison.task import make_task
 from orthokeep.vision.data import DataSet, class_names
-from orthokeep.vision.inference.features import FeatureCache
+from orthokeep.vision.models.inference.features import FeatureCache
 from orthokeep.vision.models.model import Model
 
 RATES = {"locating": 0.003, "naming": 0.01}
@@ -72,8 +72,8 @@ def test_the_advice_follows_validation_within_the_budget():
 
 
 @pytest.fixture
-def make(base_model, scenes, tmp_path):
-    base = Model.load(base_model, torch.device("cpu"))
+def make(basic, scenes, tmp_path):
+    base = Model.load(basic, torch.device("cpu"))
     task = make_task(DataSet(scenes), "cross", "new", 40, seed=0)
 
     def make(name):

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from scenes import draw_scene, write_scenes
 
 from orthokeep import InputError, vision
-from orthokeep.core.memory.statistics import Tally
+from orthokeep.core.memory.statistics import RunningStatistics
 from orthokeep.plant.layout import describe
 from orthokeep.plant.simulator import curves
 from orthokeep.twin import Reading, Sample, Twin
@@ -21,7 +21,7 @@ from orthokeep.twin.checkpoint import Checkpoint
 from orthokeep.twin.learning import model_update
 from orthokeep.twin.node import Node
 from orthokeep.twin.topology import Topology
-from orthokeep.vision.lesson.totals import _whitened
+from orthokeep.vision.learning.targets.totals import _whitened
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "twin"
 MASSES = {"bar": 0.01, "disc": 0.01, "pea": 0.05}
@@ -184,9 +184,9 @@ def test_totals_of_objects_that_the_model_does_not_find_are_refused(colour_blind
 def test_a_covariance_from_few_objects_makes_no_outliers_of_their_like(objects):
     """Undamped, most directions would count a hundred times, and no total could move an object."""
     size, rng = 100, np.random.default_rng(0)
-    tally = Tally(1, size)
-    tally.add(rng.normal(size=(objects, size)), np.zeros(objects, int))
-    points, means = _whitened(tally.statistics(), rng.normal(size=(200, size)))
+    running = RunningStatistics(1, size)
+    running.add(rng.normal(size=(objects, size)), np.zeros(objects, int))
+    points, means = _whitened(running.statistics(), rng.normal(size=(200, size)))
     assert 0.1 < np.square(points - means).mean() < 1.2
 
 

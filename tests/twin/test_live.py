@@ -23,7 +23,7 @@ from small_line import PLANT
 
 from orthokeep import InputError
 from orthokeep.study import run_live
-from orthokeep.study.twin_run import live
+from orthokeep.twin.run import live
 
 TONNES = {"feed": 7.2, "fines": 2.02, "belt": 5.18, "product": 2.25, "reject": 2.93}
 

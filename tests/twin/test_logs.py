@@ -13,8 +13,8 @@ from small_line import PLANT, as_rows, flows, logged, purity, saved, sorts_as_ro
 from orthokeep import InputError
 from orthokeep.plant.layout import read_layout
 from orthokeep.study import run_twin
-from orthokeep.study.twin_run.recordings import Recorded, read_samples
 from orthokeep.twin import Twin
+from orthokeep.twin.run.recordings import Recorded, read_samples
 
 HEADER, *ROWS = as_rows(INPUTS := logged([*flows(300)], sorted_at=["product"]))
 BERLIN = "step = 30", 'step = 30\ntimezone = "Europe/Berlin"'

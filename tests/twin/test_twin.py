@@ -13,9 +13,9 @@ from plants import BELT, LINE, LOOP, events, ran, written
 from orthokeep import InputError
 from orthokeep.plant.layout import read_layout
 from orthokeep.study import run_twin
-from orthokeep.study.twin_run.sources import Simulated
 from orthokeep.twin import Reading, Sample, Twin
 from orthokeep.twin.checkpoint import Checkpoint
+from orthokeep.twin.run.sources import Simulated
 
 STORED = Path(__file__).parents[1] / "stored"
 SAMPLED = '[[samples]]\nnode = "rest"\nstart = 60\ncount = 3\nevery = 30\n'

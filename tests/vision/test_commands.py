@@ -80,7 +80,7 @@ def test_a_timm_backbone_is_tuned_once_and_needs_no_download_later(tmp_path, mon
         return model
 
     monkeypatch.setattr(timm, "create_model", create_offline)
-    monkeypatch.setattr("orthokeep.vision.training.tuning._LEAST_STEPS", 10)
+    monkeypatch.setattr("orthokeep.vision.learning.training.tuning._LEAST_STEPS", 10)
     write_scenes(tmp_path / "data", 16, seed=0)
     base, new = tmp_path / "base", tmp_path / "new"
     options = {"backbone": "test_resnet", "describer": "test_vit", "budget": "1MB", "quick": True}
@@ -194,7 +194,8 @@ def test_bad_input_gets_one_line_and_changes_nothing(
     Path("cut-image/scene2.png").write_bytes(Path("data/scene2.png").read_bytes()[:200])
     if "overflowing" in command:
         model = Model.load("model", torch.device("cpu"))
-        model.adapter.classifier.weight.data.fill_(3e38).mul_(torch.randn(256).sign())
+        model.adapter.backbone.stages[0][0].weight.data.fill_(6e4)
+        model.adapter.backbone.std.fill_(1e-37)
         model.save("overflowing")
 
     status, out, err = run(*command.split())

@@ -53,10 +53,10 @@ def test_a_few_misnamed_objects_get_a_known_name(model, scenes, tmp_path):
 
 
 def test_corrections_are_merged_and_undone(colour_blind, beside_a_cross, tmp_path):
-    data, pupils = write_buttons(tmp_path / "data", 12, 0), [tmp_path / "a", tmp_path / "b"]
-    vision.learn(colour_blind, data, pupils[0], absent="disc")
-    vision.learn(colour_blind, beside_a_cross, pupils[1], limit=10)
-    vision.merge(colour_blind, pupils, both := tmp_path / "both")
+    data, replicas = write_buttons(tmp_path / "data", 12, 0), [tmp_path / "a", tmp_path / "b"]
+    vision.learn(colour_blind, data, replicas[0], absent="disc")
+    vision.learn(colour_blind, beside_a_cross, replicas[1], limit=10)
+    vision.merge(colour_blind, replicas, both := tmp_path / "both")
     assert vision.inspect(both)["classes"] == ["bar", "disc", "cross"]
     assert names(both, data)["disc"] <= 2
     vision.undo(both, both)
@@ -64,7 +64,7 @@ def test_corrections_are_merged_and_undone(colour_blind, beside_a_cross, tmp_pat
 
 
 def test_mirroring_can_be_turned_off_for_good(run, scenes, tmp_path, monkeypatch):
-    monkeypatch.setattr("orthokeep.vision.training.basic.steps_for", lambda _: 2)
+    monkeypatch.setattr("orthokeep.vision.learning.training.basic.steps_for", lambda _: 2)
     options = "--backbone", "tiny", "--out", tmp_path / "model"
     for flag, mirrors in (("--mirror", (0, 1)), ("--no-mirror", ())):
         assert run("train", scenes / "test", *options, flag)[0] == 0

@@ -6,34 +6,33 @@ import pytest
 from PIL import Image
 
 from orthokeep import InputError, vision
-from orthokeep.core.memory.statistics import Tally
+from orthokeep.core.memory.statistics import RunningStatistics
 from orthokeep.vision.data import DataSet, Sample
+from orthokeep.vision.data.boxes import Detections, overlaps
 from orthokeep.vision.data.images import images_in, open_image
 from orthokeep.vision.data.scaling import PADDING
 from orthokeep.vision.data.video import writing
 from orthokeep.vision.discovery.groups import discovery_in
-from orthokeep.vision.discovery.looks import Look
+from orthokeep.vision.discovery.proposals import FrameProposals
 from orthokeep.vision.discovery.search import Metric
-from orthokeep.vision.inference.views import View
-from orthokeep.vision.runtime.found import Found
-from orthokeep.vision.runtime.scoring import overlaps
+from orthokeep.vision.models.inference.views import View
 
 BOXES = np.array([[10 + 20 * n, 10, 25 + 20 * n, 30] for n in range(4)], np.float32)
-NONE = Found(BOXES[:0], np.zeros(0), [], np.zeros(0, int))
+NONE = Detections(BOXES[:0], np.zeros(0, int), np.zeros(0))
 
 
 @pytest.mark.parametrize("new", ["nothing", "a class", "one item again and again"])
 def test_only_a_group_of_different_objects_is_new(new):
     rng = np.random.default_rng(0)
-    means, tally = 0.5 * rng.normal(size=(3, 200)), Tally(2, 200)
-    tally.add(means[old := rng.integers(2, size=3000)] + rng.normal(size=(3000, 200)), old)
+    means, running = 0.5 * rng.normal(size=(3, 200)), RunningStatistics(2, 200)
+    running.add(means[old := rng.integers(2, size=3000)] + rng.normal(size=(3000, 200)), old)
     item, looks = means[2] + rng.normal(size=200), {}
     for frame in range(150):
         features = means[rng.integers(2, size=4)] + rng.normal(size=(4, 200))
         if new != "nothing" and frame % 2:
             features[0] = means[2] + rng.normal(size=200) if new == "a class" else item
-        looks[frame] = Look((100, 50), BOXES, np.zeros(4, np.float32), features, NONE)
-    found = discovery_in(looks, tally.statistics())
+        looks[frame] = FrameProposals((100, 50), BOXES, np.zeros(4, np.float32), features, NONE)
+    found = discovery_in(looks, running.statistics())
     assert found.new == (new == "a class")
     if found.new:
         members = found.groups[0].objects
@@ -43,12 +42,12 @@ def test_only_a_group_of_different_objects_is_new(new):
 
 def test_a_group_shows_an_object_once_and_not_its_parts():
     rng = np.random.default_rng(0)
-    means, tally = 0.5 * rng.normal(size=(2, 200)), Tally(1, 200)
-    tally.add(means[0] + rng.normal(size=(3000, 200)), np.zeros(3000, int))
+    means, running = 0.5 * rng.normal(size=(2, 200)), RunningStatistics(1, 200)
+    running.add(means[0] + rng.normal(size=(3000, 200)), np.zeros(3000, int))
     boxes, odds = np.vstack([BOXES, [12, 12, 20, 20]]), np.array([0, 0, 0, 0, 1], np.float32)
     features = means[[1, 0, 0, 0, 1]] + rng.normal(size=(60, 5, 200))
-    looks = {n: Look((100, 50), boxes, odds, own, NONE) for n, own in enumerate(features)}
-    members = discovery_in(looks, tally.statistics()).groups[0].objects
+    looks = {n: FrameProposals((100, 50), boxes, odds, own, NONE) for n, own in enumerate(features)}
+    members = discovery_in(looks, running.statistics()).groups[0].objects
     assert len({one.frame for one in members}) == len(members) > 50
     assert sum(one.box[0] == 10 for one in members) > 50
 
@@ -56,7 +55,7 @@ def test_a_group_shows_an_object_once_and_not_its_parts():
 def test_the_likeness_is_ridge_regression_on_whitened_features():
     rng = np.random.default_rng(0)
     features = (rng.normal(size=(400, 6)) @ rng.normal(size=(6, 6))).astype(np.float32)
-    metric = Metric.of([Look((9, 9), None, None, features, NONE)])
+    metric = Metric.of([FrameProposals((9, 9), None, None, features, NONE)])
     found = metric.likeness(features[:3], features[3:8])(features)[:, 0]
     points = (features - features.mean(0)).astype(float) @ np.linalg.cholesky(metric.precision)
     weight = np.linalg.solve(points[:8].T @ points[:8] + np.eye(6), points[:3].sum(0))
@@ -70,12 +69,12 @@ def test_a_crowd_is_painted_over_but_a_label_within_it_is_not(tmp_path):
     assert [picture.getpixel((x, 9))[1] for x in (5, 20, 35)] == [0, PADDING, 0]
 
 
-def test_one_example_gives_sheets_and_data_sets_that_open(run, frozen, belt_frames, tmp_path):
+def test_one_example_gives_sheets_and_data_sets_that_open(run, base_model, belt_frames, tmp_path):
     truth = json.loads((belt_frames.parent / "truth.json").read_text())
     image, box = next((n, box) for n, own in truth.items() for name, box in own if name == "pea")
     like, out = f"{image}:{','.join(map(str, box))}", tmp_path / "out"
     status, printed, _ = run(
-        "discover", frozen, belt_frames, "--out", out, "--like", like, "--json"
+        "discover", base_model, belt_frames, "--out", out, "--like", like, "--json"
     )
     assert status == 0
     (group,) = json.loads(printed)["groups"]
@@ -118,8 +117,10 @@ def test_a_video_is_read_without_its_still_frames(learnable, belt_frames, tmp_pa
         ("x.png:1,1,9,9", "no such"),
     ],
 )
-def test_a_bad_example_and_a_used_folder_are_refused(frozen, belt_frames, tmp_path, like, message):
+def test_a_bad_example_and_a_used_folder_are_refused(
+    base_model, belt_frames, tmp_path, like, message
+):
     with pytest.raises(InputError, match=message):
-        vision.discover(frozen, belt_frames, tmp_path / "out", like=like)
+        vision.discover(base_model, belt_frames, tmp_path / "out", like=like)
     with pytest.raises(InputError, match="not an empty folder"):
-        vision.discover(frozen, belt_frames, belt_frames)
+        vision.discover(base_model, belt_frames, belt_frames)

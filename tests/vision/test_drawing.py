@@ -2,22 +2,22 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from orthokeep.vision.runtime import drawing
-from orthokeep.vision.runtime.drawing import annotated
-from orthokeep.vision.runtime.found import Found
+from orthokeep.vision.data import drawing
+from orthokeep.vision.data.boxes import Detections
+from orthokeep.vision.data.drawing import annotated
 
 
 def test_the_surest_detection_lies_on_top():
     def drawn(count):
         boxes, scores = np.float32([[20, 30, 90, 60]] * 2)[:count], np.float32([0.9, 0.5])[:count]
-        found = Found(boxes, scores, ["cardboard", "can"][:count], np.arange(count))
+        found = Detections(boxes, np.arange(count), scores, ["cardboard", "can"])
         return annotated(Image.new("RGB", (160, 80)), found).tobytes()
 
     assert drawn(2) == drawn(1) != drawn(0)
 
 
 def drawn(name):
-    found = Found(np.float32([[20, 30, 90, 60]]), np.float32([0.9]), [name], np.arange(1))
+    found = Detections(np.float32([[20, 30, 90, 60]]), np.arange(1), np.float32([0.9]), [name])
     return annotated(Image.new("RGB", (160, 80)), found).tobytes()
 
 

@@ -16,7 +16,7 @@ import orthokeep
 from orthokeep import InputError, vision
 from orthokeep.core.memory.memory import statistics_in
 from orthokeep.io import tensorfile
-from orthokeep.vision.families.finder import Finder
+from orthokeep.vision.models.cells import DenseHead
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*truncated", "ignore:.*skipped images")
 STORED = Path(__file__).parents[1] / "stored"
@@ -36,9 +36,9 @@ def with_names(source, copy, **names):
     return copy
 
 
-def test_the_history_says_what_was_learned_and_from_what(run, frozen, taught, beside_a_cross):
+def test_the_history_says_what_was_learned_and_from_what(run, base_model, taught, beside_a_cross):
     (entry,) = json.loads(run("history", taught, "--json")[1])
-    assert vision.history(frozen) == []
+    assert vision.history(base_model) == []
     assert (entry["new_classes"], entry["objects"]) == (["cross"], {"cross": 15})
     assert len(entry["images"]) == 15
     assert all((beside_a_cross / name).is_file() for name in entry["images"])
@@ -48,8 +48,8 @@ def test_the_history_says_what_was_learned_and_from_what(run, frozen, taught, be
     assert "Learned cross from 15 images." in printed
 
 
-def test_undo_is_exact_five_deep_and_repeats_no_backbone(run, frozen, beside_a_cross, tmp_path):
-    path, earlier = Path(shutil.copy(frozen, tmp_path)), []
+def test_undo_is_exact_five_deep_and_repeats_no_backbone(run, base_model, beside_a_cross, tmp_path):
+    path, earlier = Path(shutil.copy(base_model, tmp_path)), []
     for step in range(6):
         earlier.append(contents(path))
         if step in (2, 4):
@@ -67,15 +67,15 @@ def test_undo_is_exact_five_deep_and_repeats_no_backbone(run, frozen, beside_a_c
         assert contents(path) == earlier.pop()
     assert len(vision.history(path)) == 1
     assert "keeps only its last 5" in run("undo", path, "--out", path)[2]
-    assert "has no lesson to undo" in run("undo", frozen, "--out", path)[2]
+    assert "has no lesson to undo" in run("undo", base_model, "--out", path)[2]
 
 
-def test_undo_gives_back_the_memory_that_remember_has_replaced_since(frozen, scenes, tmp_path):
-    vision.classes(frozen, path := tmp_path / "model", threshold={"bar": 0.9})
+def test_undo_gives_back_the_memory_that_remember_has_replaced_since(base_model, scenes, tmp_path):
+    vision.classes(base_model, path := tmp_path / "model", threshold={"bar": 0.9})
     vision.remember(path, scenes / "test", path, budget="900kB")
     assert vision.inspect(path)["thresholds"] == {"bar": 0.9}
     vision.undo(path, path)
-    assert contents(path) == contents(frozen)
+    assert contents(path) == contents(base_model)
 
 
 def test_the_stored_history_opens_and_can_be_undone(tmp_path):
@@ -121,7 +121,7 @@ def test_a_removed_class_goes_to_no_other_and_can_come_back(taught, scenes, tmp_
     model = vision.load_model(path)
     for before, after in zip(vision.load_model(taught)(frames), model(frames), strict=True):
         assert after.names == [name for name in before.names if name != "bar"]
-        assert [model.classes[index] for index in after.class_ids] == after.names
+        assert [model.classes[index] for index in after.classes] == after.names
     vision.learn(path, scenes, path, containing="bar", limit=20)
     assert vision.evaluate(path, scenes)["classes"]["bar"]["recall"] > 0.7
 
@@ -147,7 +147,7 @@ def test_an_export_has_the_merged_and_removed_classes_and_the_thresholds(edited,
     session, count = onnxruntime.InferenceSession(graph), 0
     for frame, found in zip(frames, vision.load_model(path)(frames), strict=True):
         boxes, _, ids, names = session.run(None, {"image": np.asarray(Image.open(frame))})
-        assert ([*names], [*ids]) == (found.names, [*found.class_ids])
+        assert ([*names], [*ids]) == (found.names, [*found.classes])
         np.testing.assert_allclose(np.sort(boxes, 0), np.sort(found.boxes, 0), atol=0.5)
         count += len(found)
     assert 12 < count < usual
@@ -168,26 +168,26 @@ def test_an_export_has_the_merged_and_removed_classes_and_the_thresholds(edited,
         (("--threshold", "0.5"), "--threshold takes CLASS=T"),
     ],
 )
-def test_a_wrong_edit_is_refused(run, frozen, tmp_path, options, message):
-    status, _, err = run("classes", frozen, "--out", tmp_path / "new", *options)
+def test_a_wrong_edit_is_refused(run, base_model, tmp_path, options, message):
+    status, _, err = run("classes", base_model, "--out", tmp_path / "new", *options)
     assert (status, message in err, (tmp_path / "new").exists()) == (2, True, False)
 
 
 @pytest.fixture(scope="module")
-def pupils(frozen, tmp_path_factory):
+def replicas(base_model, tmp_path_factory):
     """Two have learned crosses and one peas, and the last has learned all three lots in turn."""
-    root, last = tmp_path_factory.mktemp("pupils"), frozen
+    root, last = tmp_path_factory.mktemp("pupils"), base_model
     for seed, name in enumerate(["cross", "cross", "pea"]):
         write_scenes(data := root / f"data{seed}", 16, seed=10 + seed, new=name)
-        vision.learn(frozen, data, root / str(seed), containing=name)
+        vision.learn(base_model, data, root / str(seed), containing=name)
         vision.learn(last, data, last := root / "in-turn", containing=name)
     return [root / name for name in ("0", "1", "2", "in-turn")]
 
 
-def test_merging_is_learning_in_turn_with_the_base_counted_once(run, frozen, pupils, scenes):
-    *apart, in_turn = pupils
+def test_merging_is_learning_in_turn_with_the_base_counted_once(run, base_model, replicas, scenes):
+    *apart, in_turn = replicas
     out = in_turn.with_name("merged")
-    assert run("merge", frozen, *apart, "--out", out)[0] == 0
+    assert run("merge", base_model, *apart, "--out", out)[0] == 0
     assert vision.inspect(out)["tasks"] == vision.inspect(in_turn)["tasks"] == 4
     merged, chained = (statistics_in(orthokeep.load(one)) for one in (out, in_turn))
     torch.testing.assert_close(merged.counts, chained.counts, atol=0, rtol=0.1)
@@ -197,26 +197,28 @@ def test_merging_is_learning_in_turn_with_the_base_counted_once(run, frozen, pup
     assert vision.evaluate(out, scenes)["f1"] > vision.evaluate(in_turn, scenes)["f1"] - 0.1
     assert vision.history(out)[-1]["objects"] == {"cross": 32, "pea": 16}
     vision.undo(out, out)
-    assert contents(out) == contents(frozen)
+    assert contents(out) == contents(base_model)
 
 
-def test_models_that_share_no_base_or_share_a_lesson_are_refused(frozen, taught, pupils, tmp_path):
-    vision.merge(frozen, pupils[:2], tmp_path / "both")
-    vision.classes(pupils[0], tmp_path / "renamed", rename={"bar": "b"})
+def test_models_that_share_no_base_or_share_a_lesson_are_refused(
+    base_model, taught, replicas, tmp_path
+):
+    vision.merge(base_model, replicas[:2], tmp_path / "both")
+    vision.classes(replicas[0], tmp_path / "renamed", rename={"bar": "b"})
     for base, models, message in (
-        (taught, pupils[:2], "no lesson that started from this base"),
-        (frozen, [frozen, taught], "is the base itself"),
-        (frozen, [taught, taught], "would count twice"),
-        (frozen, [tmp_path / "both", pupils[1]], "would count twice"),
-        (frozen, [taught, tmp_path / "renamed"], "merge first"),
-        (frozen, [taught], "two or more"),
+        (taught, replicas[:2], "no lesson that started from this base"),
+        (base_model, [base_model, taught], "is the base itself"),
+        (base_model, [taught, taught], "would count twice"),
+        (base_model, [tmp_path / "both", replicas[1]], "would count twice"),
+        (base_model, [taught, tmp_path / "renamed"], "merge first"),
+        (base_model, [taught], "two or more"),
     ):
         with pytest.raises(InputError, match=message):
             vision.merge(base, models, tmp_path / "out")
 
 
-def test_memories_of_different_classes_do_not_merge(pupils):
-    first, same, other = map(orthokeep.load, pupils[:3])
+def test_memories_of_different_classes_do_not_merge(replicas):
+    first, same, other = map(orthokeep.load, replicas[:3])
     with pytest.raises(InputError, match="different classes: bar, disc, cross against"):
         orthokeep.merge(first, other)
     both = orthokeep.merge(first, same)
@@ -224,16 +226,16 @@ def test_memories_of_different_classes_do_not_merge(pupils):
     assert statistics_in(both).counts[2] == pytest.approx(32, abs=2)
 
 
-def test_joined_finders_are_the_blend_of_every_lesson():
+def test_merged_dense_heads_are_the_blend_of_every_lesson():
     def taught(*lessons):
-        finder = Finder.unsolved(1, 7)
+        finder = DenseHead.unsolved(1, 7)
         for value, objects in lessons:
-            rows = Finder(*(np.full_like(part, value) for part in finder))
+            rows = DenseHead(*(np.full_like(part, value) for part in finder))
             finder = finder.blended(np.array([0]), rows._replace(objects=np.array([objects])))
         return finder
 
     base, first, second = (1.0, 6.0), (5.0, 2.0), (-3.0, 4.0)
-    joined = taught(base).joined(
+    joined = taught(base).merged(
         [taught(base, first), taught(base), taught(base, second)], [[0]] * 3
     )
     torch.testing.assert_close(joined, taught(base, first, second))

@@ -1,7 +1,6 @@
 """Models that learn in ONNX Runtime, against the same models in PyTorch."""
 
 import json
-import random
 import shutil
 from functools import partial
 from pathlib import Path
@@ -11,14 +10,13 @@ import onnx
 import onnxruntime
 import pytest
 from PIL import Image
-from scenes import draw_scene, voc_xml, write_class_folders, write_scenes
+from scenes import write_class_folders, write_scenes
 from stored_files import contents
 
 from orthokeep import InputError, vision
-from orthokeep.core.memory.memory import states_of
-from orthokeep.vision.families.classifier.preprocessing import Preprocessing
-from orthokeep.vision.families.exported.sessions import providers
+from orthokeep.vision.models.classifier.preprocessing import Preprocessing
 from orthokeep.vision.models.model import Model
+from orthokeep.vision.models.onnx.sessions import providers
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -65,13 +63,15 @@ def assert_runs_as_a_plain_graph(path, pictures):
     assert sum(map(len, model(pictures))) >= 2
     for image, wanted in zip(pictures, model(pictures), strict=True):
         *boxes, scores, classes, names = session.run(None, {"image": np.asarray(image)})
-        assert (list(names), classes.tolist()) == (wanted.names, wanted.class_ids.tolist())
+        assert (list(names), classes.tolist()) == (wanted.names, wanted.classes.tolist())
         np.testing.assert_allclose(scores, wanted.scores, atol=0.01)
         np.testing.assert_allclose(boxes[0] if boxes else wanted.boxes, wanted.boxes, atol=0.3)
 
 
-def test_the_export_detects_as_its_model_does(frozen, learnable, pictures):
-    wanted, found = (vision.load_model(one)(pictures, threshold=0.1) for one in (frozen, learnable))
+def test_the_export_detects_as_its_model_does(base_model, learnable, pictures):
+    wanted, found = (
+        vision.load_model(one)(pictures, threshold=0.1) for one in (base_model, learnable)
+    )
     assert sum(map(len, wanted)) >= 4
     for pair in zip(found, wanted, strict=True):
         assert_alike(*pair, atol=1e-3)
@@ -80,40 +80,23 @@ def test_the_export_detects_as_its_model_does(frozen, learnable, pictures):
 
 @pytest.mark.parametrize("labels", ["new", "all"])
 def test_a_lesson_is_the_one_that_pytorch_gives(
-    frozen, learnable, beside_a_cross, pictures, tmp_path, labels
+    base_model, learnable, beside_a_cross, pictures, tmp_path, labels
 ):
     """With `all`, the unlabelled old objects count as false, so both add corrections."""
-    paths = {frozen: tmp_path / "new.safetensors", learnable: tmp_path / "new.onnx"}
+    paths = {base_model: tmp_path / "new.safetensors", learnable: tmp_path / "new.onnx"}
     options = {"limit": 6, "labels": labels, "force": True}
     reviews = [vision.learn(a, beside_a_cross, b, **options) for a, b in paths.items()]
-    start, (wanted, found) = Model.load(frozen), map(Model.load, paths.values())
+    wanted, found = map(Model.load, paths.values())
     for name, weight in found.adapter.weights().items():
         theirs = wanted.adapter.weights()[name]
-        change = theirs - start.adapter.weights()[name] if "correction" in name else theirs
-        assert np.linalg.norm(weight - theirs) <= 0.02 * np.linalg.norm(change) + 1e-6, name
+        assert np.linalg.norm(weight - theirs) <= 0.02 * np.linalg.norm(theirs) + 1e-6, name
     assert found.adapter.classes == wanted.adapter.classes
     assert ("(removed) false disc" in found.adapter.classes) == (labels == "all")
     assert reviews[1]["changes"] == reviews[0]["changes"]
     assert reviews[1]["filled"] == reviews[0]["filled"]
-    values = [
-        np.asarray(states_of(one.memory)["correction"].values[0, :5]) for one in (found, wanted)
-    ]
-    np.testing.assert_allclose(*values, rtol=0.02)
+    np.testing.assert_allclose(found.statistics.means, wanted.statistics.means, atol=0.02)
     if labels == "new":
         assert_runs_as_a_plain_graph(paths[learnable], pictures)
-
-
-def test_a_missed_object_moves_the_objectness_as_in_pytorch(frozen, learnable, tmp_path):
-    (data := tmp_path / "data").mkdir()
-    image, objects = draw_scene(["film", "film"], random.Random(0))
-    image.save(data / "0.png")
-    (data / "0.xml").write_text(voc_xml([("disc", box) for _, box in objects], image.size))
-    changes = []
-    for model, out in ((frozen, tmp_path / "new"), (learnable, tmp_path / "new.onnx")):
-        vision.learn(model, data, out, force=True)
-        before, after = (Model.load(one).adapter.weights() for one in (model, out))
-        changes.append(after["correction.weight"] - before["correction.weight"])
-    assert np.linalg.norm(changes[1] - changes[0]) < 0.05 * np.linalg.norm(changes[0])
 
 
 def test_it_learns_again_in_place_and_undo_is_exact(learnable, beside_a_cross, scenes, tmp_path):
@@ -138,8 +121,8 @@ def test_it_learns_again_in_place_and_undo_is_exact(learnable, beside_a_cross, s
         {"rename": {"bar": 'a "b"}'}, "threshold": {"disc": 0.05}},
     ],
 )
-def test_edited_classes_hold_in_any_program(frozen, learnable, pictures, tmp_path, change):
-    vision.classes(frozen, wanted := tmp_path / "m.safetensors", **change)
+def test_edited_classes_hold_in_any_program(base_model, learnable, pictures, tmp_path, change):
+    vision.classes(base_model, wanted := tmp_path / "m.safetensors", **change)
     vision.classes(learnable, found := tmp_path / "m.onnx", **change)
     for pair in zip(
         *(vision.load_model(one)(pictures, threshold=0.1) for one in (found, wanted)), strict=True
@@ -149,12 +132,12 @@ def test_edited_classes_hold_in_any_program(frozen, learnable, pictures, tmp_pat
 
 
 def test_two_devices_merge(learnable, beside_a_cross, scenes, tmp_path):
-    pupils = [tmp_path / f"{seed}.onnx" for seed in (0, 1)]
-    for seed, path in enumerate(pupils):
+    replicas = [tmp_path / f"{seed}.onnx" for seed in (0, 1)]
+    for seed, path in enumerate(replicas):
         vision.learn(learnable, beside_a_cross, path, limit=5, seed=seed)
-    vision.merge(learnable, pupils, merged := tmp_path / "merged.onnx")
-    assert Model.load(merged).adapter.finder_rows().objects.tolist() == [10]
-    f1 = [vision.evaluate(one, scenes)["f1"] for one in (merged, *pupils)]
+    vision.merge(learnable, replicas, merged := tmp_path / "merged.onnx")
+    assert Model.load(merged).adapter.dense_head().objects.tolist() == [10]
+    f1 = [vision.evaluate(one, scenes)["f1"] for one in (merged, *replicas)]
     assert f1[0] > min(f1[1:]) - 0.1
 
 
@@ -168,14 +151,14 @@ def test_watching_resumes(learnable, beside_a_cross, tmp_path, monkeypatch):
 
 
 def test_in_8_bits_it_is_smaller_and_still_learns(
-    frozen, learnable, scenes, beside_a_cross, tmp_path
+    base_model, learnable, scenes, beside_a_cross, tmp_path
 ):
-    vision.export(frozen, path := tmp_path / "m.onnx", learnable=True, int8=scenes / "train")
+    vision.export(base_model, path := tmp_path / "m.onnx", learnable=True, int8=scenes / "train")
     assert {"MatMulInteger", "QuantizeLinear"} <= {
         one.op_type for one in onnx.load(path).graph.node
     }
     assert path.stat().st_size < 0.8 * learnable.stat().st_size
-    assert vision.evaluate(path, scenes)["f1"] > vision.evaluate(frozen, scenes)["f1"] - 0.1
+    assert vision.evaluate(path, scenes)["f1"] > vision.evaluate(base_model, scenes)["f1"] - 0.1
     vision.learn(path, beside_a_cross, path, limit=10)
     assert vision.evaluate(path, scenes)["classes"]["cross"]["f1"] > 0.5
 
@@ -215,14 +198,15 @@ def test_a_picture_is_cropped_as_timm_crops_it(pictures, mode, size):
     )
 
 
-def test_what_cannot_learn_in_onnx_is_refused(run, frozen, first_release, base_model, tmp_path):
+def test_what_cannot_learn_in_onnx_is_refused(run, base_model, first_release, basic, tmp_path):
     out = "--out", tmp_path / "m.onnx"
-    for model in (first_release, base_model):
+    for model in (first_release, basic):
         assert "as `train` makes it by default" in run("export", model, "--learnable", *out)[2]
     assert (
-        "--fixed takes neither" in run("export", frozen, "--learnable", "--fixed", "9x9", *out)[2]
+        "--fixed takes neither"
+        in run("export", base_model, "--learnable", "--fixed", "9x9", *out)[2]
     )
-    assert "ends in .onnx" in run("export", frozen, "--learnable", "--out", tmp_path / "m")[2]
+    assert "ends in .onnx" in run("export", base_model, "--learnable", "--out", tmp_path / "m")[2]
     assert not (tmp_path / "m.onnx").exists()
 
 

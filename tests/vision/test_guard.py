@@ -14,10 +14,10 @@ from orthokeep import ForgettingError, vision
 from orthokeep.io import tensorfile
 from orthokeep.vision.commands import watch
 from orthokeep.vision.data import Sample, arrivals
+from orthokeep.vision.data.boxes import Detections, as_boxes
 from orthokeep.vision.review.changes import Frame, Outcome, changes_by_class, outcomes_of
 from orthokeep.vision.review.guard import Guard, Limits
-from orthokeep.vision.review.harm import falls_of
-from orthokeep.vision.runtime.detections import Detections, as_boxes
+from orthokeep.vision.review.harm import f1_drops
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*truncated")
 CLASSES = ["cup", "bottle", "lid", "can"]
@@ -35,7 +35,7 @@ def found(*rows):
 
 def adapter(classes):
     least = np.full(len(classes), 0.5)
-    return SimpleNamespace(classes=classes, least_scores=lambda: least, solvable=lambda: None)
+    return SimpleNamespace(classes=classes, output_thresholds=lambda: least, solvable=lambda: None)
 
 
 def test_each_sure_detection_is_counted_once_and_what_was_asked_apart():
@@ -76,18 +76,18 @@ def test_a_few_detections_prove_little(kept, lost, overruled, absent, harmful):
     outcomes = [one] * kept + [one._replace(kind="lost")] * lost
     outcomes += [one._replace(kind="lost", asked=True, certainty=0.9)] * overruled
     old = SimpleNamespace(adapter=adapter(CLASSES), statistics=None, rates=None)
-    assert (falls_of(old, old.adapter, outcomes, absent)["cup"] > 0.1) == harmful
+    assert (f1_drops(old, old.adapter, outcomes, absent)["cup"] > 0.1) == harmful
 
 
 def test_the_check_holds_for_each_class_as_well_as_for_the_mean():
     guard = Guard(Limits(), adapter(CLASSES))
     guard.samples = [Sample(Path(), (9, 9), ("cup",), (box(0),))] * 10
     check = {"before": 0.9, "after": 0.87, "classes": {"cup": {"before": 0.9, "after": 0.75}}}
-    assert "cup's F1 would fall from 0.90 to 0.75" in guard.refusal(guard.falls(check), {}, check)
+    assert "cup's F1 would fall from 0.90 to 0.75" in guard.refusal(guard.drops(check), {}, check)
 
 
 def test_a_sound_lesson_keeps_the_detections_and_names_what_is_unchecked(
-    run, frozen, taught, scenes, tmp_path
+    run, base_model, taught, scenes, tmp_path
 ):
     changes = vision.history(taught)[0]["review"]["changes"]
     assert all(one["kept"] >= 0.7 * one["before"] > 0 for one in changes.values())
@@ -99,47 +99,51 @@ def test_a_sound_lesson_keeps_the_detections_and_names_what_is_unchecked(
     assert with_old["cross"]["before"] > 5
 
 
-def test_harm_is_refused_by_default_shown_as_crops_and_can_be_forced(run, frozen, scenes, tmp_path):
+def test_harm_is_refused_by_default_shown_as_crops_and_can_be_forced(
+    run, base_model, scenes, tmp_path
+):
     data, out = relabelled(tmp_path / "data", 20, "disc", "ball"), tmp_path / "new"
-    status, printed, error = run("learn", frozen, data, "--out", out)
+    status, printed, error = run("learn", base_model, data, "--out", out)
     assert (status, printed, out.exists()) == (3, "", False)
     assert "disc's F1 would likely fall" in error
     assert "--force" in error
     measured = "--check", scenes, "--report", (page := tmp_path / "page.html")
-    assert "disc's F1 would fall from" in run("learn", frozen, data, "--out", out, *measured)[2]
+    assert "disc's F1 would fall from" in run("learn", base_model, data, "--out", out, *measured)[2]
     assert "Refused, and no model was written" in page.read_text()
     assert "now called disc, would " in page.read_text()
-    assert run("learn", frozen, data, "--out", out, "--force")[0] == 0
+    assert run("learn", base_model, data, "--out", out, "--force")[0] == 0
     assert vision.evaluate(out, scenes)["classes"]["disc"]["recall"] < 0.8
 
 
 @pytest.mark.parametrize("options", [{"absent": "disc"}, {"labels": "all"}])
-def test_real_objects_that_are_called_false_are_refused(options, frozen, tmp_path):
+def test_real_objects_that_are_called_false_are_refused(options, base_model, tmp_path):
     data = relabelled(tmp_path / "data", 20, "bar", "bar")
     if "labels" in options:
         data = relabelled(tmp_path / "none", 20, "nothing", "nothing")
     with pytest.raises(ForgettingError, match="disc's F1"):
-        vision.learn(frozen, data, tmp_path / "new", **options)
+        vision.learn(base_model, data, tmp_path / "new", **options)
 
 
-def test_the_same_guard_covers_watch_add_classes_and_merge(frozen, scenes, tmp_path, monkeypatch):
+def test_the_same_guard_covers_watch_add_classes_and_merge(
+    base_model, scenes, tmp_path, monkeypatch
+):
     monkeypatch.setattr(arrivals, "SETTLING_SECONDS", 0)
     monkeypatch.setattr(watch, "POLLING_SECONDS", 0)
     data, out = relabelled(tmp_path / "data", 20, "disc", "ball"), tmp_path / "new"
     with pytest.raises(ForgettingError, match="disc's F1"):
-        vision.watch(frozen, data, out, limit=20)
+        vision.watch(base_model, data, out, limit=20)
     with pytest.raises(ForgettingError, match=r"disc's F1.*force=True"):
-        vision.add_classes(vision.load_model(frozen), None, data)
-    pupils = [tmp_path / name for name in ("cross", "plus")]
-    for seed, pupil in enumerate(pupils):
+        vision.add_classes(vision.load_model(base_model), None, data)
+    replicas = [tmp_path / name for name in ("cross", "plus")]
+    for seed, replica in enumerate(replicas):
         write_scenes(crosses := tmp_path / f"data{seed}", 40, seed)
         for label in crosses.glob("*.xml"):
-            label.write_text(label.read_text().replace(">cross<", f">{pupil.name}<"))
-        vision.learn(frozen, crosses, pupil, containing=pupil.name)
+            label.write_text(label.read_text().replace(">cross<", f">{replica.name}<"))
+        vision.learn(base_model, crosses, replica, containing=replica.name)
     with pytest.raises(ForgettingError, match=r"(cross|plus)'s F1"):
-        vision.merge(frozen, pupils, out)
+        vision.merge(base_model, replicas, out)
     assert not out.exists()
-    assert vision.merge(frozen, pupils, out, force=True)["classes"][2:] == ["cross", "plus"]
+    assert vision.merge(base_model, replicas, out, force=True)["classes"][2:] == ["cross", "plus"]
 
 
 @pytest.mark.parametrize(
@@ -159,9 +163,9 @@ def test_the_same_guard_covers_watch_add_classes_and_merge(frozen, scenes, tmp_p
         "twin run plant.toml --readings totals.csv --out .",
     ],
 )
-def test_no_output_replaces_an_input(command, run, frozen, tmp_path, monkeypatch):
+def test_no_output_replaces_an_input(command, run, base_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    shutil.copy(frozen, "model")
+    shutil.copy(base_model, "model")
     Path("link").hardlink_to("model")
     shutil.copy(Path(vision.__file__).parents[1] / "plant" / "paper.toml", "plant.toml")
     Path("totals.csv").write_text("time\n")
@@ -173,11 +177,11 @@ def test_no_output_replaces_an_input(command, run, frozen, tmp_path, monkeypatch
 
 
 def test_a_full_disk_exits_with_a_status_that_a_service_restarts(
-    run, frozen, tmp_path, monkeypatch
+    run, base_model, tmp_path, monkeypatch
 ):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(tensorfile, "save_file", full)
-    status, _, error = run("classes", frozen, "--remove", "bar", "--out", tmp_path / "new")
+    status, _, error = run("classes", base_model, "--remove", "bar", "--out", tmp_path / "new")
     assert (status, "new: cannot write: No space left" in error) == (1, True)

@@ -98,9 +98,11 @@ def filmed(path, codec="h264", start=0, hold=0, sound=0, aspect=None):
             packet.duration = 1 + 10 * hold * (packet.pts == 10 * start + 19)
         container.mux(packets)
         if audio:
-            silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * sound), "f4"), "fltp", "mono")
-            silence.rate, silence.pts = 8000, 0
-            container.mux([*audio.encode(silence), *audio.encode()])
+            disable_output = av.AudioFrame.from_ndarray(
+                np.zeros((1, 8000 * sound), "f4"), "fltp", "mono"
+            )
+            disable_output.rate, disable_output.pts = 8000, 0
+            container.mux([*audio.encode(disable_output), *audio.encode()])
     return path
 
 

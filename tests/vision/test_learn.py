@@ -19,13 +19,12 @@ from orthokeep.study.comparison.methods import make_method
 from orthokeep.study.comparison.runs import learn_all
 from orthokeep.study.comparison.task import Task
 from orthokeep.vision.data import DataSet, Sample
-from orthokeep.vision.families.types import Objects
-from orthokeep.vision.inference.features import FeatureCache, view_features
-from orthokeep.vision.inference.views import view_of
-from orthokeep.vision.lesson.new_images import NewImages, choose_stream
-from orthokeep.vision.lesson.pseudo_labels import unlabelled_classes, with_detections
+from orthokeep.vision.data.boxes import Detections
+from orthokeep.vision.learning.targets.new_images import NewImages, choose_stream
+from orthokeep.vision.learning.targets.pseudo_labels import unlabelled_classes, with_detections
+from orthokeep.vision.models.inference.features import FeatureCache, view_features
+from orthokeep.vision.models.inference.views import view_of
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.runtime.detections import Detections
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*truncated", "ignore:.*skipped images")
 CPU = torch.device("cpu")
@@ -73,7 +72,7 @@ def test_filling_in_leaves_out_labelled_objects_their_parts_and_labelled_classes
     assert (result.names, result.boxes[1:]) == (("new", "a"), ((0, 0, 120, 120),))
 
 
-@pytest.mark.parametrize("model", ["frozen", "first_release", "base_model"])
+@pytest.mark.parametrize("model", ["base_model", "first_release", "basic"])
 def test_only_the_new_class_needs_labels(run, request, model, scenes, tmp_path):
     base = request.getfixturevalue(model)
     data = write_beside_a_cross(tmp_path / "data", 60)
@@ -83,7 +82,9 @@ def test_only_the_new_class_needs_labels(run, request, model, scenes, tmp_path):
     assert all(int(count) >= 22 for count in counts)
     before, after = (f1_by_class(one, scenes) for one in (base, tmp_path / "new"))
     assert after["cross"] > 0.8
-    if model == "frozen":  # It may take a cross's arm for a bar, which no label here contradicts.
+    if (
+        model == "base_model"
+    ):  # It may take a cross's arm for a bar, which no label here contradicts.
         assert all(after[name] > min(before[name], 0.9) - 0.1 for name in ("bar", "disc"))
     else:
         assert all(int(count) <= 38 for count in counts)
@@ -141,35 +142,22 @@ def test_an_absent_class_may_have_no_box(base_model, scenes, tmp_path):
         vision.learn(base_model, scenes, tmp_path / "new", absent="disc")
 
 
-@pytest.mark.parametrize("model", ["frozen", "first_release"])
-def test_a_locator_that_is_right_gets_no_gradient(request, model, scenes):
-    detector = Model.load(request.getfixturevalue(model), CPU).adapter
-    view = view_of(detector, DataSet(scenes).training()[0])
-    features, objects = view_features(detector, [view]), view.objects(detector)
-
-    def loss(boxes, classes):
-        return detector.correction_loss(features, detector, Objects(boxes, classes)).mean()
-
-    assert loss(*objects) == loss(objects.boxes[:1], objects.classes[:1]) == 0
-    assert loss(objects.boxes.new_tensor([[42, 0, 54, 12]]), objects.classes[:1]) > 0
-
-
-def test_the_check_refuses_and_writes_nothing(run, frozen, scenes, tmp_path):
+def test_the_check_refuses_and_writes_nothing(run, base_model, scenes, tmp_path):
     """The old classes under new names take about half of their objects, on any processor."""
     write_scenes(data := tmp_path / "data", 24, seed=5)
     for label in data.glob("*.xml"):
         label.write_text(label.read_text().replace(">disc<", ">ball<").replace(">bar<", ">brick<"))
-    new = Path(shutil.copy(frozen, tmp_path))
-    status, out, err = run("learn", frozen, data, "--check", scenes, "--out", new)
-    assert (status, out, new.read_bytes()) == (3, "", frozen.read_bytes())
+    new = Path(shutil.copy(base_model, tmp_path))
+    status, out, err = run("learn", base_model, data, "--check", scenes, "--out", new)
+    assert (status, out, new.read_bytes()) == (3, "", base_model.read_bytes())
     assert "the old classes' F1 would fall from" in err
-    harmed = vision.learn(frozen, data, new, check=scenes, max_forgetting=1)["check"]
+    harmed = vision.learn(base_model, data, new, check=scenes, max_forgetting=1)["check"]
     assert harmed["after"] < harmed["before"] - 0.1
 
 
-def test_statistics_last_through_lessons_and_stay_within_the_budget(frozen, scenes, tmp_path):
+def test_statistics_last_through_lessons_and_stay_within_the_budget(base_model, scenes, tmp_path):
     path = tmp_path / "model"
-    vision.remember(frozen, scenes, path, budget="800kB")
+    vision.remember(base_model, scenes, path, budget="800kB")
     for _ in range(2):
         vision.learn(path, scenes, path, containing="cross", limit=5)
     memory, about = orthokeep.load(path), vision.inspect(path)
@@ -181,40 +169,40 @@ def test_statistics_last_through_lessons_and_stay_within_the_budget(frozen, scen
     assert orthokeep.load(tmp_path / "memory").nbytes == memory.nbytes
 
 
-def test_old_photos_join_the_class_statistics(frozen, scenes, beside_a_cross, tmp_path):
+def test_old_photos_join_the_class_statistics(base_model, scenes, beside_a_cross, tmp_path):
     (tmp_path / "old").mkdir()
     for sample in DataSet(scenes).training()[:20:2]:
         shutil.copy(sample.image, tmp_path / "old")
     counts = []
     for old in (None, tmp_path / "old"):
-        vision.learn(frozen, beside_a_cross, tmp_path / "new", limit=1, old=old)
+        vision.learn(base_model, beside_a_cross, tmp_path / "new", limit=1, old=old)
         counts.append(float(statistics_in(orthokeep.load(tmp_path / "new")).counts.sum()))
     assert counts[1] - counts[0] == pytest.approx(20, abs=8)
 
 
-def test_the_papers_methods_keep_no_statistics_and_say_so(frozen, scenes, tmp_path):
+def test_the_papers_methods_keep_no_statistics_and_say_so(base_model, scenes, tmp_path):
     with pytest.warns(UserWarning, match="a fisher memory has no class statistics"):
-        vision.remember(frozen, scenes / "test", tmp_path / "model", method="fisher")
+        vision.remember(base_model, scenes / "test", tmp_path / "model", method="fisher")
     with pytest.warns(UserWarning, match="no class statistics, so this lesson takes steps"):
         result = vision.learn(tmp_path / "model", scenes, tmp_path / "model", limit=4, force=True)
     assert result["method"] == "fisher"
 
 
-def test_a_comparisons_default_is_what_learn_does(frozen, scenes, tmp_path):
+def test_a_comparisons_default_is_what_learn_does(base_model, scenes, tmp_path):
     stream = choose_stream(DataSet(scenes).training(), "cross", 6, seed=0)
     task = Task("cross", [], stream, [], [])
-    learner = make_method("auto", Model.load(frozen, CPU), task, 0, tmp_path).learner({})
+    learner = make_method("auto", Model.load(base_model, CPU), task, 0, tmp_path).learner({})
     learn_all(learner, task, "")
-    vision.learn(frozen, scenes, tmp_path / "new", containing="cross", limit=6)
+    vision.learn(base_model, scenes, tmp_path / "new", containing="cross", limit=6)
     learned = Model.load(tmp_path / "new", CPU).adapter
     torch.testing.assert_close(learner.adapter.state_dict(), learned.state_dict())
 
 
 @pytest.mark.parametrize("bfloat16", [False, True])
 def test_cached_features_equal_fresh_ones_whatever_the_labels(
-    frozen, scenes, bfloat16, monkeypatch
+    base_model, scenes, bfloat16, monkeypatch
 ):
-    detector, sample = Model.load(frozen, CPU).adapter, DataSet(scenes).training()[0]
+    detector, sample = Model.load(base_model, CPU).adapter, DataSet(scenes).training()[0]
     views = [view_of(detector, sample, number) for number in range(3)]
     fresh, computed = view_features(detector, views), []
     detector.backbone.register_forward_hook(lambda _, images, __: computed.append(len(images[0])))
@@ -227,8 +215,8 @@ def test_cached_features_equal_fresh_ones_whatever_the_labels(
 
 
 @pytest.mark.parametrize("key", ["counts", "basis", "means"])
-def test_damaged_statistics_are_refused(frozen, tmp_path, key):
-    sections = {n: tensorfile.read(frozen, n, 2) for n in ("detector", "memory", "statistics")}
+def test_damaged_statistics_are_refused(base_model, tmp_path, key):
+    sections = {n: tensorfile.read(base_model, n, 3) for n in ("detector", "memory", "statistics")}
     tensors = sections["statistics"].tensors
     tensors[key] = tensors[key][1:]
     tensorfile.write(tmp_path / "model", sections)

@@ -59,10 +59,10 @@ class Handler(BaseHTTPRequestHandler):
                 return
             time.sleep(0.02)
             if camera.hang_up.is_set() or camera.stall.is_set():
-                silence = 30 * camera.stall.is_set()
+                disable_output = 30 * camera.stall.is_set()
                 camera.hang_up.clear()
                 camera.stall.clear()
-                return time.sleep(silence)
+                return time.sleep(disable_output)
 
     def log_message(self, *_):
         pass

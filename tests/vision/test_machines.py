@@ -17,16 +17,16 @@ from orthokeep import InputError, vision
 from orthokeep.cli import main
 from orthokeep.io import files, tensorfile
 from orthokeep.vision.devices import choose_device
-from orthokeep.vision.families.classifier.preprocessing import preprocessing_of
-from orthokeep.vision.families.detector.backbones import make_backbone
-from orthokeep.vision.families.detector.tuned.detector import TunedDetector
-from orthokeep.vision.seeding import seeded
+from orthokeep.vision.models.classifier.preprocessing import preprocessing_of
+from orthokeep.vision.models.own.backbones import make_backbone
+from orthokeep.vision.models.own.detector import TunedDetector
+from orthokeep.vision.runtime import seeded
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(truncated|too few images)")
 
 
-def test_odd_names_reach_a_windows_terminal_as_text(frozen, scenes, tmp_path, monkeypatch):
-    model = vision.load_model(frozen)
+def test_odd_names_reach_a_windows_terminal_as_text(base_model, scenes, tmp_path, monkeypatch):
+    model = vision.load_model(base_model)
     model.adapter.classes = ["缶\x1b[2J", "a\nb"]
     model.save(tmp_path / "model")
     (photos := tmp_path / "photos").mkdir()
@@ -47,11 +47,11 @@ def test_odd_names_reach_a_windows_terminal_as_text(frozen, scenes, tmp_path, mo
     assert rb"caf\udce9scene0.png" in printed.getvalue()
 
 
-def test_a_latin_1_file_name_is_learned_recorded_and_reported(frozen, tmp_path):
+def test_a_latin_1_file_name_is_learned_recorded_and_reported(base_model, tmp_path):
     write_scenes(data := tmp_path / os.fsdecode(b"d\xe9j\xe0"), 2, seed=0)
     for path in data.glob("scene1.*"):
         path.rename(path.with_stem(os.fsdecode(b"caf\xe9")))
-    vision.learn(frozen, data, tmp_path / "new", report=tmp_path / "page.html")
+    vision.learn(base_model, data, tmp_path / "new", report=tmp_path / "page.html")
     assert vision.history(tmp_path / "new")[0]["images"] == [r"caf\udce9.png", "scene0.png"]
 
 
@@ -125,10 +125,10 @@ def test_torchvisions_classifiers_get_the_size_that_they_expect(name, options, s
     assert preprocessing_of(model)(Image.new("RGB", (50, 40))).shape == (3, side, side)
 
 
-def test_an_absurd_image_size_is_refused(frozen, scenes, tmp_path):
+def test_an_absurd_image_size_is_refused(base_model, scenes, tmp_path):
     with pytest.raises(InputError, match="at most 4096, not 100000"):
         vision.train(scenes, tmp_path / "model", image_size=100_000)
-    section = tensorfile.read(frozen, "detector", 2)
+    section = tensorfile.read(base_model, "detector", 3)
     section.header["image_size"] = 100_000
     tensorfile.write(tmp_path / "model", {"detector": section})
     with pytest.raises(InputError, match=r"model: image_size: .* 8192"):

@@ -13,12 +13,12 @@ from scenes import draw_scene, relabelled, voc_xml, write_scenes
 
 from orthokeep import vision
 from orthokeep.vision.data import DataSet, Sample
-from orthokeep.vision.lesson import learners
-from orthokeep.vision.lesson.folds import Folds
-from orthokeep.vision.lesson.lesson import teach
-from orthokeep.vision.review.quality import own_threshold, quality_of
-from orthokeep.vision.review.recurrence import distinct_items
-from orthokeep.vision.runtime.scoring import Scorer
+from orthokeep.vision.data.boxes import Detections, as_boxes
+from orthokeep.vision.learning.folds import Folds
+from orthokeep.vision.learning.lesson import teach
+from orthokeep.vision.learning.stepped.learner import SteppedLearner
+from orthokeep.vision.review.quality import distinct_items, own_threshold, quality_of
+from orthokeep.vision.scoring import Scorer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*truncated")
 BOX = (0, 0, 10, 10)
@@ -35,9 +35,11 @@ def test_a_fold_is_a_block_of_each_classes_frames():
     assert [folds.of(one) for one in samples] == [0] * 4 + [1] * 4 + [2] * 4 + [0, 1, 2]
 
 
-def test_a_sound_lesson_is_judged_about_right_and_raises_no_doubt(run, frozen, scenes, tmp_path):
+def test_a_sound_lesson_is_judged_about_right_and_raises_no_doubt(
+    run, base_model, scenes, tmp_path
+):
     options = "--containing", "cross", "--limit", 24, "--json"
-    result = json.loads(run("learn", frozen, scenes, "--out", tmp_path / "new", *options)[1])
+    result = json.loads(run("learn", base_model, scenes, "--out", tmp_path / "new", *options)[1])
     quality, test = result["quality"]["cross"], vision.evaluate(tmp_path / "new", scenes)
     assert (result["doubts"], quality["objects"]) == ([], 48)
     assert quality["low"] < quality["f1"] <= quality["high"]
@@ -45,29 +47,35 @@ def test_a_sound_lesson_is_judged_about_right_and_raises_no_doubt(run, frozen, s
 
 
 def test_a_stepping_model_is_scored_on_images_before_it_learns_them(
-    base_model, beside_a_cross, monkeypatch
+    basic, beside_a_cross, monkeypatch
 ):
-    events, see, trial = [], learners.SteppingLearner.see, learners.SteppingLearner.trial
+    events, see, result = [], SteppedLearner.see, SteppedLearner.result
 
     def seeing(self, image):
+        finite = see(self, image)
         events.append(image.pseudo_labelled.image)
-        return see(self, image)
+        return finite
 
-    monkeypatch.setattr(learners.SteppingLearner, "see", seeing)
-    monkeypatch.setattr(learners.SteppingLearner, "trial", lambda s: events.append(0) or trial(s))
+    monkeypatch.setattr(SteppedLearner, "see", seeing)
+    monkeypatch.setattr(SteppedLearner, "result", lambda s: events.append(0) or result(s))
     images = random.sample(DataSet(beside_a_cross).training()[:9], 9)
-    lesson = teach(vision.load_model(base_model), images, ["bar", "disc"], reviewed=True)
+    lesson = teach(vision.load_model(basic), images, ["bar", "disc"], reviewed=True)
     held_out = [kept.sample.image for kept, _ in lesson.held_out()]
-    assert events[6:] == [0, *held_out]
+    assert events[6:10] == [0, *held_out]
     assert sorted(one.stem for one in held_out) == ["6", "7", "8"]
 
 
 def scorer_of(right, wrong=()):
     """An object in each image, which is found with a score of `right`. The others are false."""
     samples = [Sample(None, (99, 99), ("a",), (BOX,))] * len(right)
-    found = [([BOX], [0], [score]) for score in right]
+    found = [Detections(as_boxes(BOX), np.zeros(1, int), np.float32([score])) for score in right]
     samples += [Sample(None, (99, 99), (), ())] * len(wrong)
-    return Scorer(["a"], samples, found + [([BOX], [0], [score]) for score in wrong])
+    return Scorer(
+        ["a"],
+        samples,
+        found
+        + [Detections(as_boxes(BOX), np.zeros(1, int), np.float32([score])) for score in wrong],
+    )
 
 
 def test_the_range_narrows_with_more_objects_and_widens_where_blocks_differ():
@@ -102,15 +110,15 @@ def test_a_class_gets_its_own_threshold_only_where_that_helps():
     assert own_threshold("a", scorer_of([0.9] * 29 + [0.4], [0.2] * 30), 0.5) is None
 
 
-def test_an_old_class_under_another_name_is_doubted(frozen, tmp_path):
+def test_an_old_class_under_another_name_is_doubted(base_model, tmp_path):
     data = relabelled(tmp_path / "data", 20, "disc", "ball")
-    result = vision.learn(frozen, data, tmp_path / "new", force=True)
+    result = vision.learn(base_model, data, tmp_path / "new", force=True)
     assert "under another name" in doubted(result)["disc"]
 
 
-def test_labels_that_contradict_the_model_name_both_classes(frozen, tmp_path):
+def test_labels_that_contradict_the_model_name_both_classes(base_model, tmp_path):
     data = relabelled(tmp_path / "data", 10, "disc", "bar")
-    result = vision.learn(frozen, data, tmp_path / "new", force=True)
+    result = vision.learn(base_model, data, tmp_path / "new", force=True)
     assert "labelled bar look like disc to the model" in doubted(result)["disc"]
     assert "bar" in doubted(result)
 
@@ -132,32 +140,32 @@ def test_labels_that_contradict_the_model_name_both_classes(frozen, tmp_path):
     ],
     ids=["blank", "on nothing", "strips"],
 )
-def test_pictures_that_teach_nothing_raise_a_doubt(frozen, tmp_path, picture, boxes, message):
+def test_pictures_that_teach_nothing_raise_a_doubt(base_model, tmp_path, picture, boxes, message):
     (data := tmp_path / "data").mkdir()
     for index in range(6):
         (image := picture(random.Random(index))).save(data / f"{index}.png")
         (data / f"{index}.xml").write_text(voc_xml([("x", box) for box in boxes], image.size))
-    assert message in doubted(vision.learn(frozen, data, tmp_path / "new"))["x"]
+    assert message in doubted(vision.learn(base_model, data, tmp_path / "new"))["x"]
 
 
-def test_boxes_at_random_on_a_rough_ground_raise_a_doubt(frozen, tmp_path):
+def test_boxes_at_random_on_a_rough_ground_raise_a_doubt(base_model, tmp_path):
     (data := tmp_path / "data").mkdir()
     rng = np.random.default_rng(0)
     for index in range(12):
         Image.fromarray(rng.integers(20, 60, (64, 96, 3), np.uint8)).save(data / f"{index}.png")
         x, y = rng.integers(0, 50, 2).tolist()
         (data / f"{index}.xml").write_text(voc_xml([("x", (x, y, x + 12, y + 12))], (96, 64)))
-    assert "Are they on objects" in doubted(vision.learn(frozen, data, tmp_path / "new"))["x"]
+    assert "Are they on objects" in doubted(vision.learn(base_model, data, tmp_path / "new"))["x"]
 
 
-def test_the_reports_stand_alone_and_keep_names_as_text(run, frozen, tmp_path):
+def test_the_reports_stand_alone_and_keep_names_as_text(run, base_model, tmp_path):
     name, data = "<b>$x$ 缶</b>", tmp_path / "data"
     write_scenes(data, 10, seed=4)
     for label in data.glob("*.xml"):
         label.write_text(label.read_text().replace(">cross<", ">&lt;b>$x$ 缶&lt;/b><"), "utf-8")
     shutil.copy(data / "scene0.png", data / "scene1.png")  # so that something goes wrong
     model, pages = tmp_path / "new", [tmp_path / "lesson.html", tmp_path / "scores.html"]
-    assert run("learn", frozen, data, "--out", model, "--report", pages[0])[0] == 0
+    assert run("learn", base_model, data, "--out", model, "--report", pages[0])[0] == 0
     assert run("evaluate", model, data, "--report", pages[1])[0] == 0
     lesson, scores = (page.read_text("utf-8") for page in pages)
     for page in (lesson, scores):

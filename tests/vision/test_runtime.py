@@ -13,7 +13,7 @@ from scenes import write_class_folders
 from orthokeep import InputError, vision
 from orthokeep.vision import load_model
 from orthokeep.vision.data import video
-from orthokeep.vision.runtime.detections import Detections
+from orthokeep.vision.data.boxes import Detections
 
 
 @pytest.mark.parametrize("name", ["first_release", "edited"])
@@ -39,22 +39,6 @@ def test_onnx_gives_what_predict_gives_at_any_size(request, name, scenes, export
     assert scores[1] == pytest.approx(scores[0], abs=0.01)
     with pytest.raises(InputError, match="exported without --learnable"):
         vision.learn(graph, scenes, tmp_path / "new.onnx")
-
-
-def test_fixed_shapes_give_the_networks_own_outputs(run, base_model, tmp_path):
-    status, printed, _ = run("export", base_model, "--out", tmp_path / "m.onnx", "--fixed", "96x64")
-    assert status == 0
-    assert "pixels [1, 3, 64, 96]" in printed
-    assert "probabilities [1, 1000, 2]" in printed
-    pixels, detector = torch.rand(1, 3, 64, 96), load_model(base_model, device="cpu").adapter
-    session = onnxruntime.InferenceSession(str(tmp_path / "m.onnx"))
-    corners, objectness, _ = session.run(None, {"pixels": pixels.numpy()})
-    with torch.no_grad():
-        cells = detector.locator(detector.prepare(pixels))
-    np.testing.assert_allclose(objectness[0, 0], cells.objectness.max().sigmoid(), rtol=1e-3)
-    np.testing.assert_allclose(
-        corners[0, 0], cells.boxes()[0, cells.objectness.argmax()], atol=0.01
-    )
 
 
 def test_a_classifier_exports(offline, tmp_path):
@@ -116,3 +100,19 @@ def test_a_cut_off_video_is_not_taken_for_a_short_one(name, scenes, tmp_path):
     path.write_bytes(path.read_bytes()[: -path.stat().st_size // 4])
     with pytest.raises(InputError, match=f"{name}: cut off"):
         list(video.frames_in(path))
+
+
+def test_fixed_shapes_give_the_networks_own_outputs(run, basic, tmp_path):
+    status, printed, _ = run("export", basic, "--out", tmp_path / "m.onnx", "--fixed", "96x64")
+    assert status == 0
+    assert "pixels [1, 3, 64, 96]" in printed
+    assert "probabilities [1, 1000, 2]" in printed
+    pixels, detector = torch.rand(1, 3, 64, 96), load_model(basic, device="cpu").adapter
+    session = onnxruntime.InferenceSession(str(tmp_path / "m.onnx"))
+    corners, objectness, _ = session.run(None, {"pixels": pixels.numpy()})
+    with torch.no_grad():
+        cells = detector.locator(detector.prepare(pixels))
+    np.testing.assert_allclose(objectness[0, 0], cells.objectness.max().sigmoid(), rtol=1e-3)
+    np.testing.assert_allclose(
+        corners[0, 0], cells.boxes()[0, cells.objectness.argmax()], atol=0.01
+    )

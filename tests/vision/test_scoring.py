@@ -10,8 +10,8 @@ from pycocotools.cocoeval import COCOeval
 
 from orthokeep.cli.evaluate import _print_scores
 from orthokeep.vision.data import Sample
-from orthokeep.vision.runtime.detections import Detections
-from orthokeep.vision.runtime.scoring import Scorer
+from orthokeep.vision.data.boxes import Detections
+from orthokeep.vision.scoring import Scorer
 
 
 def sample(*objects):
@@ -20,7 +20,7 @@ def sample(*objects):
 
 def detections(*found):
     boxes, classes, scores = (torch.tensor([one[part] for one in found]) for part in range(3))
-    return Detections(boxes.float().view(-1, 4), classes.long(), scores)
+    return Detections(boxes.float().view(-1, 4).numpy(), classes.long().numpy(), scores.numpy())
 
 
 def box(x):

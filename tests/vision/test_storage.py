@@ -14,16 +14,17 @@ from torch import nn
 import orthokeep
 from orthokeep import InputError, vision
 from orthokeep.io.files import locked
-from orthokeep.vision.families.traits import FOLDER, Traits
-from orthokeep.vision.models import storage
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.models.watch_record import WatchRecord
+from orthokeep.vision.models.protocols import NativeFormat
+from orthokeep.vision.models.pytorch.adapter import FromFile
+from orthokeep.vision.models.saving import in_torch
+from orthokeep.vision.models.saving.watch_record import WatchRecord
 
 STORED = Path(__file__).parents[1] / "stored"
 
 
-class InAFile(vision.Adapter):
-    traits = Traits(saved_as=".theirs")
+class InAFile(FromFile, NativeFormat):
+    suffix = ".theirs"
     loss = detect = None
 
     def __init__(self, weight):
@@ -44,6 +45,10 @@ class InAFile(vision.Adapter):
         return cls.weights_in(path).is_file()
 
     @classmethod
+    def recognises_file(cls, path):
+        return True
+
+    @classmethod
     def read_file(cls, path):
         weight, _, stamp = cls.weights_in(path).read_text().partition("\n")
         adapter = cls(json.loads(weight))
@@ -56,7 +61,7 @@ class InAFile(vision.Adapter):
 
 
 class InAFolder(InAFile):
-    traits = Traits(saved_as=FOLDER)
+    suffix = ""
 
     @staticmethod
     def weights_in(path):
@@ -65,7 +70,7 @@ class InAFolder(InAFile):
 
 @pytest.fixture(params=[InAFile, InAFolder])
 def family(request, monkeypatch):
-    monkeypatch.setattr(storage, "family_of_file", lambda _: request.param)
+    monkeypatch.setattr(in_torch, "family_of_file", lambda _: request.param)
     return request.param
 
 
@@ -127,7 +132,7 @@ def test_kills_at_any_points_leave_the_old_model_or_the_new(family, first, secon
 
 
 def test_a_state_that_release_0_1_left_waiting_is_found(monkeypatch, tmp_path):
-    monkeypatch.setattr(storage, "family_of_file", lambda _: InAFile)
+    monkeypatch.setattr(in_torch, "family_of_file", lambda _: InAFile)
     version(InAFile, 2).save(path := tmp_path / "best.theirs")
     InAFile(1).write_file(path)
     shutil.copy(STORED / "owner-v1.safetensors", tmp_path / ".best.orthokeep.safetensors.next")
@@ -169,14 +174,14 @@ def test_a_folder_keeps_the_users_other_files_and_a_wrong_suffix_is_refused(tmp_
 
 
 def test_an_export_does_not_take_the_state_of_its_namesake(learnable, monkeypatch, tmp_path):
-    monkeypatch.setattr(InAFile, "traits", Traits(saved_as=".pt"))
+    monkeypatch.setattr(InAFile, "suffix", ".pt")
     version(InAFile, 1).save(tmp_path / "best.pt")
     with pytest.raises(InputError, match=r"would take the memory of .*best\.pt"):
         vision.load_model(learnable).save(tmp_path / "best.onnx")
 
 
 def test_version_1_state_opens(monkeypatch, tmp_path):
-    monkeypatch.setattr(storage, "family_of_file", lambda _: InAFile)
+    monkeypatch.setattr(in_torch, "family_of_file", lambda _: InAFile)
     InAFile(1).write_file(tmp_path / "best.theirs")
     shutil.copy(STORED / "owner-v1.safetensors", tmp_path / "best.orthokeep.safetensors")
     assert numbers(tmp_path / "best.theirs") == (1, 1)

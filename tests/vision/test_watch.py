@@ -17,8 +17,8 @@ from orthokeep.io import tensorfile
 from orthokeep.io.files import locked
 from orthokeep.vision.commands import watch as watching
 from orthokeep.vision.data import arrivals
-from orthokeep.vision.lesson import old_images, ongoing
-from orthokeep.vision.models.watch_record import WatchRecord
+from orthokeep.vision.learning import memory, ongoing
+from orthokeep.vision.models.saving.watch_record import WatchRecord
 
 
 @pytest.fixture(autouse=True)
@@ -45,10 +45,10 @@ def crosses(model):
     return float(statistics_in(load(model)).counts[-1])
 
 
-def test_a_full_disk_loses_no_image_and_learns_none_twice(frozen, inbox, tmp_path, monkeypatch):
+def test_a_full_disk_loses_no_image_and_learns_none_twice(base_model, inbox, tmp_path, monkeypatch):
     monkeypatch.setattr(ongoing, "TASK", 5)
     out, save = tmp_path / "out.safetensors", tensorfile.save_file
-    watch = partial(vision.watch, frozen, inbox, out, limit=8)
+    watch = partial(vision.watch, base_model, inbox, out, limit=8)
 
     def once(*arguments):
         if out.exists():
@@ -63,7 +63,7 @@ def test_a_full_disk_loses_no_image_and_learns_none_twice(frozen, inbox, tmp_pat
     shutil.copy(inbox / "scene1.png", inbox / "a copy.png")
     shutil.copy(inbox / "scene1.xml", inbox / "a copy.xml")
     watch()
-    vision.learn(frozen, inbox, whole := tmp_path / "whole.safetensors", limit=1)
+    vision.learn(base_model, inbox, whole := tmp_path / "whole.safetensors", limit=1)
     assert (len(record_of(out).images), record_of(out).remembered) == (8, 6)
     assert crosses(out) == pytest.approx(16, abs=0.6)  # a view may cut one off
     assert vision.inspect(out)["tasks"] == vision.inspect(whole)["tasks"] == 2
@@ -87,7 +87,9 @@ def test_files_are_taken_only_once_they_are_whole(inbox):
     assert [len(folder.look()) for _ in range(2)] == [5, 8]
 
 
-def test_a_list_of_classes_may_come_last_and_lost_polygons_are_waited_for(frozen, inbox, tmp_path):
+def test_a_list_of_classes_may_come_last_and_lost_polygons_are_waited_for(
+    base_model, inbox, tmp_path
+):
     for label in inbox.glob("*.xml"):
         label.rename(label.with_suffix(".txt")).write_text("")
     folder = arrivals.Arrivals(inbox, boxes=True)
@@ -98,12 +100,12 @@ def test_a_list_of_classes_may_come_last_and_lost_polygons_are_waited_for(frozen
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         with pytest.raises(UserWarning, match="names cross, of which there is no box"):
-            vision.watch(frozen, inbox, tmp_path / "out", limit=1)
+            vision.watch(base_model, inbox, tmp_path / "out", limit=1)
     assert not (tmp_path / "out").exists()
 
 
-def test_it_learns_in_place_and_refuses_a_second_writer(run, frozen, inbox, tmp_path):
-    model, stop = shutil.copy(frozen, tmp_path), Event()
+def test_it_learns_in_place_and_refuses_a_second_writer(run, base_model, inbox, tmp_path):
+    model, stop = shutil.copy(base_model, tmp_path), Event()
 
     def intrude(saved):
         assert saved == {"classes": ["bar", "disc", "cross"], "images": 3, "total": 3}
@@ -116,16 +118,16 @@ def test_it_learns_in_place_and_refuses_a_second_writer(run, frozen, inbox, tmp_
 
 
 @pytest.mark.parametrize(("labels", "expected"), [("auto", ["bar"]), ("new", ["bar", "disc"])])
-def test_the_labels_mean_what_they_mean_to_learn(frozen, inbox, tmp_path, labels, expected):
+def test_the_labels_mean_what_they_mean_to_learn(base_model, inbox, tmp_path, labels, expected):
     label = inbox / "scene1.xml"
     label.write_text(label.read_text().replace(">cross<", ">disc<", 1))
     with patch.object(ongoing, "Lesson", wraps=ongoing.Lesson) as lesson:
-        vision.watch(frozen, inbox, tmp_path / "watched", labels=labels, limit=6)
+        vision.watch(base_model, inbox, tmp_path / "watched", labels=labels, limit=6)
     assert [call.args[2] for call in lesson.call_args_list] == [expected]
-    assert [*vision.learn(frozen, inbox, tmp_path / "new", labels=labels)["filled"]] == expected
+    assert [*vision.learn(base_model, inbox, tmp_path / "new", labels=labels)["filled"]] == expected
 
 
-def test_a_deleted_image_keeps_no_other_out_of_the_memory(frozen, inbox, tmp_path, monkeypatch):
+def test_a_deleted_image_keeps_no_other_out_of_the_memory(base_model, inbox, tmp_path, monkeypatch):
     monkeypatch.setattr(ongoing, "TASK", 6)
     (inbox / "day").mkdir()
     for path in inbox.glob("scene1.*"):
@@ -135,10 +137,10 @@ def test_a_deleted_image_keeps_no_other_out_of_the_memory(frozen, inbox, tmp_pat
         shutil.rmtree(inbox / "day", ignore_errors=True)
 
     with (
-        patch.object(old_images, "make_memory", wraps=old_images.make_memory) as remembering,
+        patch.object(memory, "make_memory", wraps=memory.make_memory) as remembering,
         pytest.warns(UserWarning, match="images that are gone .*: 1"),
     ):
-        vision.watch(frozen, inbox, tmp_path / "out", limit=6, report=remove)
+        vision.watch(base_model, inbox, tmp_path / "out", limit=6, report=remove)
     assert len(remembering.call_args.args[1]) == 5
     assert vision.inspect(tmp_path / "out")["tasks"] == 2
 
@@ -186,35 +188,35 @@ def until_idle(model, inbox, out, report=lambda _: None, **options):
     return saves
 
 
-def test_it_goes_on_from_whatever_the_base_has_become(frozen, taught, inbox, tmp_path):
+def test_it_goes_on_from_whatever_the_base_has_become(base_model, taught, inbox, tmp_path):
     write_scenes(peas := tmp_path / "peas", 4, 0, "pea")
-    vision.learn(frozen, peas, tmp_path / "other", containing="pea", force=True)
-    vision.merge(frozen, [taught, tmp_path / "other"], live := tmp_path / "live", force=True)
-    assert until_idle(frozen, inbox, live) == [3, 3, 2]
+    vision.learn(base_model, peas, tmp_path / "other", containing="pea", force=True)
+    vision.merge(base_model, [taught, tmp_path / "other"], live := tmp_path / "live", force=True)
+    assert until_idle(base_model, inbox, live) == [3, 3, 2]
     assert vision.inspect(live)["classes"] == ["bar", "disc", "cross", "pea"]
     assert [one["command"] for one in vision.history(live)] == ["merge", "learn"]
     with pytest.raises(InputError, match="did not start as"):
         vision.watch(taught, inbox, tmp_path / "other")
 
 
-def test_a_merge_keeps_the_record(frozen, taught, inbox, tmp_path):
-    until_idle(frozen, inbox, live := tmp_path / "live")
-    vision.merge(frozen, [live, taught], live)
-    assert until_idle(frozen, inbox, live) == []
+def test_a_merge_keeps_the_record(base_model, taught, inbox, tmp_path):
+    until_idle(base_model, inbox, live := tmp_path / "live")
+    vision.merge(base_model, [live, taught], live)
+    assert until_idle(base_model, inbox, live) == []
 
 
-def test_undone_images_are_not_learned_again_and_a_renamed_class_stays(frozen, inbox, tmp_path):
-    vision.watch(frozen, inbox, live := tmp_path / "live", limit=3)
-    vision.watch(frozen, inbox, live, limit=5)
+def test_undone_images_are_not_learned_again_and_a_renamed_class_stays(base_model, inbox, tmp_path):
+    vision.watch(base_model, inbox, live := tmp_path / "live", limit=3)
+    vision.watch(base_model, inbox, live, limit=5)
     vision.undo(live, live)
     vision.classes(live, live, rename={"cross": "x"})
-    assert until_idle(frozen, inbox, live) == [3]
+    assert until_idle(base_model, inbox, live) == [3]
     assert vision.inspect(live)["classes"] == ["bar", "disc", "x"]
     assert crosses(live) == pytest.approx(12, abs=0.6)
 
 
 @pytest.mark.parametrize("wrong", [[], [("corss", (2, 2, 30, 30))]], ids=["empty", "misspelt"])
-def test_a_corrected_label_takes_the_place_of_the_wrong_one(wrong, frozen, inbox, tmp_path):
+def test_a_corrected_label_takes_the_place_of_the_wrong_one(wrong, base_model, inbox, tmp_path):
     label, live = inbox / "scene1.xml", tmp_path / "live"
     right = label.read_text()
     label.write_text(voc_xml(wrong, (96, 64)))
@@ -223,16 +225,16 @@ def test_a_corrected_label_takes_the_place_of_the_wrong_one(wrong, frozen, inbox
         if saved["total"] == 6 and label.read_text() != right:
             label.write_text(right)
 
-    assert sum(until_idle(frozen, inbox, live, correct, force=True)) >= 8
+    assert sum(until_idle(base_model, inbox, live, correct, force=True)) >= 8
     assert vision.inspect(live)["classes"] == ["bar", "disc", "cross"]
     assert crosses(live) == pytest.approx(16, abs=0.6)
 
 
-def test_a_label_that_was_corrected_meanwhile_is_learned(frozen, inbox, tmp_path):
-    until_idle(frozen, inbox, live := tmp_path / "live")
+def test_a_label_that_was_corrected_meanwhile_is_learned(base_model, inbox, tmp_path):
+    until_idle(base_model, inbox, live := tmp_path / "live")
     (inbox / "scene3.xml").write_text((inbox / "scene3.xml").read_text() + "\n")
     (inbox / "scene1.xml").write_text(voc_xml([("cross", (2, 2, 30, 30))], (96, 64)))
-    assert until_idle(frozen, inbox, live) == [1]
+    assert until_idle(base_model, inbox, live) == [1]
 
 
 @pytest.mark.parametrize(("version", "labels", "renamed"), [(1, 0, {}), (2, 7, {"can": "tin"})])

@@ -8,9 +8,9 @@ from io import TextIOWrapper
 import typer
 
 from orthokeep.cli import studies, twins, vision
-from orthokeep.cli.threads import share_the_processor
 from orthokeep.errors import ForgettingError, InputError, WriteError, has_torch, printable
 from orthokeep.progress import console
+from orthokeep.threads import share_the_processor
 
 _PASSING = errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ENOMEM  # which a restart may outlast
 _NEEDS_ALL = "this command needs the full orthokeep, with PyTorch; orthokeep-edge does not have it"

@@ -12,7 +12,7 @@ from orthokeep.cli import options
 from orthokeep.cli.printing import FEW_CLASSES, WIDTH, print_json, print_table, say
 
 if TYPE_CHECKING:
-    from orthokeep.vision.runtime.scoring import Evaluation
+    from orthokeep.vision.scoring import Evaluation
 
 _MOST_ROWS = 100  # of classes
 _MOST_CONFUSIONS = 15

@@ -18,7 +18,7 @@ from orthokeep.vision import defaults
 if TYPE_CHECKING:
     from orthokeep.vision.commands.learn import Learned
     from orthokeep.vision.commands.watch import Saved
-    from orthokeep.vision.models.records import Review
+    from orthokeep.vision.models.saving.records import Review
 
 
 def learn(

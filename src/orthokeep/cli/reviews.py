@@ -7,7 +7,7 @@ from orthokeep.cli.printing import FEW_CLASSES
 from orthokeep.errors import listing
 
 if TYPE_CHECKING:
-    from orthokeep.vision.models.records import Check, Quality, Review
+    from orthokeep.vision.models.saving.records import Check, Quality, Review
 
 
 def review_lines(review: "Review", *, judged: bool = True) -> Iterator[str]:
@@ -43,8 +43,8 @@ def _of_changes(review: "Review") -> Iterator[str]:
     if before := sum(own["before"] for own in shown.values()):
         kept = sum(own["kept"] for own in shown.values())
         yield f"Of the other sure detections of old classes, {kept} of {before} are kept."
-    falls = review["estimate"]["classes"]
-    for name in sorted(shown, key=lambda name: -falls.get(name, 0))[:FEW_CLASSES]:
+    drops = review["estimate"]["classes"]
+    for name in sorted(shown, key=lambda name: -drops.get(name, 0))[:FEW_CLASSES]:
         if (own := shown[name])["before"] > own["kept"] or own["new"]:
             parts = (f"{count} {kind}" for kind, count in own.items() if count and kind != "before")
             yield f"  {name}: {', '.join(parts)}."
@@ -56,5 +56,5 @@ def _of_check(check: "Check") -> Iterator[str]:
     yield f"Checked: the old classes' F1 was {check['before']:.3f} and is {check['after']:.3f}."
     name, own = min(check["classes"].items(), key=lambda one: one[1]["after"] - one[1]["before"])
     if own["after"] < own["before"]:
-        fall = f"from {own['before']:.3f} to {own['after']:.3f}"
-        yield f"The one that suffers most is {name}, {fall}."
+        drop = f"from {own['before']:.3f} to {own['after']:.3f}"
+        yield f"The one that suffers most is {name}, {drop}."

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option, Typer
 
-from orthokeep import study, twin
+from orthokeep import twin
 from orthokeep.cli import options
 from orthokeep.cli.printing import print_json, print_table, say
 from orthokeep.cli.stopping import until_interrupted
@@ -50,7 +50,7 @@ def run(
 ) -> None:
     """Run all nodes against the simulator or recorded readings, and write a report."""
     _use_one_thread()
-    result = study.run_twin(
+    result = twin.run_twin(
         plant,
         out,
         seconds=seconds,
@@ -89,7 +89,7 @@ def fit(
     json: options.Json = False,
 ) -> None:
     """Learn each machine's splits from logs and hand sorts."""
-    result = study.fit_twin(plant, out, readings=readings, quality=quality)
+    result = twin.fit_twin(plant, out, readings=readings, quality=quality)
     if json:
         return print_json(result)
     say(f"Used {result['minutes']} steady minutes and {result['hand_sorts']} hand sorts.")
@@ -131,7 +131,7 @@ def live(
     say(f"The report will be {out / 'report.html'}. Stop with Ctrl-C.")
     with until_interrupted() as stop:
         secure: dict[str, Any] = {"ca_file": ca_file, "security": security}
-        study.run_live(
+        twin.run_live(
             plant, url, out, apply=apply, quality=quality, report=tell, stop=stop, **secure
         )
 

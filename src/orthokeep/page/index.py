@@ -10,7 +10,7 @@ from orthokeep.core.memory.statistics import Head
 from orthokeep.page.frames import KeptFrame
 from orthokeep.vision.discovery.answers import Answer
 from orthokeep.vision.discovery.groups import Discovery, discovery_in
-from orthokeep.vision.discovery.looks import Look, features_in, look_at
+from orthokeep.vision.discovery.proposals import FrameProposals, features_in, proposals_in
 from orthokeep.vision.discovery.search import Metric
 from orthokeep.vision.models.model import Model
 
@@ -20,32 +20,37 @@ class Index:
 
     def __init__(self, model: Model, frame_of: Callable[[str], KeptFrame]) -> None:
         self.model, self._frame_of = model, frame_of
-        self.looks: dict[str, Look] = {}
+        self.proposals: dict[str, FrameProposals] = {}
         self.discovery: Discovery[str] | None = None
         self.grouped: Collection[str] = ()  # the frames of that discovery
         self._features: dict[Answer, Floats] = {}
         self._metric: tuple[Metric, set[str]] | None = None  # and the frames of its time
         self._running, self._fitting = Lock(), Lock()
 
-    def look(self, frame: str | KeptFrame) -> Look:
+    def in_frame(self, frame: str | KeptFrame) -> FrameProposals:
         id = frame if isinstance(frame, str) else frame.id
-        if look := self.looks.get(id):
-            return look
+        if in_frame := self.proposals.get(id):
+            return in_frame
         image = (self._frame_of(frame) if isinstance(frame, str) else frame).image()
         with self._running:
-            look = self.looks.get(id) or look_at(self.model.adapter, image)
-            self.looks = self.looks | {id: look}
-        return look
+            in_frame = self.proposals.get(id) or proposals_in(self.model.adapter, image)
+            self.proposals = self.proposals | {id: in_frame}
+        return in_frame
 
     def keep_only(self, frames: Collection[str]) -> None:
         with self._running:
-            self.looks = {id: look for id, look in self.looks.items() if id in frames}
+            self.proposals = {
+                id: in_frame for id, in_frame in self.proposals.items() if id in frames
+            }
             self._features = {a: one for a, one in self._features.items() if a.frame in frames}
 
     def regroup(self, frames: Iterable[str]) -> None:
-        known = self.looks
-        looks = {id: known[id] for id in frames if id in known}
-        self.discovery, self.grouped = discovery_in(looks, self.model.statistics), set(looks)
+        known = self.proposals
+        proposals = {id: known[id] for id in frames if id in known}
+        self.discovery, self.grouped = (
+            discovery_in(proposals, self.model.statistics),
+            set(proposals),
+        )
 
     def likeness(self, answers: Iterable[Answer], name: str) -> Head | None:
         """What scores look-alikes for this name, once an answer gives an example."""
@@ -57,14 +62,14 @@ class Index:
     def metric(self) -> Metric:
         """It is fitted again once half of the frames are new to it."""
         with self._fitting:
-            looks = self.looks
-            if not self._metric or 2 * len(looks.keys() - self._metric[1]) > len(looks):
-                self._metric = Metric.of([*looks.values()]), set(looks)
+            proposals = self.proposals
+            if not self._metric or 2 * len(proposals.keys() - self._metric[1]) > len(proposals):
+                self._metric = Metric.of([*proposals.values()]), set(proposals)
             return self._metric[0]
 
     def _features_of(self, answer: Answer) -> Floats:
         if (features := self._features.get(answer)) is None:
-            features = self.look(answer.frame).features_of(answer.box)
+            features = self.in_frame(answer.frame).features_of(answer.box)
             with self._running:
                 if features is None:
                     image = self._frame_of(answer.frame).image()

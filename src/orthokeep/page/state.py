@@ -20,8 +20,8 @@ _HISTORY = 20
 
 def state_of(station: Station, feed: Feed) -> Json:
     index, recent, lesson = station.index, station.recent, station.lessons.current
-    model, looks, groups = index.model, index.looks, station.groups()
-    seen = [id for id in recent if id in looks]
+    model, proposals, groups = index.model, index.proposals, station.groups()
+    seen = [id for id in recent if id in proposals]
     return {
         "model": {
             "name": printable(station.path.resolve().name),
@@ -37,7 +37,7 @@ def state_of(station: Station, feed: Feed) -> Json:
         "trouble": feed.trouble or None,
         "frame": frame_view(station, seen[-1]) if seen else None,
         "indexed": len(seen),
-        "counts": Counter(name for id in seen for name in looks[id].found.names),
+        "counts": Counter(name for id in seen for name in proposals[id].found.names),
         "new": any(one.notable for one in groups or ()),
         "groups": groups and [_group(station, one) for one in groups[:_GROUPS]],
         "topics": [*_topics(station)],
@@ -59,7 +59,7 @@ def frame_view(station: Station, id: str, step: int = 0) -> Json:
         number = ids.index(id) + step if id in ids else 0
         id = ids[min(max(number, 0), len(ids) - 1)]
     frame = station.frame(id)
-    objects = objects_in(station.index.look(frame).found)
+    objects = objects_in(station.index.in_frame(frame).found)
     return {"frame": id, "name": frame.name, "size": frame.size, "objects": objects}
 
 
@@ -69,7 +69,11 @@ def lookalikes_view(station: Station, name: str, count: int) -> Json:
     return {
         "objects": [place(*one[:3]) for one in islice(station.lookalikes(name), count)],
         "answers": [
-            {"id": id, "right": one.right, **place(one.frame, index.look(one.frame).size, one.box)}
+            {
+                "id": id,
+                "right": one.right,
+                **place(one.frame, index.in_frame(one.frame).size, one.box),
+            }
             for id, one in answers.items()
         ],
     }

@@ -16,16 +16,15 @@ from orthokeep.page.index import Index
 from orthokeep.page.lessons import Lessons
 from orthokeep.page.store import Store
 from orthokeep.page.teaching import Request
-from orthokeep.vision.data import Sample, class_names
+from orthokeep.vision.data import Sample, class_names, spread
 from orthokeep.vision.data.sample import Box, class_name, spelling
 from orthokeep.vision.discovery import answers as answering
 from orthokeep.vision.discovery.answers import NOTHING, Answer
 from orthokeep.vision.discovery.groups import LEAST_FRAMES, Group
 from orthokeep.vision.discovery.search import Match, matches
-from orthokeep.vision.models import storage
-from orthokeep.vision.models.memory import spread
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.runtime.outputs import is_spare
+from orthokeep.vision.models.outputs import is_spare
+from orthokeep.vision.models.saving import storage
 
 WINDOW = 150  # the last so many frames are searched for what is new
 _REGROUPING = 15  # frames
@@ -54,7 +53,7 @@ class Station:
     def see(self, name: str, image: Image.Image) -> KeptFrame:
         frame = KeptFrame.of(name, image)
         recent = newest([*self.recent.values(), frame], self.store.most_bytes)
-        self.index.look(frame)
+        self.index.in_frame(frame)
         self.recent = recent
         return frame
 
@@ -72,17 +71,17 @@ class Station:
             dict.fromkeys([*answered, *reversed(self.recent)]),
             [*self.recent][-WINDOW:],
         )
-        if len(index.looks) > len(wanted) + _REGROUPING:
+        if len(index.proposals) > len(wanted) + _REGROUPING:
             index.keep_only(wanted)
-        fresh = sum(id in index.looks and id not in index.grouped for id in window)
-        missing = [id for id in wanted if id not in index.looks]
-        enough = sum(id in index.looks for id in window) >= LEAST_FRAMES
+        fresh = sum(id in index.proposals and id not in index.grouped for id in window)
+        missing = [id for id in wanted if id not in index.proposals]
+        enough = sum(id in index.proposals for id in window) >= LEAST_FRAMES
         if (fresh >= _REGROUPING and enough) or (fresh and idle and not missing):
             index.regroup(window)
             index.metric()  # so that no answer waits for it
         for id in missing[:1]:
             with suppress(GoneError):
-                index.look(id)
+                index.in_frame(id)
         return bool(missing)
 
     # Answers.
@@ -111,16 +110,18 @@ class Station:
         """The best to ask about come first."""
         index, answers = self.index, self.store.answers().values()
         likeness = index.likeness(answers, name)
-        return answering.to_ask(index.looks, likeness, answers, name) if likeness else iter(())
+        return answering.to_ask(index.proposals, likeness, answers, name) if likeness else iter(())
 
     def waiting(self) -> dict[int, Answer]:
         """The answers that the model has not learned, and could."""
-        learned, looks = self.store.learned(self._history()), self.index.looks
+        learned, proposals = self.store.learned(self._history()), self.index.proposals
         answers = self.store.answers()
         named = {one.name for one in answers.values() if one.right}
 
         def teaches(one: Answer) -> bool:
-            detected = one.frame not in looks or looks[one.frame].taken_for(one.box) is not None
+            detected = (
+                one.frame not in proposals or proposals[one.frame].taken_for(one.box) is not None
+            )
             return one.right and detected if one.name == NOTHING else one.name in named
 
         return {id: one for id, one in answers.items() if id not in learned and teaches(one)}
@@ -133,7 +134,7 @@ class Station:
         ignored = [one for one in answers if one.name == NOTHING and one.right]
         if not (likeness := index.likeness(ignored, NOTHING)):
             return found.groups
-        return [answering.unless_like(one, index.looks, likeness) for one in found.groups]
+        return [answering.unless_like(one, index.proposals, likeness) for one in found.groups]
 
     def samples(self, answers: list[Answer], folder: Path) -> list[Sample]:
         """Their frames, written to `folder`, with all that has been said of them."""
@@ -145,7 +146,7 @@ class Station:
         return [
             answering.sample_of(
                 _written(self.frame(id), folder / f"{number:04}-{id}.jpg"),
-                index.look(id),
+                index.in_frame(id),
                 [one for one in everything if one.frame == id],
                 likenesses,
             )
@@ -165,7 +166,7 @@ class Station:
     def _request(self, waiting: list[Answer], folder: Path) -> tuple[Request, list[KeptFrame]]:
         index, everything = self.index, self.store.answers().values()
         adapter = index.model.adapter
-        taught = answering.taught_classes(waiting, index.look)
+        taught = answering.taught_classes(waiting, index.in_frame)
         answers = [*waiting, *(one for one in everything if one.name in taught)]
         samples = self.samples(answers, folder / "frames")
         if not (samples := [one for one in samples if one.names or one.refuted]):
@@ -192,7 +193,7 @@ class Station:
         answered = dict.fromkeys(one.frame for one in answers if one.right)
         index, names = self.index, sorted({one.name for one in answers})
         likenesses = filter(None, (index.likeness(answers, name) for name in names))
-        each = [islice(matches(index.looks, one), 200) for one in likenesses]
+        each = [islice(matches(index.proposals, one), 200) for one in likenesses]
         found = (match.frame for own in zip(*each, strict=False) for match in own)
         learned = {one.frame for one in answers}
         return [*dict.fromkeys([*(id for id in found if id not in learned), *answered])][:_SHOWN]
@@ -201,7 +202,7 @@ class Station:
         with self.lessons.lock, self._rewriting() as old:
             if not (result := (lesson := self.lessons.named(id)).result):
                 raise ConflictError("That lesson is not ready.")
-            if (present := old.history.id_of(old.adapter)) not in (result.parent, result.id):
+            if (present := old.history.id_of(old.editable)) not in (result.parent, result.id):
                 raise ConflictError("The model has changed since. Discard this, and learn again.")
             if present != result.id:  # which it is after a kill just below
                 made = self.lessons.folder_of(lesson) / storage.file_name(old.adapter, "model")

@@ -18,11 +18,11 @@ from orthokeep.page.verdicts import Compared, Result, result_of
 from orthokeep.page.views import objects_in
 from orthokeep.vision.commands.learn import reviewed_lesson
 from orthokeep.vision.data import Sample, class_names
-from orthokeep.vision.lesson.new_images import NewImages, choose_stream
+from orthokeep.vision.learning.targets.new_images import NewImages, choose_stream
 from orthokeep.vision.models.model import Model
 from orthokeep.vision.review.guard import Limits
 from orthokeep.vision.review.review import change_of
-from orthokeep.vision.seeding import seeded
+from orthokeep.vision.runtime import seeded
 
 
 class Request(BaseModel):

@@ -7,8 +7,8 @@ from pydantic import BaseModel
 from orthokeep.errors import listing
 from orthokeep.page.views import Detection
 from orthokeep.vision.data.scaling import Size
-from orthokeep.vision.models.records import Entry, Review
-from orthokeep.vision.report.changes import Crops, crops_of
+from orthokeep.vision.models.saving.records import Entry, Review
+from orthokeep.vision.review.report.changes import Crops, crops_of
 from orthokeep.vision.review.review import Reviewed
 from orthokeep.vision.review.verdict import Verdict, unchecked, verdict_of
 
@@ -69,9 +69,9 @@ def _findings(review: Review) -> Iterator[str]:
             )
         else:
             yield f"There are too few answers to tell how well it knows {name}."
-    falls = review["estimate"]["classes"]
-    for name in (name for name, fall in falls.items() if fall >= _NOTICEABLE):
-        yield f"It may lose about {100 * falls[name]:.0f} points on {name}."
+    drops = review["estimate"]["classes"]
+    for name in (name for name, drop in drops.items() if drop >= _NOTICEABLE):
+        yield f"It may lose about {100 * drops[name]:.0f} points on {name}."
     changes = [own for own in review["changes"].values() if own]
     if before := sum(own["before"] for own in changes):
         kept = sum(own["kept"] for own in changes)

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from typing_extensions import TypedDict
 
+from orthokeep.vision.data.boxes import Detections
 from orthokeep.vision.data.scaling import Size
-from orthokeep.vision.runtime.found import Found
 
 
 class Detection(TypedDict):
@@ -20,7 +20,7 @@ class Place(TypedDict):
     box: list[float]
 
 
-def objects_in(found: Found) -> list[Detection]:
+def objects_in(found: Detections) -> list[Detection]:
     return [
         {"name": name, "score": round(float(score), 3), "box": _rounded(box)}
         for name, score, box in zip(found.names, found.scores, found.boxes.tolist(), strict=True)

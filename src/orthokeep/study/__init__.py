@@ -1,4 +1,4 @@
-"""Whole runs with a report: the demo, a comparison of methods, and a twin at work."""
+"""Whole runs with a report: the demo, and a comparison of methods. The twin's runs are here too."""
 
 from typing import TYPE_CHECKING
 
@@ -7,19 +7,15 @@ from orthokeep.lazy import lazy_names
 if TYPE_CHECKING:
     from orthokeep.study.comparison.compare import compare
     from orthokeep.study.demonstration.demo import demo
-    from orthokeep.study.twin_fit.fit import fit_twin
-    from orthokeep.study.twin_run.live import run_live
-    from orthokeep.study.twin_run.run import run_twin
+    from orthokeep.twin import fit_twin, run_live, run_twin
 
 __all__ = ["compare", "demo", "fit_twin", "run_live", "run_twin"]
 
 __getattr__, __dir__ = lazy_names(
-    __name__,
+    "orthokeep",
     {
-        "comparison.compare": ["compare"],
-        "demonstration.demo": ["demo"],
-        "twin_fit.fit": ["fit_twin"],
-        "twin_run.live": ["run_live"],
-        "twin_run.run": ["run_twin"],
+        "study.comparison.compare": ["compare"],
+        "study.demonstration.demo": ["demo"],
+        "twin": ["fit_twin", "run_live", "run_twin"],
     },
 )

@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from orthokeep.vision.commands.train import train
     from orthokeep.vision.commands.undo import undo
     from orthokeep.vision.commands.watch import watch
-    from orthokeep.vision.families.adapter import Adapter
+    from orthokeep.vision.counting.mass_flow import Material, mass_flow
     from orthokeep.vision.models.loading import load_model
-    from orthokeep.vision.runtime.mass_flow import Material, mass_flow
+    from orthokeep.vision.models.pytorch.adapter import Adapter
 
 __all__ = [
     "Adapter",
@@ -63,8 +63,8 @@ __getattr__, __dir__ = lazy_names(
         "commands.train": ["train"],
         "commands.undo": ["undo"],
         "commands.watch": ["watch"],
-        "families.adapter": ["Adapter"],
+        "models.pytorch.adapter": ["Adapter"],
         "models.loading": ["load_model"],
-        "runtime.mass_flow": ["Material", "mass_flow"],
+        "counting.mass_flow": ["Material", "mass_flow"],
     },
 )

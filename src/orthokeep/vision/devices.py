@@ -23,12 +23,12 @@ def choose_device(name: str | None) -> torch.device:
         return torch.device("cpu")
 
 
-def fast_arithmetic(device: torch.device) -> torch.autocast:
+def mixed_precision(device: torch.device) -> torch.autocast:
     return torch.autocast("cpu", torch.bfloat16, enabled=has_bfloat16(device))
 
 
 class DepthwiseInFloat32(TorchFunctionMode):
-    """Within `fast_arithmetic`. In bfloat16, their backward pass is up to thirty times slower."""
+    """Within `mixed_precision`. In bfloat16, their backward pass is up to thirty times slower."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

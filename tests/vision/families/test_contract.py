@@ -19,14 +19,15 @@ from orthokeep.study.comparison import tuning
 from orthokeep.vision.commands import watch
 from orthokeep.vision.data import arrivals
 from orthokeep.vision.data.images import open_image
-from orthokeep.vision.discovery.looks import look_at
-from orthokeep.vision.families.registry import families
-from orthokeep.vision.lesson.epochs import EpochLearner
-from orthokeep.vision.models.storage import file_name
+from orthokeep.vision.discovery.proposals import proposals_in
+from orthokeep.vision.learning.stepped.epochs import EpochLoop
+from orthokeep.vision.models.registry import families
+from orthokeep.vision.models.saving.storage import file_name
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(truncated|finds no|had no memory|will say little|skipped images)"
 )
+TRAINED = Path(__file__).parents[2] / "trained"
 
 
 class Case(NamedTuple):
@@ -44,36 +45,38 @@ def from_fixture(family, name):
     return Case(family, lambda request: vision.load_model(file(request)), file)
 
 
-def trained(request, name, write):
-    scenes = request.getfixturevalue("scenes")
-    return request.getfixturevalue("once")(name, lambda path: write(path, scenes))
-
-
-def of_library(family, module, name):
+def of_library(family, module, file):
     """The module is imported late, so that the other families' tests run without its library."""
-
-    def file(request):
-        return trained(request, name, import_module(module).write_trained)
-
     return Case(family, lambda request: import_module(module).held(file(request)), file)
+
+
+def trained_yolo(request):
+    write = partial(
+        import_module("tiny_yolo").write_trained, scenes=request.getfixturevalue("scenes")
+    )
+    return request.getfixturevalue("once")("yolo.pt", write)
+
+
+def trained_detr(request):
+    return request.getfixturevalue("once")("rt-detr", partial(shutil.copytree, TRAINED / "rt-detr"))
 
 
 def of_torchvision(family, kind, wrap=vision.load_model):
     def in_python(request):
-        path = trained(request, kind, partial(tiny_torchvision.write_trained, kind))
+        path = TRAINED / f"{kind}.safetensors"
         return wrap(tiny_torchvision.held(kind, path), classes=tiny_torchvision.OLD)
 
     return Case(family, in_python)
 
 
 CASES = {
-    "our detector": from_fixture("TunedDetector", "frozen"),
+    "our detector": from_fixture("TunedDetector", "base_model"),
     "our basic detector": from_fixture("BasicDetector", "first_release"),
     "classifier": from_fixture("Classifier", "classifier"),
     "FCOS": of_torchvision("SingleStage", "fcos"),
     "Faster R-CNN": of_torchvision("TwoStage", "faster"),
-    "YOLO": of_library("Yolo", "tiny_yolo", "yolo.pt"),
-    "RT-DETR": of_library("Detr", "tiny_detr", "rt-detr"),
+    "YOLO": of_library("Yolo", "tiny_yolo", trained_yolo),
+    "RT-DETR": of_library("Detr", "tiny_detr", trained_detr),
     "a user's adapter": of_torchvision("ByHand", "fcos", tiny_torchvision.ByHand),
 }
 
@@ -220,7 +223,7 @@ def test_a_false_detection_stops_and_real_objects_stay(held, data, named, lesson
 @pytest.fixture
 def briefly(monkeypatch):
     """Few steps, for a test that does not ask how well the class is learned."""
-    monkeypatch.setattr(EpochLearner, "_steps", lambda _: 3)
+    monkeypatch.setattr(EpochLoop, "_steps", lambda _: 3)
 
 
 def detections(model, frames):
@@ -253,19 +256,19 @@ def test_its_classes_change_and_every_change_is_undone(held, data, named, tmp_pa
 
 @pytest.mark.filterwarnings("ignore:.*learns by steps")
 def test_a_merged_model_knows_what_either_pupil_learned(held, data, named, lesson, tmp_path):
-    base, pupil = (vision.load_model(one, like=held) for one in lesson[:2])
+    base, replica = (vision.load_model(one, like=held) for one in lesson[:2])
     few = first_images(data.new, tmp_path / "few")
     for label in few.glob("*.xml"):
         label.write_text(label.read_text().replace(">cross<", ">star<"))
     for folder in few.glob("cross"):
         folder.rename(few / "star")
     vision.learn(base, few, named("other"), limit=1)
-    pupils = [vision.load_model(named("other"), like=held), pupil]
-    vision.merge(base, pupils, named("merged"), force=True)  # A star is a cross, on purpose.
+    replicas = [vision.load_model(named("other"), like=held), replica]
+    vision.merge(base, replicas, named("merged"), force=True)  # A star is a cross, on purpose.
     merged = vision.load_model(named("merged"), like=held)
     assert merged.classes == [*base.classes, "star", "cross"]
     vision.classes(merged, named("merged"), rename={"star": "cross"})
-    before = vision.evaluate(pupil, data.test)["classes"]
+    before = vision.evaluate(replica, data.test)["classes"]
     merged = vision.load_model(named("merged"), like=held)
     for name, after in vision.evaluate(merged, data.test)["classes"].items():
         assert after["recall"] > before[name]["recall"] - 0.4
@@ -337,7 +340,7 @@ def test_one_example_finds_itself_among_its_proposals(case, held, data, tmp_path
     (photos := tmp_path / "photos").mkdir()
     for path in sorted(data.old.iterdir())[:4]:
         shutil.copy(path, photos)
-    look = look_at(vision.load_model(held).adapter, open_image(path))
+    look = proposals_in(vision.load_model(held).adapter, open_image(path))
     like = f"{path.name}:{','.join(map(str, look.boxes[0]))}"
     (group,) = vision.discover(held, photos, tmp_path / "out", like=like)["groups"]
     first = [(one["image"], one["box"]) for one in group["objects"][:5]]

@@ -8,13 +8,13 @@ from torchvision.transforms.functional import pil_to_tensor
 
 from orthokeep import InputError
 from orthokeep.vision.data import DataSet, Sample
-from orthokeep.vision.families.detector.backbones import make_backbone
-from orthokeep.vision.families.detector.basic.detector import BasicDetector
-from orthokeep.vision.families.detector.basic.losses import owners_of
-from orthokeep.vision.inference.features import FeatureCache
-from orthokeep.vision.inference.views import canvas_for, view_of
-from orthokeep.vision.training import basic
-from orthokeep.vision.training.pipeline import fitting_image_size
+from orthokeep.vision.learning.training import basic
+from orthokeep.vision.learning.training.pipeline import fitting_image_size
+from orthokeep.vision.models.inference.features import FeatureCache
+from orthokeep.vision.models.inference.views import canvas_for, view_of
+from orthokeep.vision.models.own.backbones import make_backbone
+from orthokeep.vision.models.own.basic import BasicDetector
+from orthokeep.vision.models.own.basic_head import owners_of
 
 
 def detector_on(backbone, classes=("bar", "cross", "disc"), size=96):
@@ -65,13 +65,15 @@ def test_boxes_follow_the_pixels_in_every_view(tmp_path, size):
     detector = detector_on("tiny", size=200)
     canvas = canvas_for([size], detector)
     views = [view_of(detector, sample, number, canvas) for number in range(13)]
-    views = [view for view in views if len(view.objects(detector).boxes)]
+    views = [view for view in views if view.labels(detector.classes)]
     assert len(views) > 9
     for view in views:
         pixels = pil_to_tensor(view.picture())
         ys, xs = (pixels[0].int() - pixels[1] > 100).nonzero().T
         drawn = torch.stack([xs.min(), ys.min(), xs.max() + 1, ys.max() + 1]).float()
-        torch.testing.assert_close(view.objects(detector).boxes[0], drawn, atol=1.1, rtol=0)
+        torch.testing.assert_close(
+            torch.tensor(view.labels(detector.classes).boxes[0]), drawn, atol=1.1, rtol=0
+        )
 
 
 def test_a_full_cache_changes_nothing_but_the_time(scenes, monkeypatch):

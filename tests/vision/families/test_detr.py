@@ -19,10 +19,10 @@ from tiny_detr import KINDS, processor_of, random_model, write
 from transformers import AutoImageProcessor, AutoModelForObjectDetection
 
 from orthokeep import InputError, vision
-from orthokeep.vision.families.detr.adapter import Detr
-from orthokeep.vision.families.detr.loss import image_loss, wanted_of
-from orthokeep.vision.families.detr.network import Queries
-from orthokeep.vision.families.types import Objects
+from orthokeep.vision.models.detr.adapter import Detr
+from orthokeep.vision.models.detr.loss import image_loss, wanted_of
+from orthokeep.vision.models.detr.network import Queries
+from orthokeep.vision.models.pytorch.tensors import Targets
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(had no memory|truncated|very images)")
 
@@ -48,8 +48,8 @@ def folder(tmp_path):
 @pytest.fixture
 def steps(monkeypatch):
     def set_steps(count, **more):
-        schedule = replace(Detr.traits.schedule, steps=count, epochs=count, views=1, **more)
-        monkeypatch.setattr(Detr, "traits", replace(Detr.traits, schedule=schedule))
+        epochs = replace(Detr.schedule.epochs, steps=count, passes=count, **more)
+        monkeypatch.setattr(Detr, "schedule", replace(Detr.schedule, views=1, epochs=epochs))
 
     set_steps(2)
     return set_steps
@@ -184,7 +184,7 @@ def test_an_object_takes_an_idle_query_and_the_busy_one_keeps_its_answer():
     wanted = wanted_of(
         now, now._replace(logits=logits.detach()[:, ::2]), [0], torch.zeros(0, 4), softmax=True
     )
-    cross = Objects(torch.full((1, 4), 0.5), torch.tensor([1]))
+    cross = Targets(torch.full((1, 4), 0.5), torch.tensor([1]))
     image_loss(now, cross, wanted, softmax=True)[1].backward()
     assert logits.grad[0, 0] <= 0 <= logits.grad[0, 1]
     assert logits.grad[1, 1] < -1

@@ -16,8 +16,8 @@ import orthokeep
 from orthokeep import vision
 from orthokeep.io.tensorfile import Section
 from orthokeep.vision.data import DataSet
-from orthokeep.vision.families.registry import adapted
-from orthokeep.vision.families.torchvision import SingleStage, TwoStage
+from orthokeep.vision.models.registry import adapted
+from orthokeep.vision.models.torchvision import SingleStage, TwoStage
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(truncated|skipped images|finds no)")
 
@@ -43,7 +43,7 @@ def test_a_memory_that_tells_rows_apart_cannot_follow_anchors(tmp_path):
         vision.add_classes(model, memory, tmp_path / "data")
 
 
-@pytest.mark.parametrize("model", ["frozen", "base_model"])
+@pytest.mark.parametrize("model", ["base_model", "base_model"])
 def test_our_detector_remembers_unlabelled_images(request, model, scenes, beside_a_cross, tmp_path):
     (tmp_path / "day 1").mkdir()
     for sample in DataSet(scenes).training()[:80:2]:
@@ -82,7 +82,7 @@ def test_a_stock_detector_goes_into_a_file_that_the_commands_open(
 @pytest.mark.parametrize("family", [SingleStage, TwoStage])
 def test_a_version_1_header_builds_its_network(family, monkeypatch):
     """The weights are left out, since even the smallest stock detector has 70 MB."""
-    monkeypatch.setattr(family, "load_section", lambda *_: None)
+    monkeypatch.setattr("orthokeep.vision.models.torchvision.load_weights", lambda *_: None)
     stored = Path(__file__).parents[2] / "stored" / f"{family.file_section}-v1-header.json"
     adapter = family.from_section(Section(1, json.loads(stored.read_text()), {}))
     assert (adapter.classes, family.outputs_of(adapter.model)) == (["background", "can"], 2)

@@ -7,7 +7,7 @@ from torch import nn
 
 from orthokeep import InputError, vision
 from orthokeep.vision.data import DataSet
-from orthokeep.vision.lesson.new_classes import with_classes_of
+from orthokeep.vision.learning.targets.new_classes import with_classes_of
 
 
 class LikeDetr(vision.Adapter):

@@ -1,5 +1,6 @@
 """The parts of the tuned detector, and its training pictures."""
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageDraw
@@ -9,23 +10,22 @@ from torchvision.ops import box_iou
 from orthokeep import InputError, vision
 from orthokeep.io import tensorfile
 from orthokeep.vision.data import DataSet, Sample
-from orthokeep.vision.families.cells import STRIDES
-from orthokeep.vision.families.detector.backbones import make_backbone
-from orthokeep.vision.families.detector.common import FAINTEST, Proposals
-from orthokeep.vision.families.detector.geometry import grid_of, overlap
-from orthokeep.vision.families.detector.tuned.describer import Describer
-from orthokeep.vision.families.detector.tuned.detector import TunedDetector
-from orthokeep.vision.families.detector.tuned.losses import assigned
-from orthokeep.vision.families.detector.tuned.suppression import (
+from orthokeep.vision.learning.training.mosaics import Mosaics
+from orthokeep.vision.learning.training.orientation import uprightness
+from orthokeep.vision.learning.training.tuning import steps_for
+from orthokeep.vision.models.cells import STRIDES
+from orthokeep.vision.models.inference.detection import detect_sample
+from orthokeep.vision.models.own.backbones import make_backbone
+from orthokeep.vision.models.own.detector import TunedDetector
+from orthokeep.vision.models.own.embedding import EmbeddingBackbone
+from orthokeep.vision.models.own.geometry import (
     best_of_their_class,
     distinct,
-    with_second_guesses,
+    grid_of,
+    overlap,
 )
-from orthokeep.vision.families.types import Objects
-from orthokeep.vision.inference.detection import detect_sample
-from orthokeep.vision.training.collages import Collages
-from orthokeep.vision.training.orientation import uprightness
-from orthokeep.vision.training.tuning import steps_for
+from orthokeep.vision.models.own.losses import assigned
+from orthokeep.vision.models.pytorch.tensors import Targets
 
 GRID = grid_of([torch.zeros(96 // stride, 320 // stride) for stride in STRIDES])
 
@@ -44,7 +44,7 @@ def test_overlap_is_torchvisions():
 def test_every_object_gets_cells_and_an_empty_image_none(box):
     boxes = torch.cat([GRID.centres - 12, GRID.centres + 12], 1).expand(2, -1, -1)
     wanted = torch.tensor([box]).float()
-    truth = [Objects(wanted, torch.tensor([1])), Objects(wanted[:0], torch.tensor([]).long())]
+    truth = [Targets(wanted, torch.tensor([1])), Targets(wanted[:0], torch.tensor([]).long())]
     quality, theirs, classes = assigned(
         boxes, torch.full((2, len(GRID.strides), 2), 0.5), GRID, truth
     )
@@ -63,22 +63,6 @@ def test_a_box_inside_another_stays_only_if_it_is_of_another_class():
     assert best_of_their_class(boxes, torch.zeros(3), scores).tolist() == [True, False, False]
 
 
-def test_a_box_comes_again_faintly_for_each_other_class_that_it_may_have():
-    corners, objectness = random_boxes(3), torch.tensor([0.1, 0.0, 1.0])
-    probabilities = torch.tensor([[0.1, 0.9, 0.0], [0.2, 0.3, 0.5], [0.49, 0.01, 0.5]])
-    boxes, classes, scores = with_second_guesses(Proposals(corners, objectness, probabilities))
-    assert torch.equal(boxes, corners[[2, 0, 2, 2, 0]])
-    assert classes.tolist() == [2, 1, 0, 1, 0]
-    assert scores[:2].tolist() == pytest.approx([0.5**0.5, 0.1 * 0.9**0.5])
-    assert 0 < scores[4] < scores[3] < scores[2] < FAINTEST
-
-
-def test_many_classes_do_not_flood_an_image_with_guesses():
-    probabilities = torch.rand(50, 80).softmax(1)
-    *_, scores = with_second_guesses(Proposals(random_boxes(50), torch.ones(50), probabilities))
-    assert ((scores > FAINTEST).sum(), len(scores)) == (50, 350)
-
-
 def test_a_fixed_number_of_boxes_holds_the_same_real_ones():
     boxes, scores = random_boxes(60), torch.rand(60) - 0.3
     *padded, real = distinct(boxes, scores, 100, 80, fixed=True)
@@ -87,8 +71,8 @@ def test_a_fixed_number_of_boxes_holds_the_same_real_ones():
     torch.testing.assert_close([part[real] for part in padded], free)
 
 
-def test_the_describer_is_timms_transformer_on_a_smaller_image():
-    describer = Describer("test_vit", 96, download=False).eval()
+def test_the_embedding_backbone_is_timms_transformer_on_a_smaller_image():
+    describer = EmbeddingBackbone("test_vit", 96, 24, download=False).eval()
     images = torch.rand(2, 3, 96, 96)
     small = torch.nn.functional.interpolate(images, (64, 64), mode="bilinear")
     tokens = describer.net.forward_features((small - describer.mean) / describer.std)
@@ -101,7 +85,7 @@ def test_the_describer_is_timms_transformer_on_a_smaller_image():
 @pytest.mark.parametrize("name", ["no-such-net", "resnet18", "vit_small_patch14_reg4_dinov2"])
 def test_an_unusable_describer_is_refused(name):
     with pytest.raises(InputError, match=f"describer '{name}' is not none"):
-        Describer(name, 96, download=False)
+        EmbeddingBackbone(name, 96, 24, download=False)
 
 
 def test_a_basic_detector_refuses_the_tuned_ones_options(run, scenes, tmp_path):
@@ -121,16 +105,16 @@ def test_the_layers_that_tuning_leaves_alone_are_a_small_part(name):
 
 @pytest.mark.parametrize("size", [(300, 100), (90, 410)])
 @pytest.mark.parametrize("overhead", [False, True])
-def test_boxes_follow_the_pixels_in_every_collage(tmp_path, size, overhead):
+def test_boxes_follow_the_pixels_in_every_mosaic(tmp_path, size, overhead):
     image = Image.new("RGB", size)
     ImageDraw.Draw(image).rectangle((20, 30, 69, 89), "red")
     image.save(tmp_path / "a.png")
     sample = Sample(tmp_path / "a.png", size, ("bar",), ((20, 30, 70, 90),))
     detector = TunedDetector(make_backbone("small", download=False), ["bar"], 200)
     detector.overhead = overhead
-    collages, count = Collages(detector, [sample], seed=0), 0
+    mosaic_source, count = Mosaics(detector, [sample], seed=0), 0
     for mosaics in (False, True):
-        for picture, (boxes, _) in zip(*collages.batch(20, mosaics=mosaics), strict=True):
+        for picture, (boxes, _) in zip(*mosaic_source.batch(20, mosaics=mosaics), strict=True):
             red = picture[0] - picture[1] > 0.15
             for x0, y0, x1, y1 in boxes.round().long().tolist():
                 assert red[y0 + 1 : y1 - 1, x0 + 1 : x1 - 1].all()
@@ -173,24 +157,29 @@ def test_saving_changes_no_detection(scenes, tmp_path):
     before = detect_sample(detector, sample)
     assert len(before.boxes)
     after = detect_sample(vision.load_model(tmp_path / "model").adapter, sample)
-    torch.testing.assert_close(after, before, atol=0, rtol=0)
+    torch.testing.assert_close(vars(after), vars(before), atol=0, rtol=0)
 
 
-def test_a_header_that_does_not_fit_the_finder_is_refused(taught, tmp_path):
-    section = tensorfile.read(taught, "detector", 2)
+def test_a_header_that_does_not_fit_the_dense_head_is_refused(taught, tmp_path):
+    section = tensorfile.read(taught, "detector", 3)
     for added in (0, 3):
         header = {**section.header, "added": added}
         tensorfile.write(
-            tmp_path / "m", {"detector": tensorfile.Section(2, header, section.tensors)}
+            tmp_path / "m", {"detector": tensorfile.Section(3, header, section.tensors)}
         )
         with pytest.raises(InputError, match="m: damaged"):
             vision.load_model(tmp_path / "m")
 
 
 def test_the_smallest_input_trains_and_learns(offline, tmp_path, monkeypatch):
-    monkeypatch.setattr("orthokeep.vision.training.tuning._LEAST_STEPS", 10)
+    monkeypatch.setattr("orthokeep.vision.learning.training.tuning._LEAST_STEPS", 10)
     write_scenes(tmp_path / "data", 9, seed=0)
     options = {"backbone": "small", "describer": "test_vit", "image_size": 32, "quick": True}
     vision.train(tmp_path / "data", tmp_path / "model", exclude=["cross"], **options)
     learned = vision.learn(tmp_path / "model", tmp_path / "data", tmp_path / "new", limit=2)
     assert learned["new_classes"] == ["cross"]
+
+
+def test_each_box_has_one_class(base_model, scenes):
+    found = vision.load_model(base_model)(DataSet(scenes).testing()[0].image, threshold=0)
+    assert len(np.unique(found.boxes, axis=0)) == len(found) > 0

@@ -17,10 +17,10 @@ from tiny_yolo import assert_built_by_its_yaml
 
 from orthokeep import vision
 from orthokeep.vision.data import DataSet
-from orthokeep.vision.families.types import Objects
-from orthokeep.vision.families.yolo.adapter import Yolo
-from orthokeep.vision.families.yolo.cells import Cells
-from orthokeep.vision.families.yolo.losses import head_loss
+from orthokeep.vision.models.pytorch.tensors import Targets
+from orthokeep.vision.models.yolo.adapter import Yolo
+from orthokeep.vision.models.yolo.cells import Cells
+from orthokeep.vision.models.yolo.losses import head_loss
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(had no memory|finds no)")
 
@@ -148,7 +148,7 @@ def test_a_second_lesson_keeps_the_first_and_adds_no_layers(taught, scenes, tmp_
 def test_a_box_with_no_area_has_a_finite_loss_and_gradient():
     sides = torch.zeros(1, 1, 4, 1, requires_grad=True)
     cells = Cells(sides, torch.zeros(1, 1, 1), torch.full((1, 2), 4.0), torch.full((1, 1), 8.0))
-    loss = head_loss(cells, 0, [Objects(torch.tensor([[0.0, 0, 8, 8]]), torch.tensor([0]))], None)
+    loss = head_loss(cells, 0, [Targets(torch.tensor([[0.0, 0, 8, 8]]), torch.tensor([0]))], None)
     assert torch.autograd.grad(loss, sides)[0].max() < 0 < loss
 
 

@@ -18,10 +18,10 @@ from tiny_yolo import assert_built_by_its_yaml, save, untrained
 from torch.utils.flop_counter import FlopCounterMode
 
 from orthokeep import InputError, vision
-from orthokeep.vision.families.yolo.adapter import Yolo
-from orthokeep.vision.families.yolo.checkpoint import heads
-from orthokeep.vision.families.yolo.lesson import wake
-from orthokeep.vision.families.yolo.library import networks
+from orthokeep.vision.models.yolo.adapter import Yolo
+from orthokeep.vision.models.yolo.checkpoint import heads
+from orthokeep.vision.models.yolo.lesson import activate
+from orthokeep.vision.models.yolo.library import networks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(had no memory|finds no)")
 
@@ -39,7 +39,7 @@ def grown(path, names, out, vetoes=2):
     adapter = Yolo.read_file(path)
     adapter.add_classes(names)
     model = adapter.model
-    wake(model, range(len(adapter.classes))[-len(names) :])
+    activate(model, range(len(adapter.classes))[-len(names) :])
     for layer in model.student.learning():
         layer.weight *= 1 + 0.1 * torch.randn_like(layer.weight)
     features = model.veto_features(model.frozen(adapter.prepare(PIXELS)[0]))

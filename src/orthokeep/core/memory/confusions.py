@@ -19,7 +19,7 @@ def likely_confusions(statistics: Statistics, before: Head, after: Head) -> tupl
     The objects are drawn from the classes' Gaussians. Real ones stray further than that, so the
     draws are spread, up to twofold, until `before` is about as often wrong as a real classifier.
     """
-    offsets, seen = statistics.imagine(_IMAGINED), statistics.counts > 0
+    offsets, seen = statistics.sample_offsets(_IMAGINED), statistics.counts > 0
 
     def confusion_under(head: Head) -> Callable[[float], Floats]:
         centres = head(statistics.means.astype(np.float32))

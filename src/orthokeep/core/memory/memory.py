@@ -1,13 +1,13 @@
 """The memory of a whole model, and its file."""
 
 import json
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pydantic import BaseModel, PositiveInt, TypeAdapter
 
-from orthokeep.arrays import Array, all_to_numpy, all_to_torch, to_numpy, zeros
+from orthokeep.arrays import Array, all_to_torch, to_numpy, zeros
 from orthokeep.core.layer import Layer, Shapes
 from orthokeep.core.memory import statistics as class_statistics
 from orthokeep.core.memory.base import LayerMemory
@@ -139,12 +139,6 @@ def statistics_in(memory: Memory) -> Statistics | None:
     return memory._statistics
 
 
-def projected(memory: Memory, gradients: Mapping[str, Array]) -> dict[str, Array]:
-    """`Memory.project` for a memory in numpy, and gradients of its layers."""
-    settings = memory._header.settings
-    return memory._by_layer(gradients, lambda state, matrix: state.project(matrix, settings))
-
-
 def empty_layers(memory: Memory) -> dict[str, str]:
     """For each, the names of its parameters, since a model that is one layer gives it no name."""
     layers = memory._header.layers
@@ -167,16 +161,6 @@ def with_free(memory: Memory, names: Iterable[str]) -> Memory:
 def blank(settings: Settings, names: Iterable[str], tasks: int = 1) -> Memory:
     """For parameters on which no old behaviour depends yet."""
     return Memory(Header(settings=settings, tasks=tasks, layers={}, free=[*names]), {})
-
-
-def for_numpy(memory: Memory, parameters: Collection[str]) -> Memory:
-    """An `input` memory, with only the layers of these parameters."""
-    layers = {
-        n: one for n, one in memory._header.layers.items() if one.parameters.keys() <= {*parameters}
-    }
-    states = {n: InputCovariance(**all_to_numpy(memory._states[n].tensors())) for n in layers}
-    header = memory._header.model_copy(update={"layers": layers, "free": []})
-    return Memory(header, states, memory._statistics, memory.classes)
 
 
 def with_classes(memory: Memory, classes: Sequence[str], statistics: Statistics | None) -> Memory:

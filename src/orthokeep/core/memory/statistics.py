@@ -42,9 +42,9 @@ class Head(NamedTuple):
         """Logits. Features that are missing at the end count as zero."""
         return features @ self.weight[:, : features.shape[1]].T + self.bias
 
-    def grown(self, more: int, handicap: float = 0) -> "Head":
+    def grown(self, more: int, bias_offset: float = 0) -> "Head":
         """With classes like the average one, whose logits are so much lower."""
-        new = self.weight.mean(0, keepdims=True), self.bias.mean(keepdims=True) - handicap
+        new = self.weight.mean(0, keepdims=True), self.bias.mean(keepdims=True) - bias_offset
         pairs = zip(self, new, strict=True)
         return Head(*(np.concatenate([old, row.repeat(more, 0)]) for old, row in pairs))
 
@@ -124,7 +124,7 @@ class Statistics:
         along, elsewhere = (self.values + alpha) ** -0.5, (self.rest + alpha) ** -0.5
         return (offsets @ basis.T * (along - elsewhere)) @ basis + offsets * elsewhere
 
-    def imagine(self, count: int) -> Floats:
+    def sample_offsets(self, count: int) -> Floats:
         """(count, features): made-up offsets of objects from their class's mean."""
         noise = np.random.default_rng(0).standard_normal((count, self.size), np.float32)
         basis = self.basis.astype(np.float32)
@@ -150,7 +150,7 @@ class Statistics:
         return read
 
 
-class Tally:
+class RunningStatistics:
     """Running sums over objects, in float64. A small part may hold its `squares` in 32 bits."""
 
     def __init__(self, classes: int, size: int, squares: type = np.float64) -> None:
@@ -161,16 +161,16 @@ class Tally:
     @classmethod
     def resumed(
         cls, earlier: Statistics, classes: int, places: Sequence[int] | None = None
-    ) -> "Tally":
+    ) -> "RunningStatistics":
         """The earlier classes are the first ones, or those at `places`. Any others start empty."""
-        tally, known = cls(classes, earlier.size), [*(places or range(len(earlier.counts)))]
+        running, known = cls(classes, earlier.size), [*(places or range(len(earlier.counts)))]
         counts, means = earlier.counts.astype(np.float64), earlier.means.astype(np.float64)
-        tally.counts[known], tally.noise[known] = counts, earlier.noise
-        tally.sums[known] = counts[:, None] * means
-        tally.squares = earlier.covariance()
-        tally.squares *= counts.sum()
-        tally._add_products(means * counts[:, None], means)
-        return tally
+        running.counts[known], running.noise[known] = counts, earlier.noise
+        running.sums[known] = counts[:, None] * means
+        running.squares = earlier.covariance()
+        running.squares *= counts.sum()
+        running._add_products(means * counts[:, None], means)
+        return running
 
     def add(self, features: Floats, classes: Indices, views: int = 1) -> None:
         """Each row is one of `views` views of an object."""
@@ -200,7 +200,7 @@ class Tally:
         for start in range(0, len(self.squares), _BLOCK):
             self.squares[start : start + _BLOCK] += left[:, start : start + _BLOCK].T @ right
 
-    def take(self, *others: "Tally", times: int = 1) -> "Tally":
+    def take(self, *others: "RunningStatistics", times: int = 1) -> "RunningStatistics":
         """Add the others' objects, and return itself. With `times` at −1, they are taken out."""
         for other in others:
             for name, sums in vars(other).items():

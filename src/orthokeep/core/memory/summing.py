@@ -9,7 +9,7 @@ from orthokeep.core.memory.budget import beside, fit_budget
 from orthokeep.core.memory.inputs import InputCovariance
 from orthokeep.core.memory.memory import Header, Memory, grown, header_of, states_of, statistics_in
 from orthokeep.core.memory.settings import Settings
-from orthokeep.core.memory.statistics import Statistics, Tally
+from orthokeep.core.memory.statistics import RunningStatistics, Statistics
 from orthokeep.errors import InputError, listing, warn
 
 
@@ -52,8 +52,8 @@ def _check_classes(first: Memory, other: Memory) -> None:
 
 
 def _summed(statistics: Sequence[Statistics]) -> Statistics:
-    tallies = (Tally.resumed(one, len(one.counts)) for one in statistics)
-    return reduce(Tally.take, tallies).statistics(keeps_rows=statistics[0].keeps_rows)
+    sums = (RunningStatistics.resumed(one, len(one.counts)) for one in statistics)
+    return reduce(RunningStatistics.take, sums).statistics(keeps_rows=statistics[0].keeps_rows)
 
 
 def check_kinds(first: Memory, *others: Memory) -> None:

@@ -12,16 +12,15 @@ from orthokeep.study.comparison.experiment import Experiment
 from orthokeep.study.comparison.journal import Journal
 from orthokeep.study.comparison.results import Results
 from orthokeep.study.comparison.task import Task, make_task
-from orthokeep.vision import defaults
 from orthokeep.vision.data import DataSet, class_names
 from orthokeep.vision.devices import choose_device
-from orthokeep.vision.families.adapter import Adapter
-from orthokeep.vision.lesson.new_classes import new_classes
+from orthokeep.vision.learning.memory import check_budget, memory_settings
+from orthokeep.vision.learning.targets.new_classes import new_classes
+from orthokeep.vision.learning.training.pipeline import Recipe, fitting_image_size
 from orthokeep.vision.models.loading import ModelSource, open_model, path_of
-from orthokeep.vision.models.memory import check_budget, memory_settings
-from orthokeep.vision.models.storage import file_name, fingerprint
-from orthokeep.vision.seeding import seeded
-from orthokeep.vision.training.pipeline import Recipe, fitting_image_size
+from orthokeep.vision.models.pytorch.adapter import Adapter
+from orthokeep.vision.models.saving.storage import file_name, fingerprint
+from orthokeep.vision.runtime import seeded
 
 
 def compare(
@@ -55,12 +54,11 @@ def compare(
     asked = _expand([methods] if isinstance(methods, str) else methods)
     place, out = choose_device(device), Path(out)
     check_writable(out / "report.html")
-    named = backbone not in (None, defaults.CLASSIFIER_BACKBONE)  # that one was once the default
-    if model is not None and (named or describer or image_size is not None or quick):
+    if model is not None and (backbone or describer or image_size is not None or quick):
         raise InputError("a model that is given takes no backbone, describer, image size or quick")
     opened = None if model is None else open_model(model, device, with_memory=False)
-    given = opened.adapter.in_torch() if opened else None
-    settings = memory_settings("auto", budget, given.traits.schedule if given else None)
+    given = Adapter.of(opened.adapter) if opened else None
+    settings = memory_settings("auto", budget, given.schedule if given else None)
     dataset = DataSet(data).requiring(boxes=given.traits.has_boxes) if given else DataSet(data)
     task = make_task(dataset, new, stream, limit, seed)
     setup = {"new class": new, "stream": stream, "stream length": len(task.stream), "seed": seed}

@@ -56,7 +56,7 @@ def measure(learner: Learner, sgd: Learner, samples: Sequence[Sample]) -> Cost:
         learner.step(samples[0])
     own, plain = map(median, zip(*times, strict=True))
     operations = counter.get_total_flops()
-    if learner.lesson and sgd.adapter.traits.schedule:  # its steps wait until all images are in
+    if learner.lesson and learner.lesson.old.schedule.epochs:  # Its steps wait for all images.
         start = time.perf_counter()
         with FlopCounterMode(display=False, custom_mapping=_MORE_OPERATIONS) as counter:
             learner.lesson.adapter()

@@ -11,15 +11,14 @@ from orthokeep.study.comparison.report import write_report
 from orthokeep.study.comparison.results import VERSION, MethodResult, Results, write_tables
 from orthokeep.study.comparison.task import Task
 from orthokeep.study.comparison.tuning import tuned
-from orthokeep.vision.families.adapter import Adapter
-from orthokeep.vision.inference.features import FeatureCache
-from orthokeep.vision.lesson.new_classes import with_classes_of
-from orthokeep.vision.lesson.old_images import remembering
-from orthokeep.vision.models.memory import make_memory
+from orthokeep.vision.learning.memory import make_memory, remembering
+from orthokeep.vision.learning.targets.new_classes import with_classes_of
+from orthokeep.vision.learning.training.pipeline import Recipe, fine_tune
+from orthokeep.vision.models.inference.features import FeatureCache
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.models.storage import file_name, remove
-from orthokeep.vision.seeding import seeded
-from orthokeep.vision.training.pipeline import Recipe, fine_tune
+from orthokeep.vision.models.pytorch.adapter import Adapter
+from orthokeep.vision.models.saving.storage import file_name, remove
+from orthokeep.vision.runtime import seeded
 
 _TIMED_STEPS = 12
 
@@ -74,7 +73,7 @@ class Experiment:
     ) -> tuple[MethodResult, Learner]:
         """Also returns the learner, which has seen the stream."""
         task, learner = self.task, method.learner(knobs)
-        if learner.lesson and not knobs and self.base.adapter.traits.schedule:
+        if learner.lesson and not knobs and self.base.schedule.epochs:
             every = len(task.stream)  # each point of its curve would be a whole lesson
         run = runs.stream(learner, task, self.before["curve"][0], name, every)
         sgd = self.method("sgd").learner({"locating": 0, "naming": 0})

@@ -10,7 +10,7 @@ from orthokeep.io.figures import Drawing
 from orthokeep.study.comparison import catalogue
 from orthokeep.study.comparison.results import MethodResult
 from orthokeep.study.comparison.runs import Point
-from orthokeep.vision.runtime.scoring import Confusion
+from orthokeep.vision.scoring import Confusion
 
 Methods = Mapping[str, MethodResult]
 

@@ -15,20 +15,20 @@ from orthokeep.study.comparison import catalogue
 from orthokeep.study.comparison.replay_buffer import replay_buffer
 from orthokeep.study.comparison.task import Task
 from orthokeep.vision.data import Sample, class_names
-from orthokeep.vision.families.adapter import Adapter, learning_parameters
-from orthokeep.vision.families.base import BaseAdapter, Gradients, Projection
-from orthokeep.vision.lesson.lesson import Lesson
-from orthokeep.vision.lesson.new_classes import with_classes_of
-from orthokeep.vision.lesson.pseudo_labels import unlabelled_classes
-from orthokeep.vision.lesson.steps import FixedRateStepper, Stepper
-from orthokeep.vision.models.memory import (
+from orthokeep.vision.learning.lesson import Lesson
+from orthokeep.vision.learning.memory import (
     SAMPLES_IF_KEPT,
     image_loss,
     make_memory,
     memory_settings,
 )
-from orthokeep.vision.models.model import Model, Rates
-from orthokeep.vision.seeding import seeded
+from orthokeep.vision.learning.stepped.online import Gradients, Projection, Stepper
+from orthokeep.vision.learning.targets.new_classes import with_classes_of
+from orthokeep.vision.learning.targets.pseudo_labels import unlabelled_classes
+from orthokeep.vision.models.model import Model
+from orthokeep.vision.models.protocols import Predictor
+from orthokeep.vision.models.pytorch.adapter import Adapter, learning_parameters
+from orthokeep.vision.runtime import seeded
 
 Knobs = dict[str, float]  # the settings that a method is tuned over
 Step = Callable[[Sample], bool]  # false if the loss was not finite
@@ -36,13 +36,13 @@ Step = Callable[[Sample], bool]  # false if the loss was not finite
 
 @dataclass(frozen=True)
 class Learner:
-    current: Callable[[], BaseAdapter]
+    current: Callable[[], Predictor]
     step: Step
     nbytes: int  # of what it keeps beside the weights
     lesson: Lesson | None = None  # if it learns as `learn` does
 
     @property
-    def adapter(self) -> BaseAdapter:
+    def adapter(self) -> Predictor:
         return self.current()
 
 
@@ -57,20 +57,20 @@ class Method:
         self.base, self.stream = base, stream
 
     def learner(self, knobs: Knobs) -> Learner:
-        adapter = with_classes_of(self.base.adapter.in_torch(), self.stream)
+        adapter = with_classes_of(Adapter.of(self.base.adapter), self.stream)
         return Learner(lambda: adapter, self.stepping(adapter, knobs), self.nbytes)
 
     def projection(self, adapter: Adapter) -> Projection:
         return lambda gradients: gradients
 
     def stepping(self, adapter: Adapter, knobs: Knobs) -> Step:
-        project, rates = self.projection(adapter), _rates(knobs)
-        stepper = FixedRateStepper(adapter, project, rates) if rates else Stepper(adapter, project)
+        stepper = Stepper(adapter, self.projection(adapter), _rates(knobs))
         return lambda sample: stepper.step(partial(image_loss, sample=sample))
 
 
-def _rates(knobs: Knobs) -> Rates | None:
-    return Rates.model_validate(knobs) if knobs else None
+def _rates(knobs: Knobs) -> tuple[float, float] | None:
+    """For localisation and for classification. Their names are keys in results.json."""
+    return (knobs["locating"], knobs["naming"]) if knobs else None
 
 
 class Projected(Method):
@@ -136,13 +136,13 @@ class Ewc(Method):
         self.nbytes = 2 * self.fisher.nbytes  # F, and the old weights
 
     def stepping(self, adapter: Adapter, knobs: Knobs) -> Step:
-        descend, parameters = super().stepping(adapter, knobs), learning_parameters(adapter)
+        plain_step, parameters = super().stepping(adapter, knobs), learning_parameters(adapter)
         anchor = {name: p.detach().clone() for name, p in parameters.items()}
         alpha = self.mean_fisher / knobs["strength"]
         memory = fitted(retuned(self.fisher, alpha=alpha), adapter.model)
 
         def step(sample: Sample) -> bool:
-            finite = descend(sample)
+            finite = plain_step(sample)
             with torch.no_grad():
                 offsets = {name: p - anchor[name] for name, p in parameters.items()}
                 for name, offset in memory.project(offsets).items():
@@ -167,11 +167,16 @@ class Replay(Method):
         self.kept, self.nbytes, self.rng = kept, nbytes, rng
 
     def stepping(self, adapter: Adapter, knobs: Knobs) -> Step:
-        descend, choice = super().stepping(adapter, knobs), (self.rng or random.Random(0)).choice
-        return lambda sample: descend(sample) and (not self.kept or descend(choice(self.kept)))
+        plain_step, choice = (
+            super().stepping(adapter, knobs),
+            (self.rng or random.Random(0)).choice,
+        )
+        return lambda sample: (
+            plain_step(sample) and (not self.kept or plain_step(choice(self.kept)))
+        )
 
 
-def paper_memory(adapter: BaseAdapter, old: Sequence[Sample], settings: Settings) -> Memory:
+def paper_memory(adapter: Predictor, old: Sequence[Sample], settings: Settings) -> Memory:
     """A memory of the loss's own gradients."""
     with seeded(0):
         return make_memory(adapter, old, settings, of_loss=True)

@@ -7,18 +7,18 @@ from pathlib import Path
 
 from orthokeep.io.files import replacing
 from orthokeep.vision.data import Sample
+from orthokeep.vision.data.boxes import as_boxes
 from orthokeep.vision.data.images import open_image
 from orthokeep.vision.data.scaling import scaled
-from orthokeep.vision.families.base import BaseAdapter
-from orthokeep.vision.inference.views import box_scale
-from orthokeep.vision.runtime.detections import as_boxes
+from orthokeep.vision.models.inference.views import box_scale
+from orthokeep.vision.models.protocols import Predictor
 
 _JPEG_QUALITY = 85
 _BYTES_A_BOX = 10  # four 16-bit corners and a class
 
 
 def replay_buffer(
-    adapter: BaseAdapter, old: Sequence[Sample], budget: int, folder: Path
+    adapter: Predictor, old: Sequence[Sample], budget: int, folder: Path
 ) -> tuple[list[Sample], int]:
     """As many as fit in the budget as JPEG at the model's size, and the bytes that they take."""
     kept, used = list[Sample](), 0

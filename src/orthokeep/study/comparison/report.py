@@ -14,11 +14,12 @@ from orthokeep.study.comparison import catalogue, figures
 from orthokeep.study.comparison.results import Results
 from orthokeep.study.comparison.runs import Run, shown_frames
 from orthokeep.study.comparison.task import Task
+from orthokeep.vision.data.boxes import Detections, as_boxes
+from orthokeep.vision.data.drawing import annotated
 from orthokeep.vision.data.images import open_image
 from orthokeep.vision.data.scaling import scaled
-from orthokeep.vision.inference.views import box_scale
-from orthokeep.vision.runtime.detections import Detections, as_boxes
-from orthokeep.vision.runtime.drawing import annotated
+from orthokeep.vision.models.inference.views import box_scale
+from orthokeep.vision.models.outputs import named
 
 _FRAME_SIDE = 720
 
@@ -66,5 +67,5 @@ def _frames(task: Task, run: Run) -> Iterator[str]:
         boxes = as_boxes(boxes) * box_scale(sample.size, _FRAME_SIDE)
         image = open_image(sample.image).resize(scaled(sample.size, _FRAME_SIDE))
         yield html.photo(
-            annotated(image, Detections(boxes, indices.astype(np.int64), scores).named(classes))
+            annotated(image, named(Detections(boxes, indices.astype(np.int64), scores), classes))
         )

@@ -11,13 +11,13 @@ from orthokeep.progress import track
 from orthokeep.study.comparison.methods import Learner
 from orthokeep.study.comparison.task import Task
 from orthokeep.vision.data import Sample, class_names
-from orthokeep.vision.families.base import BaseAdapter
-from orthokeep.vision.inference.detection import detect_in
-from orthokeep.vision.inference.features import rough_features, view_features
-from orthokeep.vision.inference.views import view_of
-from orthokeep.vision.runtime.detections import Detections
-from orthokeep.vision.runtime.scoring import Scorer, Scores
-from orthokeep.vision.seeding import seeded
+from orthokeep.vision.data.boxes import Detections
+from orthokeep.vision.models.inference.detection import detect_in
+from orthokeep.vision.models.inference.features import mixed_precision_features, view_features
+from orthokeep.vision.models.inference.views import view_of
+from orthokeep.vision.models.protocols import Predictor
+from orthokeep.vision.runtime import seeded
+from orthokeep.vision.scoring import Scorer, Scores
 
 EVERY = 15  # images between evaluations, as in the paper
 _SHOWN = 3
@@ -52,13 +52,13 @@ def shown_frames(task: Task) -> list[int]:
 
 
 @torch.no_grad()
-def detections(adapter: BaseAdapter, samples: Sequence[Sample]) -> list[Detections]:
+def detections(adapter: Predictor, samples: Sequence[Sample]) -> list[Detections]:
     # Running a learning backbone again at every evaluation is most of a comparison's time.
-    features = view_features if adapter.frozen_key else rough_features
+    features = view_features if adapter.frozen_key else mixed_precision_features
     return [detect_in(adapter, features(adapter, [view_of(adapter, s)]), s.size) for s in samples]
 
 
-def tested(adapter: BaseAdapter, task: Task, images: int) -> Run:
+def tested(adapter: Predictor, task: Task, images: int) -> Run:
     """A run of one point."""
     found = detections(adapter, task.test)
     scores = Scorer(adapter.classes, task.test, found).scores(adapter.thresholds())
@@ -67,8 +67,8 @@ def tested(adapter: BaseAdapter, task: Task, images: int) -> Run:
     old_scores = Scorer(adapter.classes, old, on_old).scores(adapter.thresholds())["classes"]
     old_task = {name: old_scores[name]["f1"] for name in class_names(old)}
     shown = [
-        list(zip(*(part.tolist() for part in adapter.confident(found[index])), strict=True))
-        for index in shown_frames(task)
+        list(zip(one.boxes.tolist(), one.classes.tolist(), one.scores.tolist(), strict=True))
+        for one in (adapter.confident(found[index]) for index in shown_frames(task))
     ]
     point: Point = {**scores, "images": images, "old_task": old_task}
     return {"curve": [point], "diverged": False, "shown": shown}
@@ -91,7 +91,7 @@ def learn_all(learner: Learner, task: Task, label: str) -> bool:
         return all(map(learner.step, track(task.stream, label)))
 
 
-def validated(adapter: BaseAdapter, task: Task) -> Scores:
+def validated(adapter: Predictor, task: Task) -> Scores:
     found = detections(adapter, task.validation)
     return Scorer(adapter.classes, task.validation, found).scores(adapter.thresholds())
 

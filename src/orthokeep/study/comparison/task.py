@@ -6,7 +6,7 @@ from statistics import fmean
 
 from orthokeep.errors import InputError
 from orthokeep.vision.data import DataSet, Sample, class_names, hold_out
-from orthokeep.vision.lesson.new_images import choose_stream
+from orthokeep.vision.learning.targets.new_images import choose_stream
 
 STREAM_LENGTHS = {"mixed": 300, "new": 150}
 _MOST_REPEATS = 4

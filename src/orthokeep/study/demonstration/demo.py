@@ -15,10 +15,10 @@ from orthokeep.study.comparison.task import Task
 from orthokeep.study.demonstration.weighing import Weight, weigh_minutes
 from orthokeep.vision.data import DataSet
 from orthokeep.vision.devices import choose_device
-from orthokeep.vision.models.memory import memory_settings
+from orthokeep.vision.learning.memory import memory_settings
+from orthokeep.vision.learning.training.pipeline import Recipe
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.seeding import seeded
-from orthokeep.vision.training.pipeline import Recipe
+from orthokeep.vision.runtime import seeded
 
 BASE = Path(__file__).with_name("base.safetensors")  # `make demo-model` trains it again
 _NEW = "can"

@@ -7,9 +7,10 @@ from typing import TypedDict
 
 from orthokeep.study.comparison import runs
 from orthokeep.study.comparison.task import Task
+from orthokeep.vision.counting.mass_flow import Flow, Material, mass_flow
 from orthokeep.vision.data import Sample
-from orthokeep.vision.families.base import BaseAdapter
-from orthokeep.vision.runtime.mass_flow import Flow, Material, mass_flow
+from orthokeep.vision.models.outputs import named
+from orthokeep.vision.models.protocols import Predictor
 
 _SPREAD = 0.2  # of an object's mass, in the paper's plant
 _CALIBRATION_SECONDS = 300
@@ -22,7 +23,7 @@ class Weight(TypedDict):
 
 
 def weigh_minutes(
-    adapter: BaseAdapter, task: Task, recording: Path, frames: Sequence[Sample]
+    adapter: Predictor, task: Task, recording: Path, frames: Sequence[Sample]
 ) -> list[dict[str, Weight]]:
     """Each material's kilograms in each minute of these consecutive frames.
 
@@ -37,11 +38,9 @@ def weigh_minutes(
 
     def sense(samples: Sequence[Sample], materials: dict[str, Material]) -> list[dict[str, Flow]]:
         found = (adapter.confident(one) for one in runs.detections(adapter, samples))
-        named = (
-            [(adapter.classes[i], box) for i, box in zip(classes, boxes.tolist(), strict=True)]
-            for boxes, classes, _ in found
-        )
-        return list(mass_flow(named, samples[0].size[0], materials))
+        each = (named(one, adapter.classes) for one in found)
+        frames = ([*zip(one.names, one.boxes.tolist(), strict=True)] for one in each)
+        return list(mass_flow(frames, samples[0].size[0], materials))
 
     weighed, materials = (task.stream + task.validation)[:_CALIBRATION_SECONDS], {}
     counts = sense(weighed, dict.fromkeys(adapter.classes, Material(1)))

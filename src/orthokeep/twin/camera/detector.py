@@ -9,17 +9,17 @@ import torch
 
 from orthokeep.errors import InputError
 from orthokeep.twin.messages import Band
+from orthokeep.vision.counting.mass_flow import Detected, Material, mass_flow
 from orthokeep.vision.data import Sample, class_names
 from orthokeep.vision.data.images import image_size, open_image
 from orthokeep.vision.data.totals import Group, Total
-from orthokeep.vision.lesson.lesson import teach
-from orthokeep.vision.lesson.new_classes import new_classes
-from orthokeep.vision.lesson.totals import assigned, required_statistics
+from orthokeep.vision.learning.lesson import teach
+from orthokeep.vision.learning.targets.new_classes import new_classes
+from orthokeep.vision.learning.targets.totals import assigned, required_statistics
 from orthokeep.vision.models.model import Model
 from orthokeep.vision.review.guard import Guard, Limits
 from orthokeep.vision.review.review import review
-from orthokeep.vision.runtime.mass_flow import Detected, Material, mass_flow
-from orthokeep.vision.seeding import seeded
+from orthokeep.vision.runtime import seeded
 
 _PICTURE = (720, 720)
 
@@ -106,7 +106,7 @@ class BeltDetector:
         return Learned(after, new, sum(objects), len(samples), pictures)
 
     def _picture(self, sample: Sample) -> bytes:
-        from orthokeep.vision.runtime.drawing import annotated  # supervision is slow to import
+        from orthokeep.vision.data.drawing import annotated  # matplotlib is slow to import
 
         image = annotated(open_image(sample.image), self.model(sample.image))
         image.thumbnail(_PICTURE)

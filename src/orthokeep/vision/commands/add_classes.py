@@ -7,14 +7,14 @@ from orthokeep.core.memory.memory import Memory
 from orthokeep.errors import InputError
 from orthokeep.io.files import StrPath
 from orthokeep.vision.commands.learn import reviewed_lesson
-from orthokeep.vision.families.adapter import Adapter
-from orthokeep.vision.families.types import Transform
-from orthokeep.vision.lesson.new_images import NewImages
+from orthokeep.vision.learning.targets.new_images import NewImages
 from orthokeep.vision.models.loading import Held, open_model, path_of
 from orthokeep.vision.models.model import Model
+from orthokeep.vision.models.pytorch.adapter import Adapter, FromModel, in_the_modes_of
+from orthokeep.vision.models.pytorch.tensors import Transform
 from orthokeep.vision.review.guard import Limits
 from orthokeep.vision.review.review import change_of, warn_of_doubts
-from orthokeep.vision.seeding import seeded
+from orthokeep.vision.runtime import seeded
 
 Given = TypeVar("Given", bound=Held | Model)
 
@@ -76,8 +76,8 @@ def add_classes(
                 lesson.labelled, images.new, reviewed.review, data, images.root, absent=absent
             )
             return lesson.model().after(given, change)  # type: ignore[return-value]
-        new = lesson.adapter().in_torch()
+        new = Adapter.of(lesson.adapter())
     if isinstance(model, Adapter):
-        new.returned_as(model.model)
+        in_the_modes_of(new.model, model.model)
         return new  # type: ignore[return-value]
-    return new.returned_as(model)
+    return FromModel.of(new).returned_as(model)

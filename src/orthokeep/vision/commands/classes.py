@@ -6,9 +6,9 @@ from dataclasses import replace
 from orthokeep.errors import InputError, about
 from orthokeep.io.files import StrPath
 from orthokeep.vision.commands.written import Edited, edited, rewriting
-from orthokeep.vision.editing.classes import renamed, with_thresholds, without_classes
+from orthokeep.vision.learning.classes import renamed, with_thresholds, without_classes
 from orthokeep.vision.models.loading import ModelSource, name_of
-from orthokeep.vision.models.records import edit
+from orthokeep.vision.models.saving.records import edit
 
 
 def classes(

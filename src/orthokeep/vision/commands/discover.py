@@ -24,13 +24,12 @@ from orthokeep.vision.discovery.groups import (
     commonest,
     discovery_in,
 )
-from orthokeep.vision.discovery.looks import Look, features_in, look_at
+from orthokeep.vision.discovery.proposals import FrameProposals, features_in, proposals_in
 from orthokeep.vision.discovery.search import Metric, matches
-from orthokeep.vision.lesson.pseudo_labels import with_detections
+from orthokeep.vision.learning.targets.pseudo_labels import with_detections
 from orthokeep.vision.models.loading import ModelSource, open_model
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.report import sheets
-from orthokeep.vision.runtime.detections import Detections
+from orthokeep.vision.review.report import sheets
 
 _MOST_FRAMES = 2000
 _USEFUL = 30  # images
@@ -43,7 +42,7 @@ class Object(TypedDict):
     box: list[float]
 
 
-class Objects(TypedDict):
+class ListedGroup(TypedDict):
     objects: list[Object]  # the most typical first
     notable: bool
     taken_for: str | None
@@ -51,7 +50,7 @@ class Objects(TypedDict):
 
 class Discovered(TypedDict):
     new: bool
-    groups: list[Objects]  # the most notable first
+    groups: list[ListedGroup]  # the most notable first
     images: int
 
 
@@ -83,19 +82,19 @@ def discover(
     example = None if like is None else _example(like, Path(images))
     loaded = open_model(model, device)
     with TemporaryDirectory() as scratch:
-        looks = _looks(loaded, Path(images), Path(scratch))
-        found = discovery_in(looks, loaded.statistics)
+        proposals = _proposals(loaded, Path(images), Path(scratch))
+        found = discovery_in(proposals, loaded.statistics)
         if example:
             features = features_in(loaded.adapter, open_image(example[0]), example[1])
-            best = matches(looks, Metric.of([*looks.values()]).likeness([features], []))
+            best = matches(proposals, Metric.of([*proposals.values()]).likeness([features], []))
             alike = [*islice(best, sheets.MOST)]
-            taken_for = commonest(looks[one.frame].taken_for(one.box) for one in alike)
+            taken_for = commonest(proposals[one.frame].taken_for(one.box) for one in alike)
             found = Discovery(found.new, [Group(alike, taken_for, 0, found.new)] if alike else [])
-        if len(looks) < LEAST_FRAMES and not example:
+        if len(proposals) < LEAST_FRAMES and not example:
             warn(f"{images}: to say that something is new takes {LEAST_FRAMES} images or more")
         with replacing_folder(out) as folder:
-            _write(folder, found.groups, looks, loaded)
-    return {"new": found.new, "groups": [*map(_listed, found.groups)], "images": len(looks)}
+            _write(folder, found.groups, proposals, loaded)
+    return {"new": found.new, "groups": [*map(_listed, found.groups)], "images": len(proposals)}
 
 
 def _example(like: str, images: Path) -> tuple[Path, list[float]]:
@@ -115,26 +114,29 @@ def _example(like: str, images: Path) -> tuple[Path, list[float]]:
     return path, [x0, y0, x1, y1]
 
 
-def _looks(model: Model, images: Path, scratch: Path) -> dict[_Frame, Look]:
+def _proposals(model: Model, images: Path, scratch: Path) -> dict[_Frame, FrameProposals]:
     """Whenever there are too many, every other one is dropped."""
-    looks, every, count = dict[_Frame, Look](), 1, 0
+    proposals, every, count = dict[_Frame, FrameProposals](), 1, 0
     for count, (name, _, image, number) in enumerate(distinct_frames(images), 1):
         if (count - 1) % every == 0:
             stem = re.sub(r"[^\w-]", "_", Path(name).stem, flags=re.ASCII)[:80]
             image.save(copy := scratch / f"{count:05}-{stem}.jpg", quality=92)
-            looks[_Frame(name, number, copy)] = look_at(model.adapter, image)
-        if len(looks) > _MOST_FRAMES:
-            for frame in [*looks][1::2]:
-                del looks[frame]
+            proposals[_Frame(name, number, copy)] = proposals_in(model.adapter, image)
+        if len(proposals) > _MOST_FRAMES:
+            for frame in [*proposals][1::2]:
+                del proposals[frame]
                 frame.copy.unlink()
             every *= 2
     if every > 1:
-        warn(f"{images}: used {len(looks):,} of its {count:,} images, evenly spaced")
-    return looks
+        warn(f"{images}: used {len(proposals):,} of its {count:,} images, evenly spaced")
+    return proposals
 
 
 def _write(
-    folder: Path, groups: Sequence[Group[_Frame]], looks: dict[_Frame, Look], model: Model
+    folder: Path,
+    groups: Sequence[Group[_Frame]],
+    proposals: dict[_Frame, FrameProposals],
+    model: Model,
 ) -> None:
     for number, group in enumerate(groups, 1):
         shown = ((open_image(o.frame.copy), o.box.tolist()) for o in group.objects[: sheets.MOST])
@@ -153,18 +155,15 @@ def _write(
         }
         (path := folder / "images" / frame.copy.name).parent.mkdir(exist_ok=True)
         path.write_bytes(frame.copy.read_bytes())
-        sample, found = (
-            Sample(path, looks[frame].size, (*own.values(),), (*own,)),
-            looks[frame].found,
-        )
-        known = Detections(found.boxes, found.class_ids, found.scores)
+        sample = Sample(path, proposals[frame].size, (*own.values(),), (*own,))
+        known = proposals[frame].found
         samples.append(with_detections(sample, known, model.classes, model.classes))
     if samples:
         write_coco_archive(folder / "coco.zip", samples, "Pre-labelled by orthokeep")
         write_label_studio(folder, samples)
 
 
-def _listed(group: Group[_Frame]) -> Objects:
+def _listed(group: Group[_Frame]) -> ListedGroup:
     objects: list[Object] = []
     for frame, _, box, _ in group.objects:
         objects.append({"image": frame.name, "box": [round(side, 1) for side in box.tolist()]})

@@ -6,10 +6,9 @@ from orthokeep.errors import InputError, extra
 from orthokeep.io.files import StrPath
 from orthokeep.vision.commands.written import check_report
 from orthokeep.vision.data import DataSet, class_names
-from orthokeep.vision.inference.detection import scorer_for
-from orthokeep.vision.lesson.new_classes import new_classes
+from orthokeep.vision.learning.targets.new_classes import new_classes
 from orthokeep.vision.models.loading import ModelSource, name_of, open_model
-from orthokeep.vision.runtime.scoring import Evaluation
+from orthokeep.vision.scoring import Evaluation, scorer_for
 
 
 def evaluate(
@@ -28,7 +27,7 @@ def evaluate(
     if report is not None:
         check_report(Path(report), model)
         with extra("pictures"):  # matplotlib is slow to import
-            from orthokeep.vision.report.evaluation import write_report
+            from orthokeep.vision.review.report.evaluation import write_report
     adapter = open_model(model, device, with_memory=False).adapter
     dataset = DataSet(data).requiring(boxes=adapter.traits.has_boxes, classes=adapter.classes)
     samples = dataset.read(split) if split else dataset.testing()

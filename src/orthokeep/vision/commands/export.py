@@ -4,23 +4,22 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
-from orthokeep.core.memory.memory import for_numpy
+from orthokeep.core.memory.memory import Memory, header_of
 from orthokeep.errors import InputError, about, extra
 from orthokeep.io.files import StrPath, check_apart, check_writable, locked, replacing
-from orthokeep.vision.data import photos_in
-from orthokeep.vision.families.onnx_graphs import with_classes
-from orthokeep.vision.families.traits import ONNX
-from orthokeep.vision.inference.views import view_of
-from orthokeep.vision.models.history import History
+from orthokeep.vision.data import photos_in, spread
+from orthokeep.vision.models.inference.views import view_of
 from orthokeep.vision.models.loading import ModelSource, name_of, open_model, path_of
-from orthokeep.vision.models.memory import spread
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.models.storage import is_empty
-from orthokeep.vision.runtime.outputs import reported
+from orthokeep.vision.models.onnx import ONNX
+from orthokeep.vision.models.onnx.graphs import with_classes
+from orthokeep.vision.models.outputs import reported
+from orthokeep.vision.models.protocols import Exportable, LearnableExportable, Steppable
+from orthokeep.vision.models.saving.history import History
+from orthokeep.vision.models.saving.storage import is_empty
 
 if TYPE_CHECKING:
-    from orthokeep.vision.families.adapter import Adapter
-    from orthokeep.vision.families.exported.adapters import Exported as ExportedAdapter
+    from orthokeep.vision.models.onnx.adapters import Exported as ExportedAdapter
 
 _CALIBRATING = 32  # images, at most
 
@@ -61,19 +60,24 @@ def export(
         raise InputError(f"{out}: give a name that ends in {ONNX}, by which it is recognised")
     opened = open_model(model, "cpu", with_memory=learnable)
     with about(name_of(model)):
-        adapter = opened.adapter.in_torch()
+        adapter = Steppable.of(opened.adapter)
         if learnable:
             _check_memory(opened)
     if learnable or int8 is not None:
         graph = (exported := _in_parts(adapter, int8, name_of(model))).graph()
     else:
         with about(name_of(model)):
-            graph = adapter.onnx_graph((int(size[1]), int(size[2])), fixed=bool(fixed))
+            graph = Exportable.of(adapter).onnx_graph(
+                (int(size[1]), int(size[2])), fixed=bool(fixed)
+            )
         with_classes(graph, adapter)
     onnx.checker.check_model(graph, full_check=True)
     with locked(Path(out)):
         if learnable:
-            memory = for_numpy(opened.required_memory, exported.learning_weights())
+            header = header_of(opened.required_memory)  # No layer of an export takes steps.
+            memory = Memory(
+                header.model_copy(update={"layers": {}, "free": []}), {}, opened.statistics
+            )
             Model(exported, memory, history=History(opened.history.entries)).save(out)
         else:
             with replacing(Path(out)) as temporary:
@@ -89,21 +93,21 @@ def export(
 
 
 def _check_memory(model: Model) -> None:
-    if not model.statistics or model.rates:
+    if not model.statistics:
         raise InputError(
             "only a classifier, or a detector as `train` makes it by default, can learn in ONNX, "
             "and it needs a memory with class statistics; `remember --method auto` makes one"
         )
 
 
-def _in_parts(adapter: "Adapter", int8: StrPath | None, name: str) -> "ExportedAdapter":
+def _in_parts(adapter: Steppable, int8: StrPath | None, name: str) -> "ExportedAdapter":
     with extra("onnx"):
-        from orthokeep.vision.families.exported.adapters import adapter_of
-        from orthokeep.vision.families.exported.int8 import quantised
+        from orthokeep.vision.models.onnx.adapters import adapter_of
+        from orthokeep.vision.models.onnx.int8 import quantised
 
     photos = [] if int8 is None else spread(photos_in(int8), _CALIBRATING)
     with about(name):
-        exported = adapter_of(parts := adapter.learnable_graphs())
+        exported = adapter_of(parts := LearnableExportable.of(adapter).learnable_graphs())
     if photos:
         pixels = [exported.pixels(view_of(exported, one).picture()) for one in photos]
         parts = parts.with_frozen(quantised(parts.frozen, pixels))

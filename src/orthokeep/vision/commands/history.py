@@ -3,7 +3,7 @@
 from copy import deepcopy
 
 from orthokeep.vision.models.loading import ModelSource, open_model, path_of
-from orthokeep.vision.models.records import Entry
+from orthokeep.vision.models.saving.records import Entry
 
 
 def history(model: ModelSource) -> list[Entry]:

@@ -38,7 +38,7 @@ def inspect(model: ModelSource) -> Description:
         "backbone": network,
         "image_size": image_size,
         "threshold": adapter.threshold,
-        "thresholds": dict(adapter.own_thresholds),
+        "thresholds": dict(adapter.class_thresholds),
         "method": header.settings.method if header else None,
         "budget": header.settings.budget if header else None,
         "tasks": header.tasks if header else 0,

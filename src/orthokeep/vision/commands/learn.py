@@ -8,16 +8,17 @@ from orthokeep.errors import InputError, about, warn
 from orthokeep.io.files import StrPath
 from orthokeep.vision.commands.written import Written, check_report, rewriting, written
 from orthokeep.vision.data import Sample
-from orthokeep.vision.editing.classes import ready_to_replace
-from orthokeep.vision.lesson.lesson import Lesson, teach
-from orthokeep.vision.lesson.new_images import NewImages
-from orthokeep.vision.lesson.old_images import read_old_photos
+from orthokeep.vision.learning.classes import ready_to_replace
+from orthokeep.vision.learning.lesson import Lesson, teach
+from orthokeep.vision.learning.targets.new_images import NewImages
+from orthokeep.vision.learning.targets.old_images import read_old_photos
 from orthokeep.vision.models.loading import ModelSource, name_of
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.models.records import Review
+from orthokeep.vision.models.protocols import Solvable
+from orthokeep.vision.models.saving.records import Review
 from orthokeep.vision.review.guard import Guard, Limits
 from orthokeep.vision.review.review import Reviewed, change_of, review
-from orthokeep.vision.seeding import seeded
+from orthokeep.vision.runtime import seeded
 
 
 class Learned(Written, Review):
@@ -101,7 +102,9 @@ def learn(
             _check_replacing(start, replace, images, data, old)
         lesson, reviewed = reviewed_lesson(start, images, old, limits)
         if report is not None:
-            from orthokeep.vision.report.lesson import write_report  # jinja is slow to import
+            from orthokeep.vision.review.report.lesson import (
+                write_report,  # jinja is slow to import
+            )
 
             write_report(Path(report), lesson, reviewed, data)
         reviewed.raise_if_refused()
@@ -132,7 +135,8 @@ def reviewed_lesson(
     """`recent` are a camera's frames, on which the lesson is reviewed too."""
     photos, guard = read_old_photos(old), Guard(limits, model.adapter)
     lesson = teach(model, images.samples, images.unlabelled, photos, reviewed=True)
-    if model.adapter.solvable() and model.adapter.frozen_key and not lesson.old.statistics:
+    solvable = isinstance(model.adapter, Solvable) and model.adapter.frozen_key
+    if solvable and not lesson.old.statistics:
         warn(
             "the memory has no class statistics, so this lesson takes steps, which learn less "
             "well than solving; `remember --method auto` makes them, if the budget allows"
@@ -147,5 +151,5 @@ def _check_replacing(
 ) -> None:
     if not images.new:
         raise InputError(f"{data}: names no new class to take the place of {name}")
-    if old is not None and start.adapter.traits.schedule:
+    if old is not None and start.schedule.epochs:
         warn(f"{old}: any {name} in these photos will be learned as background")

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from orthokeep.errors import InputError, listing
 from orthokeep.io.files import StrPath
 from orthokeep.vision.commands.written import Edited, edited, rewriting
-from orthokeep.vision.editing.merging import lessons_since, merged
+from orthokeep.vision.learning.merging import lessons_since, merged
 from orthokeep.vision.models.loading import ModelSource, open_model, path_of
-from orthokeep.vision.models.records import edit
+from orthokeep.vision.models.saving.records import edit
 from orthokeep.vision.review.guard import Guard, Limits
 from orthokeep.vision.review.review import compared
-from orthokeep.vision.seeding import seeded
+from orthokeep.vision.runtime import seeded
 
 _ADVICE = "Are two classes one thing under two names? To merge them anyway, give --force"
 
@@ -40,17 +40,17 @@ def merge(
         raise InputError("merging needs the base, and two or more models that learned from it")
     with rewriting(base, out) as start, seeded(0):
         device = start.adapter.device and str(start.adapter.device)
-        pupils = [
+        replicas = [
             (str(path_of(one) or f"model {number}"), open_model(one, device))
             for number, one in enumerate(models, 1)
         ]
-        lessons = lessons_since(start, pupils)
-        result, entries = merged(start, pupils, lessons), [one for own in lessons for one in own]
-        for name, pupil in pupils:
-            reviewed = compared(pupil, result.adapter, Guard(limits, pupil.adapter))
+        lessons = lessons_since(start, replicas)
+        result, entries = merged(start, replicas, lessons), [one for own in lessons for one in own]
+        for name, replica in replicas:
+            reviewed = compared(replica, result.adapter, Guard(limits, replica.adapter))
             with_name = reviewed.refusal and f"against {name}, {reviewed.refusal}"
             reviewed._replace(refusal=with_name).raise_if_refused(_ADVICE)
-        change = edit("merge", f"Merged {listing(name for name, _ in pupils)}.")
+        change = edit("merge", f"Merged {listing(name for name, _ in replicas)}.")
         change["new_classes"] = [name for name in result.classes if name not in start.classes]
         change["objects"] = dict(sum((Counter(one["objects"]) for one in entries), Counter()))
         change["joined"] = [own for one in entries for own in (*one["joined"], one["id"])]

@@ -13,13 +13,13 @@ from typing_extensions import NotRequired, TypedDict
 
 from orthokeep.errors import InputError, extra, listing
 from orthokeep.io.files import StrPath, beside, replacing
+from orthokeep.vision.counting.mass_flow import Detected, Material, mass_flow
+from orthokeep.vision.data.boxes import Detections
 from orthokeep.vision.data.images import USUAL_SUFFIXES
 from orthokeep.vision.data.live_names import is_live
 from orthokeep.vision.data.sources import Source, SourceFrame, frames_of, is_video
 from orthokeep.vision.models.loading import ModelSource, name_of, open_model
 from orthokeep.vision.models.model import Model, Threshold
-from orthokeep.vision.runtime.found import Found
-from orthokeep.vision.runtime.mass_flow import Detected, Material, mass_flow
 
 Prediction = TypedDict(
     "Prediction",
@@ -126,7 +126,7 @@ def _detected(
     threshold: Threshold,
     limit: int | None,
     stop: Event | None,
-) -> Iterator[tuple[SourceFrame, Found]]:
+) -> Iterator[tuple[SourceFrame, Detections]]:
     model.thresholds(threshold)  # a wrong one should not wait for the first frame
     if limit is not None and limit < 1:
         raise InputError(f"the limit must be at least 1, not {limit}")
@@ -136,7 +136,7 @@ def _detected(
             from orthokeep.vision.data.video import writing
     if out is not None:
         with extra("pictures"):
-            from orthokeep.vision.runtime.drawing import annotated  # it is slow to import
+            from orthokeep.vision.data.drawing import annotated  # it is slow to import
     with writing(film) if film else nullcontext() as write:
         for frame in islice(frames_of(source, stop), limit):
             found = model(frame.image, threshold=threshold)

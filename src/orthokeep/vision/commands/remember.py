@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, overload
 
@@ -10,21 +11,21 @@ from orthokeep.core.memory.settings import Settings, resolve
 from orthokeep.errors import InputError, listing, warn
 from orthokeep.io.files import StrPath, locked
 from orthokeep.vision.commands.written import Written, written
-from orthokeep.vision.data import DataSet, class_names
-from orthokeep.vision.families.base import BaseAdapter, output_names
-from orthokeep.vision.families.registry import ready
-from orthokeep.vision.head import solving
-from orthokeep.vision.lesson.new_images import NewImages
-from orthokeep.vision.lesson.old_images import read_old_images, remembering
-from orthokeep.vision.lesson.pseudo_labels import pseudo_labelled
-from orthokeep.vision.models import side_file, storage
+from orthokeep.vision.data import DataSet, class_names, spread
+from orthokeep.vision.learning.memory import make_memory, memory_settings, remembering
+from orthokeep.vision.learning.solved import class_head
+from orthokeep.vision.learning.targets.new_images import NewImages
+from orthokeep.vision.learning.targets.old_images import read_old_images
+from orthokeep.vision.learning.targets.pseudo_labels import pseudo_labelled
 from orthokeep.vision.models.loading import Held, ModelSource, open_model, path_of
-from orthokeep.vision.models.memory import make_memory, memory_settings, spread
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.seeding import seeded
+from orthokeep.vision.models.outputs import output_names
+from orthokeep.vision.models.protocols import NativeFormat, Predictor
+from orthokeep.vision.models.saving import side_file, storage
+from orthokeep.vision.runtime import seeded
 
 if TYPE_CHECKING:
-    from orthokeep.vision.families.types import Transform
+    from orthokeep.vision.models.pytorch.tensors import Transform
 
 
 class Remembered(Written):
@@ -95,44 +96,44 @@ def remember(
         adapter = old.adapter
         stack.enter_context(seeded(seed))
         if previous:
-            if not classes and not isinstance(model, BaseAdapter | Model):
+            if not classes and not isinstance(model, Predictor | Model):
                 adapter.classes = _names_after_a_lesson(previous.classes, adapter.classes, data)
             settings = resolve(method or "auto", header_of(previous).settings, budget=budget)
             return _updated(previous, adapter, data, settings)
         if path:
             # This is the way to replace a stale memory, or with a method a damaged one.
             try:
-                old = old.with_state_of(path)
-                if network := adapter.differentiable():
-                    ready(network)  # An earlier release's memory may have frozen some layers.
+                # On a copy, in which an earlier release's memory may freeze some layers.
+                stored = replace(old, adapter=adapter.copy()).with_state_of(path)
+                old = replace(stored, adapter=adapter)
             except InputError as error:
                 if not method and not isinstance(error, side_file.StaleStateError):
                     raise
                 warn(f"starting with no history, since the stored state cannot be used: {error}")
         if out is not None:
-            storage.check_destination(adapter, Path(out))
+            storage.check_destination(old.editable, Path(out))
         if method is None and old.memory:
             own = header_of(old.memory).settings
             method, budget = own.method, budget or own.budget
-        settings = memory_settings(method or "auto", budget, adapter.traits.schedule)
+        settings = memory_settings(method or "auto", budget, old.schedule)
         samples, self_labelled = read_old_images(adapter, data)
         new = remembering(old, samples, settings, self_labelled=self_labelled, named=out is None)
         if out is None:
             return new.required_memory
-        if adapter.traits.saved_as and path and path.resolve() == Path(out).resolve():
+        if isinstance(adapter, NativeFormat) and path and path.resolve() == Path(out).resolve():
             side_file.write(path, path, new.state(), {})
         else:
             new.save(out)
     return {**written(new, len(spread(samples, settings.samples))), "self_labelled": self_labelled}
 
 
-def _updated(previous: Memory, adapter: BaseAdapter, data: StrPath, settings: Settings) -> Memory:
+def _updated(previous: Memory, adapter: Predictor, data: StrPath, settings: Settings) -> Memory:
     """With the images that `add_classes` has learned, as one more task."""
     images = NewImages.read(adapter, data, labels="new")
     if images.new:
         raise InputError(f"{data}: the model has no output for {listing(images.new)}")
     samples = pseudo_labelled(adapter, images.samples, images.unlabelled)
-    statistics = solving.updated(adapter, samples, statistics_in(previous))
+    statistics = class_head.updated(adapter, samples, statistics_in(previous))
     return make_memory(
         adapter, samples, settings, previous=previous, statistics=statistics, named=True
     )

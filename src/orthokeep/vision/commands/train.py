@@ -8,12 +8,12 @@ from orthokeep.vision.commands.written import Written, written
 from orthokeep.vision.data import DataSet
 from orthokeep.vision.data.images import open_image
 from orthokeep.vision.devices import choose_device
-from orthokeep.vision.models.memory import make_memory, memory_settings
+from orthokeep.vision.learning.memory import make_memory, memory_settings
+from orthokeep.vision.learning.training.pipeline import Recipe
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.models.storage import check_replaceable
-from orthokeep.vision.runtime.scoring import Scores
-from orthokeep.vision.seeding import seeded
-from orthokeep.vision.training.pipeline import Recipe
+from orthokeep.vision.models.saving.storage import check_replaceable
+from orthokeep.vision.runtime import seeded
+from orthokeep.vision.scoring import Scores
 
 
 class Trained(Written):
@@ -45,7 +45,7 @@ def train(
         exclude: Leave out the images that show any of these classes.
         backbone: A pretrained timm model; or from random weights: small, tiny, vgg11 or
             vgg11-quarter. By default a detector tunes MobileNetV3, and a classifier has ResNet-18.
-        describer: The frozen vision transformer that helps a detector name objects, or "none".
+        describer: The frozen vision transformer that helps a detector classify objects, or "none".
             By default it is DINOv2-small, unless the backbone starts from random weights.
         image_size: The longer side of the input. By default it follows the size of the objects.
         overhead: Whether the camera looks down, so that images may be mirrored top to bottom.

@@ -16,17 +16,17 @@ from orthokeep.vision.commands.written import rewriting
 from orthokeep.vision.data import Sample, class_names
 from orthokeep.vision.data.arrivals import Arrivals, digest, labels_digest
 from orthokeep.vision.data.formats import yolo
-from orthokeep.vision.lesson.old_images import read_old_photos
-from orthokeep.vision.lesson.ongoing import OngoingLesson
-from orthokeep.vision.lesson.pseudo_labels import unlabelled_classes
-from orthokeep.vision.models import storage
+from orthokeep.vision.learning.ongoing import OngoingLesson
+from orthokeep.vision.learning.targets.old_images import read_old_photos
+from orthokeep.vision.learning.targets.pseudo_labels import unlabelled_classes
 from orthokeep.vision.models.loading import ModelSource, name_of, path_of
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.models.records import Review
-from orthokeep.vision.models.watch_record import WatchRecord
+from orthokeep.vision.models.saving import storage
+from orthokeep.vision.models.saving.records import Review
+from orthokeep.vision.models.saving.watch_record import WatchRecord
 from orthokeep.vision.review.guard import Guard, Limits
 from orthokeep.vision.review.review import change_of, review, warn_of_doubts
-from orthokeep.vision.seeding import seeded
+from orthokeep.vision.runtime import seeded
 
 POLLING_SECONDS = 1.0
 BATCH = 25  # images, after which the model is saved at the latest
@@ -137,14 +137,17 @@ def _learned(
 
 def _resumed(source: ModelSource, start: Model, out: Path) -> Model:
     """`out`, if that has come from `start` in any way. Another model there is never replaced."""
-    path, adapter = path_of(source), start.adapter
+    path, adapter = path_of(source), start.editable
     origin = digest(path) if path and path.is_file() else storage.fingerprint(adapter)
     in_place = path and path.exists() and out.exists() and out.samefile(path)
     if in_place or storage.is_empty(out):
         record = start.watched or WatchRecord(origin)
         return replace(start, watched=record if in_place else replace(record, origin=origin))
     live = Model.load(out, adapter.device, like=adapter)
-    ancestors = {live.history.id_of(live.adapter), *(one["parent"] for one in live.history.entries)}
+    ancestors = {
+        live.history.id_of(live.editable),
+        *(one["parent"] for one in live.history.entries),
+    }
     began_here = live.watched and live.watched.origin == origin
     if not began_here and start.history.id_of(adapter) not in ancestors:
         raise InputError(

@@ -10,8 +10,8 @@ from orthokeep.errors import InputError
 from orthokeep.io.files import StrPath, check_apart, check_writable, locked
 from orthokeep.vision.models.loading import ModelSource, open_model, path_of
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.models.records import Entry
-from orthokeep.vision.models.storage import check_destination, is_empty
+from orthokeep.vision.models.saving.records import Entry
+from orthokeep.vision.models.saving.storage import check_destination, is_empty
 
 
 class Written(TypedDict):
@@ -31,7 +31,7 @@ def rewriting(model: ModelSource, out: StrPath, device: str | None = None) -> It
     """Open a model whose successor goes to `out`. That is locked first, since it may be `model`."""
     with locked(Path(out)):
         start = open_model(model, device)
-        check_destination(start.adapter, Path(out))
+        check_destination(start.editable, Path(out))
         yield start
 
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from orthokeep.errors import InputError, listing, warn
 from orthokeep.io.files import StrPath
@@ -15,7 +16,9 @@ from orthokeep.vision.data.recognition import FORMATS, NoLabelsError
 from orthokeep.vision.data.sample import Sample, class_name, spelling
 from orthokeep.vision.data.splits import WHOLE, Split, canonical
 
-__all__ = ["DataSet", "NoLabelsError", "Sample", "class_names", "hold_out", "photos_in"]
+__all__ = ["DataSet", "NoLabelsError", "Sample", "class_names", "hold_out", "photos_in", "spread"]
+
+T = TypeVar("T")
 
 _HELD_OUT_ONE_IN = 8
 _LONGEST_BLOCK = 20
@@ -201,3 +204,9 @@ def hold_out(samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
         warnings.warn("too few images to hold some out: validating on all of them", stacklevel=2)
         return samples, samples
     return training, validation
+
+
+def spread(samples: Sequence[T], most: int | None) -> list[T]:
+    """At most so many, evenly spaced, since a folder is often sorted by class or by time."""
+    count = min(most or len(samples), len(samples))
+    return [samples[index * len(samples) // count] for index in range(count)]

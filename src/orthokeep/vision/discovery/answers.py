@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from orthokeep.core.memory.statistics import Head
+from orthokeep.vision.data.boxes import overlaps
 from orthokeep.vision.data.sample import Box, Sample
 from orthokeep.vision.discovery.groups import Group
-from orthokeep.vision.discovery.looks import Look
+from orthokeep.vision.discovery.proposals import FrameProposals
 from orthokeep.vision.discovery.search import Match, matches, scores_of
-from orthokeep.vision.runtime.scoring import overlaps
 
 NOTHING = ""  # as a name: no class should be detected here
 
@@ -44,7 +44,7 @@ class Answer(NamedTuple):
 
 
 def to_ask(
-    looks: Mapping[str, Look], likeness: Head, answers: Collection[Answer], name: str
+    proposals: Mapping[str, FrameProposals], likeness: Head, answers: Collection[Answer], name: str
 ) -> Iterator[Match[str]]:
     """The matches that no answer has settled, with those first that would teach the most.
 
@@ -59,7 +59,7 @@ def to_ask(
     wrong = sum(one.name == name for one in answers) - len(right)
     level = _LEVEL + _RISE * max(wrong - 2 * len(right), 0)
     exploring = (level, set(right)) if len(right) >= _FIRST else ()
-    for match in matches(looks, likeness, *exploring):
+    for match in matches(proposals, likeness, *exploring):
         if not _settled(match.box, by_frame.get(match.frame, ()), name).item():
             yield match
 
@@ -73,35 +73,43 @@ def _settled(boxes: ArrayLike, answers: Sequence[Answer], name: str) -> NDArray[
 
 
 def sample_of(
-    image: Path, look: Look, answers: Sequence[Answer], likenesses: Mapping[str, Head]
+    image: Path, in_frame: FrameProposals, answers: Sequence[Answer], likenesses: Mapping[str, Head]
 ) -> Sample:
     """The frame of these answers. What may be of a class, but is unconfirmed, becomes a crowd."""
     labels = [one for one in answers if one.right and one.name != NOTHING]
     crowds = []
     for name, likeness in likenesses.items():
-        possible = look.boxes[scores_of(look, likeness) > _POSSIBLE]
-        boxes = np.concatenate([possible, look.found.boxes[np.array(look.found.names) == name]])
+        possible = in_frame.boxes[scores_of(in_frame, likeness) > _POSSIBLE]
+        boxes = np.concatenate(
+            [possible, in_frame.found.boxes[np.array(in_frame.found.names) == name]]
+        )
         crowds += [(name, tuple(box)) for box in boxes[~_settled(boxes, answers, name)].tolist()]
     refuted = [
         one.box
         for one in answers
-        if (taken := look.taken_for(one.box)) and one.denies(taken) and one not in labels
+        if (taken := in_frame.taken_for(one.box)) and one.denies(taken) and one not in labels
     ]
     names, own = tuple(one.name for one in labels), tuple(one.box for one in labels)
-    return Sample(image, look.size, names, own, crowds=tuple(crowds), refuted=tuple(refuted))
+    return Sample(image, in_frame.size, names, own, crowds=tuple(crowds), refuted=tuple(refuted))
 
 
-def taught_classes(answers: Collection[Answer], look: Callable[[str], Look]) -> set[str]:
+def taught_classes(
+    answers: Collection[Answer], in_frame: Callable[[str], FrameProposals]
+) -> set[str]:
     """Those that the answers name, and those whose false detections they point out."""
     names = {one.name for one in answers if one.right}
     names |= {
-        look(one.frame).taken_for(one.box) or NOTHING for one in answers if one.name == NOTHING
+        in_frame(one.frame).taken_for(one.box) or NOTHING for one in answers if one.name == NOTHING
     }
     return names - {NOTHING}
 
 
-def unless_like(group: Group[str], looks: Mapping[str, Look], likeness: Head) -> Group[str]:
+def unless_like(
+    group: Group[str], proposals: Mapping[str, FrameProposals], likeness: Head
+) -> Group[str]:
     """No longer notable, if its objects are mostly look-alikes."""
-    kept = (looks[one.frame].features_of(one.box) for one in group.objects if one.frame in looks)
+    kept = (
+        proposals[one.frame].features_of(one.box) for one in group.objects if one.frame in proposals
+    )
     scores = [likeness(one[None].astype(np.float32)).item() for one in kept if one is not None]
     return group._replace(notable=False) if scores and np.median(scores) > _POSSIBLE else group

@@ -13,12 +13,11 @@ from numpy.typing import NDArray
 from typing_extensions import NamedTuple
 
 from orthokeep.arrays import Floats
-from orthokeep.core.memory.statistics import Statistics, Tally
-from orthokeep.vision.discovery.looks import Look
+from orthokeep.core.memory.statistics import RunningStatistics, Statistics
+from orthokeep.vision.data.boxes import areas, nms, overlaps
 from orthokeep.vision.discovery.mixture import components
+from orthokeep.vision.discovery.proposals import FrameProposals
 from orthokeep.vision.discovery.search import Key, Match
-from orthokeep.vision.runtime.detections import areas, unsuppressed
-from orthokeep.vision.runtime.scoring import overlaps
 
 LEAST_FRAMES = 30  # for a verdict that something is new
 MOST_GROUPS = 5
@@ -47,10 +46,14 @@ class Discovery(NamedTuple, Generic[Key]):
     groups: list[Group[Key]]  # the most notable first
 
 
-def discovery_in(looks: Mapping[Key, Look], statistics: Statistics | None) -> Discovery[Key]:
+def discovery_in(
+    proposals: Mapping[Key, FrameProposals], statistics: Statistics | None
+) -> Discovery[Key]:
     """A model with no class statistics is judged by its own detections in these frames."""
-    keys, each = [*looks], [*looks.values()]
-    places = [(n, row) for n, look in enumerate(each) for row in np.flatnonzero(_whole(look))]
+    keys, each = [*proposals], [*proposals.values()]
+    places = [
+        (n, row) for n, in_frame in enumerate(each) for row in np.flatnonzero(_whole(in_frame))
+    ]
     odds = np.array([each[n].odds[row] for n, row in places], np.float32)
     background = _spread(np.flatnonzero(odds < _BACKGROUND))
     if len(likely := _spread(np.flatnonzero(odds > _FAINT))) < 2 * _LEAST_MEMBERS:
@@ -63,7 +66,7 @@ def discovery_in(looks: Mapping[Key, Look], statistics: Statistics | None) -> Di
         Match(keys[n], each[n].size, each[n].boxes[row], float(each[n].odds[row]))
         for n, row in (places[one] for one in likely)
     ]
-    names, own = [looks[one.frame].taken_for(one.box) for one in objects], features(likely)
+    names, own = [proposals[one.frame].taken_for(one.box) for one in objects], features(likely)
     known = statistics or _statistics_of(own, names)
 
     def whitened(rows: Floats) -> Floats:
@@ -78,11 +81,11 @@ def discovery_in(looks: Mapping[Key, Look], statistics: Statistics | None) -> Di
     weights = 1 / (1 + np.exp((_EVEN - odds[likely]) / _ODDS_SCALE))
     frames = np.array([places[one][0] for one in likely])
     # A group must explain much, and have many members. More frames alone must not make it notable.
-    share = min(_FOR_FRAMES / len(looks), 1) * (odds > _FAINT).sum() / len(likely)
+    share = min(_FOR_FRAMES / len(proposals), 1) * (odds > _FAINT).sum() / len(likely)
     found, groups = components(points, means, counts, weights, frames, _LEAST_MEMBERS), []
     for members, gain, weight in islice(found, MOST_GROUPS):
         notability = float(gain * (share * weight) ** 0.5)
-        notable = notability >= _NOTABLE and len(looks) >= LEAST_FRAMES
+        notable = notability >= _NOTABLE and len(proposals) >= LEAST_FRAMES
         shown = members[_one_box_each([objects[n] for n in members], frames[members])]
         alike, name = [objects[n] for n in shown], commonest(names[n] for n in shown)
         groups.append(Group(alike, name, notability, notable))
@@ -95,18 +98,20 @@ def commonest(names: Iterable[str | None]) -> str | None:
 
 
 def _one_box_each(objects: Sequence[Match[Key]], frames: NDArray[np.int64]) -> NDArray[np.int64]:
-    """A large object that the locator does not know also gets boxes on its parts."""
+    """A large object that the box head does not know also gets boxes on its parts."""
     boxes = np.array([one.box for one in objects])
     inside = overlaps(boxes, boxes, of_first=True) > _INSIDE
     odds = np.array([one.score for one in objects]) + _SIZE_WEIGHT * np.log(areas(boxes))
-    return np.sort(unsuppressed((inside | inside.T) & (frames[:, None] == frames), odds))
+    return np.sort(nms((inside | inside.T) & (frames[:, None] == frames), odds))
 
 
-def _whole(look: Look) -> NDArray[np.bool_]:
+def _whole(in_frame: FrameProposals) -> NDArray[np.bool_]:
     """Objects that the frame's edge cuts look strange, and alike. Large ones are cut anyway."""
-    (width, height), margin = look.size, _EDGE * look.size[0]
-    inside = (look.boxes[:, :2] > margin) & (look.boxes[:, 2:] < np.array(look.size) - margin)
-    return np.logical_or(inside.all(1), areas(look.boxes) > _LARGE * width * height)
+    (width, height), margin = in_frame.size, _EDGE * in_frame.size[0]
+    inside = (in_frame.boxes[:, :2] > margin) & (
+        in_frame.boxes[:, 2:] < np.array(in_frame.size) - margin
+    )
+    return np.logical_or(inside.all(1), areas(in_frame.boxes) > _LARGE * width * height)
 
 
 def _spread(rows: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -124,6 +129,6 @@ def _statistics_of(features: Floats, names: Sequence[str | None]) -> Statistics:
     detected = np.array([*map(bool, names)])
     enough = detected.sum() >= _ENOUGH
     kinds, classes = np.unique([str(name) * int(enough) for name in names], return_inverse=True)
-    tally, rows = Tally(len(kinds), features.shape[1]), detected | ~enough
-    tally.add(features[rows], classes[rows])
-    return tally.statistics()
+    running, rows = RunningStatistics(len(kinds), features.shape[1]), detected | ~enough
+    running.add(features[rows], classes[rows])
+    return running.statistics()

@@ -9,7 +9,7 @@ from typing_extensions import NamedTuple
 from orthokeep.arrays import Floats
 from orthokeep.core.memory.statistics import Head
 from orthokeep.vision.data.scaling import Size
-from orthokeep.vision.discovery.looks import Look
+from orthokeep.vision.discovery.proposals import FrameProposals
 
 Key = TypeVar("Key", bound=Hashable)  # of a frame
 
@@ -34,8 +34,8 @@ class Metric(NamedTuple):
     precision: Floats
 
     @classmethod
-    def of(cls, looks: Sequence[Look]) -> "Metric":
-        some = looks[:: len(looks) // _FITTED_ON + 1]
+    def of(cls, proposals: Sequence[FrameProposals]) -> "Metric":
+        some = proposals[:: len(proposals) // _FITTED_ON + 1]
         features = np.concatenate([one.features for one in some], dtype=np.float32)
         centre, count = features.sum(0) / max(len(features), 1), max(len(features), 1)
         features -= centre
@@ -56,12 +56,12 @@ class Metric(NamedTuple):
         return Head(weight[None], -(weight @ self.centre)[None])
 
 
-def scores_of(look: Look, likeness: Head) -> Floats:
-    return likeness(look.features.astype(np.float32))[:, 0]
+def scores_of(in_frame: FrameProposals, likeness: Head) -> Floats:
+    return likeness(in_frame.features.astype(np.float32))[:, 0]
 
 
 def matches(
-    looks: Mapping[Key, Look],
+    proposals: Mapping[Key, FrameProposals],
     likeness: Head,
     level: float = np.inf,
     favoured: Collection[Key] = (),
@@ -72,14 +72,14 @@ def matches(
         level: The score that ranks best, in standard deviations. Higher ones rank a little lower.
         favoured: Frames whose proposals rank higher.
     """
-    frames = [key for key, look in looks.items() for _ in look.boxes]
+    frames = [key for key, in_frame in proposals.items() for _ in in_frame.boxes]
     if not frames:
         return
-    scores = np.concatenate([scores_of(look, likeness) for look in looks.values()])
-    boxes = np.concatenate([look.boxes for look in looks.values()])
-    odds = np.concatenate([look.odds for look in looks.values()]).clip(_LEAST_ODDS, 0)
+    scores = np.concatenate([scores_of(in_frame, likeness) for in_frame in proposals.values()])
+    boxes = np.concatenate([in_frame.boxes for in_frame in proposals.values()])
+    odds = np.concatenate([in_frame.odds for in_frame in proposals.values()]).clip(_LEAST_ODDS, 0)
     merit = scores / (scores.std() + 1e-9)
     merit -= _TOO_ALIKE * (merit - level).clip(min=0)
     merit += _ODDS_WEIGHT * odds + _FAVOUR * np.array([key in favoured for key in frames])
     for row in np.argsort(-merit):
-        yield Match(frames[row], looks[frames[row]].size, boxes[row], float(scores[row]))
+        yield Match(frames[row], proposals[frames[row]].size, boxes[row], float(scores[row]))

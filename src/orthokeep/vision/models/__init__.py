@@ -1,1 +1,1 @@
-"""A model with its memory: making that, and reading and writing both."""
+"""The protocols, a folder for each family of models, and opening and saving them."""

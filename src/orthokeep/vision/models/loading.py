@@ -9,17 +9,16 @@ from typing import TYPE_CHECKING, Union
 from orthokeep.core.memory.memory import Memory, header_of
 from orthokeep.errors import InputError, warn
 from orthokeep.io.files import StrPath
-from orthokeep.vision.families.base import BaseAdapter
-from orthokeep.vision.families.registry import adapted
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.models.side_file import StaleStateError
+from orthokeep.vision.models.protocols import Predictor, Steppable
+from orthokeep.vision.models.saving.side_file import StaleStateError
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from orthokeep.vision.families.types import Transform
+    from orthokeep.vision.models.pytorch.tensors import Transform
 
-Held = Union["nn.Module", BaseAdapter]  # a model in Python
+Held = Union["nn.Module", Predictor]  # a model in Python
 ModelSource = Union[StrPath, Held, Model]  # noqa: UP007
 
 
@@ -70,6 +69,8 @@ def open_model(
     if isinstance(model, Model):
         opened = replace(model, adapter=model.adapter.copy()) if device or memory else model
     else:
+        from orthokeep.vision.models.registry import adapted  # which imports torch
+
         opened = Model(adapted(model, classes or (memory and memory.classes) or None, transform))
     if device:
         opened.adapter.move_to(device)
@@ -87,7 +88,7 @@ def name_of(model: object) -> str:
 
 def _with_memory(model: Model, memory: Memory) -> Model:
     """Only what the memory protects may learn. Another model's memory is refused."""
-    model, adapter = replace(model, memory=memory), model.adapter.in_torch()
+    model, adapter = replace(model, memory=memory), Steppable.of(model.adapter)
     count = len(adapter.classes)
     remembered = len(model.statistics.counts) if model.statistics else len(memory.classes) or count
     if remembered != count:
@@ -97,6 +98,8 @@ def _with_memory(model: Model, memory: Memory) -> Model:
         )
     if not model.statistics_fit():
         raise InputError("the memory is of another model: its class statistics do not fit")
+    if model.statistics and not header_of(memory).layers:  # It is solved, and takes no steps.
+        return model
     if memory.method != "input" and any(len(one.weight) > count for one in adapter.class_layers()):
         raise InputError(
             f"a {memory.method} memory cannot follow class rows that repeat for each anchor; make "

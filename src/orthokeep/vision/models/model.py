@@ -16,18 +16,19 @@ from orthokeep.core.memory.statistics import Statistics
 from orthokeep.errors import InputError, listing, validating
 from orthokeep.io import tensorfile
 from orthokeep.io.files import StrPath
+from orthokeep.vision.data.boxes import Detections
 from orthokeep.vision.data.images import Frame
 from orthokeep.vision.defaults import LARGEST_IMAGE_SIZE
-from orthokeep.vision.families.base import BaseAdapter
-from orthokeep.vision.inference.detection import detect
-from orthokeep.vision.models import naming, storage, watch_record
-from orthokeep.vision.models.history import VERSIONS as HISTORY_VERSIONS
-from orthokeep.vision.models.history import History
-from orthokeep.vision.models.records import Change
-from orthokeep.vision.models.side_file import StaleStateError
-from orthokeep.vision.models.watch_record import WatchRecord
-from orthokeep.vision.runtime.found import Found
-from orthokeep.vision.runtime.outputs import reported
+from orthokeep.vision.models.inference.detection import detect
+from orthokeep.vision.models.outputs import named, reported
+from orthokeep.vision.models.protocols import Editable, Predictor, Resizable, Solvable, Steppable
+from orthokeep.vision.models.saving import naming, storage, watch_record
+from orthokeep.vision.models.saving.history import VERSIONS as HISTORY_VERSIONS
+from orthokeep.vision.models.saving.history import History
+from orthokeep.vision.models.saving.records import Change
+from orthokeep.vision.models.saving.side_file import StaleStateError
+from orthokeep.vision.models.saving.watch_record import WatchRecord
+from orthokeep.vision.models.settings import Schedule
 
 Frames = list[Frame] | tuple[Frame, ...]
 Threshold = float | Mapping[str, float] | None
@@ -35,20 +36,13 @@ Threshold = float | Mapping[str, float] | None
 _VERSIONS = memories.VERSIONS | naming.VERSIONS | watch_record.VERSIONS | HISTORY_VERSIONS
 
 
-class Rates(BaseModel, frozen=True):
-    """Fixed learning rates for the two terms of the loss, which `compare` may store in a model."""
-
-    locating: NonNegativeFloat
-    naming: NonNegativeFloat
-
-
 @dataclass(frozen=True, repr=False)
 class Model:
     """What `load_model` gives. Calling it, `classes` and `save` are public."""
 
-    adapter: BaseAdapter
+    adapter: Predictor
     memory: Memory | None = None
-    rates: Rates | None = None
+    rates: tuple[float, float] | None = None  # of online steps, if its file prescribes them
     watched: WatchRecord | None = None
     history: History = field(default_factory=History)
 
@@ -57,14 +51,14 @@ class Model:
         return reported(self.adapter.classes)
 
     @overload
-    def __call__(self, frames: Frame, *, threshold: Threshold = None) -> Found: ...
+    def __call__(self, frames: Frame, *, threshold: Threshold = None) -> Detections: ...
 
     @overload
-    def __call__(self, frames: Frames, *, threshold: Threshold = None) -> list[Found]: ...
+    def __call__(self, frames: Frames, *, threshold: Threshold = None) -> list[Detections]: ...
 
     def __call__(
         self, frames: Frame | Frames, *, threshold: Threshold = None
-    ) -> Found | list[Found]:
+    ) -> Detections | list[Detections]:
         """Detect objects in an RGB array of bytes, a PIL image or a file. A list gives a list.
 
         Args:
@@ -74,7 +68,7 @@ class Model:
         if isinstance(frames, list | tuple):
             return [self(frame, threshold=threshold) for frame in frames]
         thresholds, found = self.thresholds(threshold), detect(self.adapter, frames)
-        return found.above(thresholds[found.classes]).named(self.adapter.classes)
+        return named(found.above(thresholds[found.classes]), self.adapter.classes)
 
     def thresholds(self, given: Threshold) -> Floats:
         """One for each output."""
@@ -93,12 +87,22 @@ class Model:
             return self
         if not 1 <= image_size <= LARGEST_IMAGE_SIZE:
             raise InputError(f"the image size is from 1 to {LARGEST_IMAGE_SIZE}, not {image_size}")
-        adapter = self.adapter.copy()
+        adapter = Resizable.of(self.adapter).copy()
         adapter.set_image_size(image_size)
         return replace(self, adapter=adapter)
 
     def __repr__(self) -> str:
         return f"<Model: {self.adapter.network_summary()[0]}, for {listing(self.classes)}>"
+
+    @property
+    def editable(self) -> Editable:
+        return Editable.of(self.adapter)
+
+    @property
+    def schedule(self) -> Schedule:
+        """Of a lesson by steps."""
+        own = self.adapter.schedule if isinstance(self.adapter, Steppable) else Schedule()
+        return replace(own, views=1, epochs=None, rates=self.rates) if self.rates else own
 
     @property
     def required_memory(self) -> Memory:
@@ -114,8 +118,8 @@ class Model:
         """All that orthokeep stores beside the weights, but for the history."""
         sections = naming.sections_of(self.adapter)
         if self.memory:
-            named = memories.with_classes(self.memory, self.adapter.classes, self.statistics)
-            sections |= memories.sections_of(named)
+            memory = memories.with_classes(self.memory, self.adapter.classes, self.statistics)
+            sections |= memories.sections_of(memory)
         return sections | ({watch_record.SECTION: self.watched.section()} if self.watched else {})
 
     def state(self) -> dict[str, tensorfile.Section]:
@@ -125,23 +129,25 @@ class Model:
     def save(self, path: StrPath) -> None:
         """Write it with its memory, in its library's own format where there is one."""
         stamp = naming.stamp_of(self.adapter) if self.history.entries else None
-        storage.write(Path(path), self.adapter, self.state(), self._header(), stamp)
+        storage.write(Path(path), self.editable, self.state(), self._header(), stamp)
 
     def _header(self) -> dict[str, object]:
-        return {"rates": self.rates and self.rates.model_dump()}
+        return {
+            "rates": self.rates and dict(zip(_StoredRates.model_fields, self.rates, strict=True))
+        }
 
     def after(self, parent: "Model", change: Change) -> "Model":
         """With the history of `parent`, and one more entry, which `undone` takes back."""
         state, header = parent.present_state(), parent._header()
-        history = parent.history.with_entry(change, parent.adapter, state, header, self.adapter)
+        history = parent.history.with_entry(change, parent.editable, state, header, self.editable)
         return replace(self, history=history)
 
     def undone(self) -> "Model":
         history, earlier = self.history.without_the_last()
-        adapter = self.adapter.copy()
+        adapter = self.editable.copy()
         adapter.assign(earlier.weights)
         adapter.name_outputs(earlier.outputs)
-        adapter.own_thresholds = {}
+        adapter.class_thresholds = {}
         naming.apply(adapter, earlier.state, "its history")
         model = Model(adapter, rates=_rates_in(earlier.header, "its history"), history=history)
         model = model._with_sections(earlier.state, "its history")
@@ -155,7 +161,7 @@ class Model:
         cls,
         path: StrPath,
         device: object = None,
-        like: BaseAdapter | None = None,
+        like: Predictor | None = None,
         *,
         with_memory: bool = True,
     ) -> "Model":
@@ -181,29 +187,34 @@ class Model:
         return replace(model, history=History.from_sections(sections, state.path))
 
     def _with_sections(self, sections: Mapping[str, tensorfile.Section], source: object) -> "Model":
-        remembers, watched = memories.SECTION in sections, sections.get(watch_record.SECTION)
-        in_numpy = not self.adapter.differentiable()
-        model = replace(
-            self,
-            memory=self.adapter.migrated(
+        memory, watched = None, sections.get(watch_record.SECTION)
+        if memories.SECTION in sections:
+            in_numpy = not isinstance(self.adapter, Steppable)
+            memory = self.editable.migrated(
                 memories.from_sections(sections, source, in_numpy=in_numpy)
             )
-            if remembers
-            else None,
-            watched=WatchRecord.from_section(watched, source) if watched else None,
-        )
+        record = WatchRecord.from_section(watched, source) if watched else None
+        model = replace(self, memory=memory, watched=record)
         if not model.statistics_fit():
             raise InputError(f"{source}: damaged: its class statistics do not fit its classifier")
         return model
 
     def statistics_fit(self) -> bool:
-        statistics, solvable = self.statistics, self.adapter.solvable()
-        if not statistics or not solvable:
+        statistics = self.statistics
+        if not statistics or not isinstance(self.adapter, Solvable):
             return not statistics
-        classes, size = solvable.head().weight.shape
+        classes, size = self.adapter.head().weight.shape
         return len(statistics.counts) == classes and statistics.size <= size
 
 
-def _rates_in(header: Mapping[str, object], source: object) -> Rates | None:
+class _StoredRates(BaseModel):
+    locating: NonNegativeFloat
+    naming: NonNegativeFloat
+
+
+def _rates_in(header: Mapping[str, object], source: object) -> tuple[float, float] | None:
+    if not header.get("rates"):
+        return None
     with validating(source):
-        return Rates.model_validate(header["rates"]) if header.get("rates") else None
+        stored = _StoredRates.model_validate(header["rates"])
+    return stored.locating, stored.naming

@@ -12,17 +12,18 @@ import numpy as np
 from orthokeep.arrays import Floats
 from orthokeep.progress import track
 from orthokeep.vision.data import Sample
+from orthokeep.vision.data.boxes import IOU, Detections, overlaps
 from orthokeep.vision.data.sample import Box
-from orthokeep.vision.families.base import BaseAdapter
-from orthokeep.vision.inference.detection import detect_in, detect_sample
-from orthokeep.vision.inference.features import view_features
-from orthokeep.vision.inference.views import view_of
-from orthokeep.vision.lesson.pseudo_labels import on_objects
-from orthokeep.vision.models.records import Changes
-from orthokeep.vision.runtime.detections import Detections
-from orthokeep.vision.runtime.scoring import IOU, overlaps
+from orthokeep.vision.learning.targets.pseudo_labels import on_objects
+from orthokeep.vision.models.inference.detection import detect_in, detect_sample
+from orthokeep.vision.models.inference.features import view_features
+from orthokeep.vision.models.inference.views import view_of
+from orthokeep.vision.models.protocols import Predictor
+from orthokeep.vision.models.saving.records import Changes
+from orthokeep.vision.runtime import inference
 
 SURE = 0.25  # as a certainty
+_INSIDE = 0.5  # of a detection's area in a labelled object, from which it may be a part of that
 
 Kind = Literal["kept", "lost", "renamed", "new"]
 
@@ -47,25 +48,25 @@ class Outcome(NamedTuple):
     certainty: float = 0  # the old model's
 
 
-def frames_of(old: BaseAdapter, new: BaseAdapter, samples: Sequence[Sample]) -> Iterator[Frame]:
+def frames_of(old: Predictor, new: Predictor, samples: Sequence[Sample]) -> Iterator[Frame]:
     """The frozen part runs once, if the two models share it."""
     shared = old.frozen_key and old.frozen_key == new.frozen_key
     for sample in track(samples, "Reviewing"):
-        with old.exactly():
+        with inference():
             inputs = view_features(old, [view_of(old, sample)])
             before = detect_in(old, inputs, sample.size)
             after = detect_in(new, inputs, sample.size) if shared else detect_sample(new, sample)
         yield Frame(sample, old.confident(before), new.confident(after))
 
 
-def certainties(adapter: BaseAdapter, found: Detections) -> Floats:
+def certainties(adapter: Predictor, found: Detections) -> Floats:
     """How far each score lies on the way from its class's threshold to 1."""
-    least = adapter.least_scores()[found.classes]
+    least = adapter.output_thresholds()[found.classes]
     return (found.scores - least) / (1 - least).clip(min=1e-6)
 
 
 def outcomes_of(
-    old: BaseAdapter, new: BaseAdapter, frame: Frame, absent: Collection[str] = ()
+    old: Predictor, new: Predictor, frame: Frame, absent: Collection[str] = ()
 ) -> Iterator[Outcome]:
     """The labels ask that the `absent` classes go, and any detection that they contradict."""
     sample, before, after = frame
@@ -81,7 +82,9 @@ def outcomes_of(
         for names, found in ((were, before), (are, after))
     )
     doubtful = [*sample.boxes, *sample.refuted, *(box for _, box in sample.crowds)]
-    wrong = (on_objects(before, doubtful) | np.isin(were, [*absent])) & ~right_before.any(1)
+    wrong = (on_objects(before, doubtful, _INSIDE) | np.isin(were, [*absent])) & ~right_before.any(
+        1
+    )
     certainty = certainties(old, before)
     for row in np.flatnonzero(certainty >= SURE):
         name, box, asked = were[row], tuple(before.boxes[row].tolist()), bool(wrong[row])

@@ -9,14 +9,13 @@ import numpy as np
 from PIL import Image
 
 from orthokeep.errors import InputError
-from orthokeep.vision.data import Sample
+from orthokeep.vision.data import Sample, spread
 from orthokeep.vision.data.images import open_image
 from orthokeep.vision.defaults import MAX_CLASS_FORGETTING
-from orthokeep.vision.families.base import BaseAdapter
-from orthokeep.vision.models.memory import spread
-from orthokeep.vision.models.records import Doubt, Quality, Review
+from orthokeep.vision.models.protocols import Predictor
+from orthokeep.vision.models.saving.records import Doubt, Quality, Review
 from orthokeep.vision.review.lookalikes import Lookalikes
-from orthokeep.vision.runtime.scoring import Scorer
+from orthokeep.vision.scoring import Scorer
 
 _ANOTHER_NAME = 0.7  # the share of a new class's objects that the model takes for one old class
 _TOLD_APART = 10  # sure detections of a class that are kept
@@ -29,11 +28,11 @@ _LOOKED_AT = 300  # images, at most
 _LOOKING_SIDE = 400
 
 
-def of_harm(falls: Mapping[str, float]) -> Iterator[Doubt]:
+def of_harm(drops: Mapping[str, float]) -> Iterator[Doubt]:
     """For a lesson that the guard has been told to let pass."""
-    for name, fall in falls.items():
-        if fall > MAX_CLASS_FORGETTING:
-            yield {"class": name, "text": f"The F1 of {name} is likely to fall by {fall:.2f}."}
+    for name, drop in drops.items():
+        if drop > MAX_CLASS_FORGETTING:
+            yield {"class": name, "text": f"The F1 of {name} is likely to fall by {drop:.2f}."}
 
 
 def of_names(
@@ -82,7 +81,7 @@ def of_fit(name: str, learned: Scorer, threshold: float) -> Iterator[Doubt]:
         }
 
 
-def of_pictures(adapter: BaseAdapter, samples: Sequence[Sample]) -> Iterator[Doubt]:
+def of_pictures(adapter: Predictor, samples: Sequence[Sample]) -> Iterator[Doubt]:
     """Blank frames, boxes on blank places, and objects that the model's input cannot show."""
     side, samples = adapter.network_summary()[1], spread(samples, _LOOKED_AT)
     labels, frames = Counter[str](), list[Sample]()

@@ -9,20 +9,20 @@ from orthokeep.io.files import StrPath
 from orthokeep.progress import track
 from orthokeep.vision import defaults
 from orthokeep.vision.data import DataSet, Sample, class_names
-from orthokeep.vision.families.base import BaseAdapter
-from orthokeep.vision.inference.detection import detect_sample
-from orthokeep.vision.lesson.pseudo_labels import on_objects
-from orthokeep.vision.models.records import Changes, Check
+from orthokeep.vision.data.boxes import Detections
+from orthokeep.vision.learning.targets.pseudo_labels import on_objects
+from orthokeep.vision.models.inference.detection import detect_sample
+from orthokeep.vision.models.outputs import reported
+from orthokeep.vision.models.protocols import Predictor
+from orthokeep.vision.models.saving.records import Changes, Check
 from orthokeep.vision.review.changes import Frame
-from orthokeep.vision.runtime.detections import Detections
-from orthokeep.vision.runtime.outputs import reported
-from orthokeep.vision.runtime.scoring import Scorer
+from orthokeep.vision.scoring import Scorer
 
 _LEAST_CHECKED = 10  # labels of a class, from which the check alone decides
 
 
 class Limits(NamedTuple):
-    """The falls in F1 that a lesson may cause."""
+    """The drops in F1 that a lesson may cause."""
 
     check: StrPath | None = None  # the data set on which they are measured
     mean: float = defaults.MAX_FORGETTING
@@ -36,7 +36,7 @@ class Limits(NamedTuple):
             raise InputError("the most forgetting needs a data set to check it on: give --check")
         for most in (mean, each):
             if most is not None and not 0 <= most <= 1:
-                raise InputError(f"the most forgetting is a fall in F1, from 0 to 1, not {most}")
+                raise InputError(f"the most forgetting is a drop in F1, from 0 to 1, not {most}")
         if force:
             return cls(check, 1, 1)
         mean = defaults.MAX_FORGETTING if mean is None else mean
@@ -46,7 +46,7 @@ class Limits(NamedTuple):
 class Guard:
     """Runs the old model at once, so that a bad data set is refused before any learning."""
 
-    def __init__(self, limits: Limits, old: BaseAdapter) -> None:
+    def __init__(self, limits: Limits, old: Predictor) -> None:
         self.limits, self.old, self.classes = limits, old, reported(old.classes)
         self.samples, self._before = list[Sample](), list[Detections]()
         if limits.check is not None:
@@ -59,10 +59,10 @@ class Guard:
                 )
             self.samples, self._before = samples, self._detected(old, samples)
 
-    def frames(self, new: BaseAdapter) -> list[Frame]:
+    def frames(self, new: Predictor) -> list[Frame]:
         return [*map(Frame, self.samples, self._before, self._detected(new, self.samples))]
 
-    def check(self, new: BaseAdapter, frames: Sequence[Frame]) -> Check | None:
+    def check(self, new: Predictor, frames: Sequence[Frame]) -> Check | None:
         if not frames:
             return None
         before = self._f1(self.old, [one.before for one in frames])
@@ -73,7 +73,7 @@ class Guard:
             "classes": {name: {"before": before[name], "after": after[name]} for name in before},
         }
 
-    def falls(self, check: Check | None) -> dict[str, float]:
+    def drops(self, check: Check | None) -> dict[str, float]:
         """Of the classes that it has enough labels of."""
         return {
             name: own["before"] - own["after"]
@@ -82,29 +82,29 @@ class Guard:
         }
 
     def refusal(
-        self, falls: Mapping[str, float], changes: Mapping[str, Changes | None], check: Check | None
+        self, drops: Mapping[str, float], changes: Mapping[str, Changes | None], check: Check | None
     ) -> str | None:
         """What would be lost, if that is too much."""
         data, mean, each = self.limits
-        worst, checked = sorted(falls, key=falls.__getitem__, reverse=True), self.falls(check)
+        worst, checked = sorted(drops, key=drops.__getitem__, reverse=True), self.drops(check)
         losses = []
-        for name in (name for name in worst[:3] if falls[name] > each):
+        for name in (name for name in worst[:3] if drops[name] > each):
             if check and name in checked:
                 before, after = check["classes"][name].values()
                 losses.append(f"on {data}, {name}'s F1 would fall from {before:.2f} to {after:.2f}")
             else:
                 seen = _evidence(changes.get(name))
-                losses.append(f"{name}'s F1 would likely fall by {falls[name]:.2f}, {seen}")
+                losses.append(f"{name}'s F1 would likely fall by {drops[name]:.2f}, {seen}")
         if check and check["before"] - check["after"] > mean:
-            fall = f"from {check['before']:.3f} to {check['after']:.3f}"
-            losses.append(f"on {data}, the old classes' F1 would fall {fall}")
+            drop = f"from {check['before']:.3f} to {check['after']:.3f}"
+            losses.append(f"on {data}, the old classes' F1 would fall {drop}")
         return "; ".join(losses) or None
 
-    def _detected(self, adapter: BaseAdapter, samples: Sequence[Sample]) -> list[Detections]:
+    def _detected(self, adapter: Predictor, samples: Sequence[Sample]) -> list[Detections]:
         shown = track(samples, "Checking") if samples else ()
         return [adapter.confident(detect_sample(adapter, one)) for one in shown]
 
-    def _f1(self, adapter: BaseAdapter, found: Sequence[Detections]) -> dict[str, float]:
+    def _f1(self, adapter: Predictor, found: Sequence[Detections]) -> dict[str, float]:
         """Detections of other classes' objects are left out.
 
         A model stops mistaking those once it has learned them, and that gain would hide a loss.

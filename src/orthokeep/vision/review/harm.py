@@ -1,4 +1,4 @@
-"""What a lesson costs each old class, as a fall in its F1.
+"""What a lesson costs each old class, as a drop in its F1.
 
 It is measured on the frames at hand. Those may show few objects of a class, or only the ones that
 the labels have renamed. So they are joined by a dozen objects whose fate is estimated.
@@ -11,10 +11,10 @@ import numpy as np
 
 from orthokeep.arrays import Floats
 from orthokeep.core.memory.confusions import likely_confusions
-from orthokeep.vision.families.base import BaseAdapter
 from orthokeep.vision.models.model import Model
+from orthokeep.vision.models.outputs import library_names
+from orthokeep.vision.models.protocols import Predictor, Solvable
 from orthokeep.vision.review.changes import Outcome
-from orthokeep.vision.runtime.outputs import library_names
 
 _IMAGINED = 12  # objects of each class
 _FALSE = 0.5  # the share of a class's new detections that count as false, if no label says so
@@ -26,9 +26,9 @@ _FOLLOWING = 0.7  # the share of a class that is lost, if the labels overrule it
 _DOUBT = 20  # such detections, from which that is as likely as not
 
 
-def falls_of(
+def f1_drops(
     old: Model,
-    new: BaseAdapter,
+    new: Predictor,
     outcomes: Iterable[Outcome],
     absent: Collection[str] = (),
     twinned: Collection[str] = (),
@@ -41,7 +41,9 @@ def falls_of(
     """
     likely = _likely_losses(old, new)
     likely |= {name: max(likely[name], _SHARED) for name in twinned if name in likely}
-    wary = not likely and not new.solvable()  # A softmax is certain of whatever it is shown.
+    wary = not likely and not isinstance(
+        new, Solvable
+    )  # A softmax is certain of whatever it is shown.
     counts = defaultdict[str, Counter[str]](Counter)
     for kind, name, sample, _, other, asked, certainty in outcomes:
         own = counts[name]
@@ -56,10 +58,10 @@ def falls_of(
             own["corrected"] += 1
     for name, own in counts.items() if wary else ():
         likely[name] = _FOLLOWING * own["overruled"] / (own["overruled"] + own["kept"] + _DOUBT)
-    return {name: _fall(counts[name], likely.get(name, 0)) for name in sorted({*counts, *likely})}
+    return {name: _drop(counts[name], likely.get(name, 0)) for name in sorted({*counts, *likely})}
 
 
-def _fall(counts: Mapping[str, float], likely_loss: float) -> float:
+def _drop(counts: Mapping[str, float], likely_loss: float) -> float:
     """What the labels call false counts only as far as real objects were there to compare."""
     lost = counts["lost"] + counts["renamed"]
     measured = counts["kept"] + lost
@@ -71,10 +73,10 @@ def _fall(counts: Mapping[str, float], likely_loss: float) -> float:
     return 2 * right / (real + right + false) - 2 * after / (real + after + _FALSE * counts["new"])
 
 
-def _likely_losses(old: Model, new: BaseAdapter) -> dict[str, float]:
+def _likely_losses(old: Model, new: Predictor) -> dict[str, float]:
     """The share of each class's made-up objects that no longer get its name."""
-    was, now, statistics = old.adapter.solvable(), new.solvable(), old.statistics
-    if not (statistics and was and now) or old.rates:
+    was, now, statistics = old.adapter, new, old.statistics
+    if not (statistics and isinstance(was, Solvable) and isinstance(now, Solvable)):
         return {}
     before, after = likely_confusions(statistics, was.head(), now.head())
     if before.diagonal()[statistics.counts > 0].mean() < _LEAST_ACCURACY:

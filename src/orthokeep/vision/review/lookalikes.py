@@ -12,15 +12,14 @@ import numpy as np
 
 from orthokeep.arrays import Floats
 from orthokeep.core.memory.statistics import Statistics
+from orthokeep.vision.data.boxes import IOU, as_boxes, overlaps
 from orthokeep.vision.data.sample import Box
-from orthokeep.vision.families.base import BaseAdapter, Solvable
-from orthokeep.vision.inference.views import box_scale
-from orthokeep.vision.lesson.folds import Kept
-from orthokeep.vision.lesson.pseudo_labels import false_detections
+from orthokeep.vision.learning.folds import KeptImage
+from orthokeep.vision.learning.targets.pseudo_labels import false_detections
+from orthokeep.vision.models.inference.views import box_scale
 from orthokeep.vision.models.model import Model
+from orthokeep.vision.models.protocols import Predictor, Solvable
 from orthokeep.vision.review.changes import SURE, certainties
-from orthokeep.vision.runtime.detections import as_boxes
-from orthokeep.vision.runtime.scoring import IOU, overlaps
 
 _LEAST_IMAGES = 3  # that show such objects
 # The most that their mean may be from the old class's, squared: as a share of the distance to that
@@ -40,16 +39,16 @@ class Lookalikes(NamedTuple):
 
 
 class _Object(NamedTuple):
-    image: Kept
+    image: KeptImage
     box: Box
 
 
 def lookalikes_in(
-    old: Model, images: Sequence[Kept], absent: Collection[str]
+    old: Model, images: Sequence[KeptImage], absent: Collection[str]
 ) -> Iterator[Lookalikes]:
     """With class statistics, also among the detections that are refuted or of `absent` classes."""
     labels = Counter(name for image in images for name in image.labelled.names)
-    solvable, statistics = old.adapter.solvable(), None if old.rates else old.statistics
+    statistics = old.statistics
     groups = _taken_for_others(old.adapter, images, bool(statistics))
     groups |= _called_false(old.adapter, images, absent) if statistics else {}
     for (label, name), objects in sorted(groups.items()):
@@ -57,8 +56,8 @@ def lookalikes_in(
         share = len(objects) / total
         if share < _LEAST_SHARE or len({id(one.image) for one in objects}) < _LEAST_IMAGES:
             continue
-        if solvable and statistics and all(one.image.inputs for one in objects):
-            alike = _lie_near(solvable, statistics, name, objects)
+        if statistics and all(one.image.inputs for one in objects):
+            alike = _lie_near(Solvable.of(old.adapter), statistics, name, objects)
         else:
             alike = label in old.classes or share >= _MOST_OF_THEM
         if alike:
@@ -66,12 +65,11 @@ def lookalikes_in(
 
 
 def _taken_for_others(
-    old: BaseAdapter, images: Sequence[Kept], faint_too: bool
+    old: Predictor, images: Sequence[KeptImage], faint_too: bool
 ) -> dict[tuple[str, str], list[_Object]]:
     """By their label, and the name that the old model gave them."""
     objects = defaultdict(list)
     for image in images:
-        assert image.before
         found = image.before.at(certainties(old, image.before) >= (0 if faint_too else SURE))
         for label, box in zip(image.labelled.names, image.labelled.boxes, strict=True):
             said = [old.classes[n] for n in found.classes[overlaps(box, found.boxes)[0] >= IOU]]
@@ -81,14 +79,13 @@ def _taken_for_others(
 
 
 def _called_false(
-    old: BaseAdapter, images: Sequence[Kept], absent: Collection[str]
+    old: Predictor, images: Sequence[KeptImage], absent: Collection[str]
 ) -> dict[tuple[str, str], list[_Object]]:
     objects = defaultdict(list)
     for image in images:
-        assert image.before
-        if false := false_detections(image.labelled, image.before, old.classes, absent):
-            for box, said in zip(false.boxes.tolist(), false.classes, strict=True):
-                objects["", old.classes[said]].append(_Object(image, tuple(box)))
+        false = false_detections(image.labelled, image.before, old.classes, absent)
+        for box, said in zip(false.boxes.tolist(), false.classes, strict=True):
+            objects["", old.classes[said]].append(_Object(image, tuple(box)))
     return objects
 
 
@@ -111,6 +108,6 @@ def _lie_near(old: Solvable, statistics: Statistics, name: str, objects: Sequenc
 
 def _features(old: Solvable, one: _Object) -> Floats:
     assert one.image.inputs
-    sample, inputs = one.image.labelled, old.unpacked(one.image.inputs())
+    sample, inputs = one.image.labelled, old.inputs_from(one.image.inputs())
     scale = box_scale(sample.size, old.input_side(sample.size))
-    return old.described(inputs, [as_boxes(one.box) * scale])
+    return old.embeddings(inputs, [as_boxes(one.box) * scale])

@@ -1,12 +1,20 @@
 """How well a class was learned, from images that were held out, and the threshold that suits it."""
 
 import math
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
-from orthokeep.vision.models.records import Quality
-from orthokeep.vision.runtime.scoring import Scorer, smoothed
+from orthokeep.arrays import Floats
+from orthokeep.errors import InputError
+from orthokeep.vision.data import Sample
+from orthokeep.vision.data.images import open_image
+from orthokeep.vision.models.saving.records import Quality
+from orthokeep.vision.scoring import Scorer
 
 LEAST_OBJECTS = 3  # held out, to say anything
 
@@ -18,7 +26,12 @@ _UNSEEN = 0.05  # the deviation of F1 between one scene and the next, which no l
 _MODEST, _MODEST_OBJECTS = 0.6, 8
 _WORTH_MORE = 0.08  # how far F1 must be above the held-out one on the learned images
 _THRESHOLDS = np.geomspace(0.4, 2.5, 21)  # times the model's
+_SMOOTHING = 0.12  # of F1, over the logarithm of a threshold
 _LEAST_GAIN = 0.03  # in F1, for a threshold of its own, besides what chance gives
+
+_LEVELS = 4  # of each colour
+_SAME_ITEM = 0.88  # the overlap of two histograms, as Bhattacharyya's coefficient
+_LOOKING_SIDE, _CROP_SIDE = 400, 32
 
 
 def quality_of(
@@ -67,7 +80,37 @@ def own_threshold(name: str, held_out: Scorer, usual: float) -> float | None:
         return None
     thresholds = np.minimum(usual * _THRESHOLDS, 0.95)
     f1, logs = np.array([held_out.class_f1(name, at) for at in thresholds]), np.log(_THRESHOLDS)
-    merit = smoothed(f1, logs) - _LEAST_GAIN * logs**2
+    merit = _smoothed(f1, logs) - _LEAST_GAIN * logs**2
     gain = merit.max() - held_out.class_f1(name, usual)
     worth = gain > _LEAST_GAIN + 0.5 / math.sqrt(objects)
     return round(float(thresholds[merit.argmax()]), 2) if worth else None
+
+
+def distinct_items(samples: Sequence[Sample], classes: Collection[str]) -> dict[str, float]:
+    """For each class. Objects with the same colours count as one item, however they are turned."""
+    colours = defaultdict[str, list[Floats]](list)
+    for sample in (own for one in samples if (own := one.only(classes)).names):
+        with suppress(InputError):  # A watched image may be gone by now.
+            picture = open_image(sample.image, _LOOKING_SIDE / max(sample.size))
+            for name, box in zip(sample.names, sample.boxes, strict=True):
+                colours[name].append(_colours(picture, np.array(box) / (sample.size * 2)))
+    return {name: _items(np.array(colours[name])) if name in colours else 0 for name in classes}
+
+
+def _colours(picture: Image.Image, shares: Floats) -> Floats:
+    """The roots of a histogram, so that a product of two gives their overlap."""
+    x0, y0, x1, y1 = shares.clip(0, 1) * (picture.size * 2)
+    crop = picture.resize((_CROP_SIDE, _CROP_SIDE), Image.Resampling.NEAREST, (x0, y0, x1, y1))
+    levels = np.asarray(crop).reshape(-1, 3) // (256 // _LEVELS)
+    counts = np.bincount(levels @ _LEVELS ** np.arange(3), minlength=_LEVELS**3)
+    return np.sqrt(counts / counts.sum())
+
+
+def _items(colours: Floats) -> float:
+    return float((1 / (colours @ colours.T >= _SAME_ITEM).sum(1)).sum())
+
+
+def _smoothed(f1: NDArray[np.float64], logs: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Along the last axis, whose thresholds have these logarithms. Few objects make F1 jagged."""
+    kernel = np.exp(-0.5 * ((logs[:, None] - logs) / _SMOOTHING) ** 2)
+    return f1 @ kernel / kernel.sum(0)

@@ -8,23 +8,21 @@ from typing import NamedTuple
 
 from orthokeep.errors import ForgettingError, listing, printable, warn
 from orthokeep.io.files import StrPath
-from orthokeep.vision.data import Sample, class_names
+from orthokeep.vision.data import Sample, class_names, spread
+from orthokeep.vision.data.boxes import Detections
 from orthokeep.vision.data.directories import in_natural_order
-from orthokeep.vision.families.base import BaseAdapter
-from orthokeep.vision.lesson.folds import Kept
-from orthokeep.vision.lesson.lesson import Lesson
-from orthokeep.vision.models.memory import spread
+from orthokeep.vision.learning.folds import KeptImage
+from orthokeep.vision.learning.lesson import Lesson
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.models.records import Change, Quality, Review
+from orthokeep.vision.models.protocols import Predictor
+from orthokeep.vision.models.saving.records import Change, Quality, Review
 from orthokeep.vision.review import doubts
 from orthokeep.vision.review.changes import Frame, Outcome, changes_by_class, frames_of, outcomes_of
 from orthokeep.vision.review.guard import Guard
-from orthokeep.vision.review.harm import falls_of
+from orthokeep.vision.review.harm import f1_drops
 from orthokeep.vision.review.lookalikes import lookalikes_in
-from orthokeep.vision.review.quality import own_threshold, quality_of
-from orthokeep.vision.review.recurrence import distinct_items
-from orthokeep.vision.runtime.detections import Detections
-from orthokeep.vision.runtime.scoring import Scorer
+from orthokeep.vision.review.quality import distinct_items, own_threshold, quality_of
+from orthokeep.vision.scoring import Scorer
 
 _MOST_OTHER_FRAMES = 100  # of the old photos, and again of a camera's
 _ADVICE = (
@@ -66,7 +64,7 @@ def review(
     held_out = _scorer(adapter, held)
     if held_out and adapter.traits.has_boxes and lesson.held_out_is_typical():
         own = {name: own_threshold(name, held_out, adapter.threshold) for name in new}
-        adapter.set_thresholds({**old.own_thresholds, **{n: t for n, t in own.items() if t}})
+        adapter.set_thresholds({**old.class_thresholds, **{n: t for n, t in own.items() if t}})
     seen = lesson.learned()
     learned = _scorer(adapter, seen)
     images = [] if by_totals else [kept for kept, _ in seen]
@@ -97,7 +95,7 @@ def review(
 
 def compared(
     old: Model,
-    new: BaseAdapter,
+    new: Predictor,
     guard: Guard,
     outcomes: Sequence[Outcome] = (),
     *,
@@ -119,22 +117,22 @@ def compared(
     certain = [*outcomes, *in_frames(checked)]
     unlike = (one for one in lately if one.name not in corrected)
     check, everything = guard.check(new, checked), certain + lately
-    falls = falls_of(old, new, [*certain, *unlike], absent, twinned) | guard.falls(check)
+    drops = f1_drops(old, new, [*certain, *unlike], absent, twinned) | guard.drops(check)
     changes = changes_by_class(everything, old.adapter.real_classes())
     asked = Counter(one.name for one in everything if one.asked and one.kind in ("lost", "renamed"))
     result: Review = {
         "quality": {},
         "changes": changes,
         "asked": dict(sorted(asked.items())),
-        "estimate": {"classes": falls},
+        "estimate": {"classes": drops},
         "check": check,
-        "doubts": [*doubts.of_harm(falls)],
+        "doubts": [*doubts.of_harm(drops)],
     }
-    return Reviewed(result, guard.refusal(falls, changes, check), everything)
+    return Reviewed(result, guard.refusal(drops, changes, check), everything)
 
 
 def _outcomes(
-    lesson: Lesson, seen: Sequence[tuple[Kept, Detections]], absent: Collection[str]
+    lesson: Lesson, seen: Sequence[tuple[KeptImage, Detections]], absent: Collection[str]
 ) -> list[Outcome]:
     """In the lesson's images and its old photos.
 
@@ -142,11 +140,10 @@ def _outcomes(
     lesson says, or if class statistics can tell whether real objects are lost too.
     """
     old, new = lesson.old.adapter, lesson.adapter()
-    if not class_names(lesson.labelled) or (lesson.old.statistics and not lesson.old.rates):
+    if not class_names(lesson.labelled) or lesson.old.statistics:
         absent = lesson.complete
     outcomes: list[Outcome] = []
     for kept, found in seen:
-        assert kept.before
         frame = Frame(kept.labelled, kept.before, new.confident(found))
         outcomes += outcomes_of(old, new, frame, absent)
     for frame in frames_of(old, new, spread(lesson.old_photos, _MOST_OTHER_FRAMES)):
@@ -159,7 +156,7 @@ def warn_of_doubts(review: Review) -> None:
         warn(text)
 
 
-def _scorer(adapter: BaseAdapter, images: Sequence[tuple[Kept, Detections]]) -> Scorer | None:
+def _scorer(adapter: Predictor, images: Sequence[tuple[KeptImage, Detections]]) -> Scorer | None:
     samples, found = [kept.sample for kept, _ in images], [own for _, own in images]
     return Scorer(adapter.classes, samples, found) if images else None
 

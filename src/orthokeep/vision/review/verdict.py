@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from orthokeep.errors import listing
-from orthokeep.vision.models.records import Review
+from orthokeep.vision.models.saving.records import Review
 
 _GOOD, _FAIR = 0.8, 0.6  # F1
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from orthokeep.errors import InputError
 from orthokeep.vision.data.directories import files_in, in_natural_order
 from orthokeep.vision.data.formats import coco, kinds, label_studio, table
-from orthokeep.vision.data.formats.finder import Finder, Listed
+from orthokeep.vision.data.formats.finder import DenseHead, Listed
 from orthokeep.vision.data.formats.per_image import LABEL_FOLDERS
 from orthokeep.vision.data.images import images_in
 from orthokeep.vision.data.sample import Sample, labelled
@@ -67,9 +67,9 @@ def find_above(folder: Path) -> Splits:
     return {}
 
 
-def _finder(root: Path, path: Path) -> Finder:
+def _finder(root: Path, path: Path) -> DenseHead:
     names = path.stem.removeprefix("instances_"), split_in(path.stem) or WHOLE, "."
-    return Finder(root, [base / name for name in names for base in (root, root / "images")])
+    return DenseHead(root, [base / name for name in names for base in (root, root / "images")])
 
 
 def _read(root: Path, path: Path, parse: _Parser) -> list[Sample]:

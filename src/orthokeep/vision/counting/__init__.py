@@ -1,0 +1,1 @@
+"""From detections on a belt to mass flow."""

@@ -1,1 +1,0 @@
-"""The adapter, its registry, and one file or folder for each family of models."""

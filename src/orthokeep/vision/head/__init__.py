@@ -1,1 +1,0 @@
-"""The class head: one linear layer that is solved from class statistics."""

@@ -1,0 +1,1 @@
+"""Changing a model: lessons, training, merging, and edits of its classes."""

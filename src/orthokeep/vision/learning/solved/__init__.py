@@ -1,0 +1,1 @@
+"""Learning by solving: linear heads from running sums, in numpy."""

@@ -1,0 +1,1 @@
+"""Learning by steps: gradient steps that the memory projects. It needs PyTorch."""

@@ -1,1 +1,0 @@
-"""Teaching a model new images: labels, steps, the memory and the guard."""

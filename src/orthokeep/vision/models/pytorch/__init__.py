@@ -1,0 +1,1 @@
+"""What the families in PyTorch share."""

@@ -1,0 +1,1 @@
+"""Storing a model with its memory and its history."""
