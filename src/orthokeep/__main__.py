@@ -1,3 +1,3 @@
-from orthokeep.cli import main
+from orthokeep.cli import program
 
-main()
+program()

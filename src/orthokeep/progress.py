@@ -12,7 +12,7 @@ console = Console(stderr=True)
 listeners: list[Callable[[str, float], None]] = []  # told each task's name, and its share done
 
 
-def silence() -> None:
+def hide_bars() -> None:
     """For a helper process, whose bars would draw over its parent's."""
     console.quiet = True
 

@@ -135,7 +135,7 @@ def test_predict_on_an_empty_scene(run, base_model, tmp_path, suffix):
     )
 
 
-@pytest.mark.parametrize("name", ["model-v1", "frozen-detector-v1", "detector-v2"])
+@pytest.mark.parametrize("name", ["model-v1", "frozen-detector-v1", "detector-v2", "detector-v3"])
 def test_a_stored_model_detects_as_when_it_was_written(tmp_path, name):
     write_scenes(tmp_path / "data", 1, seed=7)
     found = vision.predict(model := STORED / f"{name}.safetensors", tmp_path / "data")

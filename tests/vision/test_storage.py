@@ -45,10 +45,6 @@ class InAFile(FromFile, NativeFormat):
         return cls.weights_in(path).is_file()
 
     @classmethod
-    def recognises_file(cls, path):
-        return True
-
-    @classmethod
     def read_file(cls, path):
         weight, _, stamp = cls.weights_in(path).read_text().partition("\n")
         adapter = cls(json.loads(weight))

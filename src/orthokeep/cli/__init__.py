@@ -1,6 +1,8 @@
 """The command line: parse, call, print. Nothing here imports torch until a command runs."""
 
+import atexit
 import errno
+import gc
 import sys
 import warnings
 from io import TextIOWrapper
@@ -13,6 +15,7 @@ from orthokeep.progress import console
 from orthokeep.threads import share_the_processor
 
 _PASSING = errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ENOMEM  # which a restart may outlast
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 _NEEDS_ALL = "this command needs the full orthokeep, with PyTorch; orthokeep-edge does not have it"
 
 app = typer.Typer(
@@ -47,6 +50,17 @@ def main() -> None:
         except ForgettingError as error:
             _say("refused", error)
             sys.exit(3)
+
+
+def program() -> None:
+    """`main` in a process of its own, whose garbage collector is therefore ours to set.
+
+    By default that walks through all of torch's objects several times while they are imported,
+    and again at exit.
+    """
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
+    main()
 
 
 def _say(kind: str, message: object) -> None:

@@ -66,14 +66,14 @@ def learn(
         float | None,
         Option(
             metavar="F",
-            help=f"The fall in F1 that --check allows, by default {defaults.MAX_FORGETTING}.",
+            help=f"The drop in F1 that --check allows, by default {defaults.MAX_FORGETTING}.",
         ),
     ] = None,
     max_class_forgetting: Annotated[
         float | None,
         Option(
             metavar="F",
-            help=f"The fall allowed in one class's F1, by default {defaults.MAX_CLASS_FORGETTING}.",
+            help=f"The drop allowed in one class's F1, by default {defaults.MAX_CLASS_FORGETTING}.",
         ),
     ] = None,
     force: options.Force = False,

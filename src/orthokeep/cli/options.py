@@ -42,8 +42,8 @@ Describer = Annotated[
     str | None,
     Option(
         metavar="NAME",
-        help="The frozen vision transformer that helps a detector name objects, by default "
-        "DINOv2-small. With none, the detector is faster and learns new classes less well.",
+        help="A detector's embedding backbone: a frozen vision transformer, by default "
+        "DINOv2-small. With none, it is faster and learns new classes less well.",
     ),
 ]
 Quick = Annotated[bool, Option("--quick", help="Train for a fifth of the steps.")]

@@ -74,7 +74,7 @@ def main(out: BinaryIO) -> None:
         out.write(message.model_dump_json().encode() + b"\n")
         out.flush()
 
-    progress.silence()
+    progress.hide_bars()
     progress.listeners.append(lambda step, share: say(Message(step=step, progress=share)))
     try:
         say(Message(result=taught(request)))

@@ -13,7 +13,7 @@ from orthokeep.vision.review.review import Reviewed
 from orthokeep.vision.review.verdict import Verdict, unchecked, verdict_of
 
 _HARMFUL = Verdict("bad", "This lesson would harm what the model knows. Check your answers.")
-_NOTICEABLE = 0.02  # a fall in F1
+_NOTICEABLE = 0.02  # a drop in F1
 _FEW = 25  # objects, which are likely to be of one variety
 
 

@@ -43,7 +43,7 @@ def test_a_memory_that_tells_rows_apart_cannot_follow_anchors(tmp_path):
         vision.add_classes(model, memory, tmp_path / "data")
 
 
-@pytest.mark.parametrize("model", ["base_model", "base_model"])
+@pytest.mark.parametrize("model", ["base_model", "basic"])
 def test_our_detector_remembers_unlabelled_images(request, model, scenes, beside_a_cross, tmp_path):
     (tmp_path / "day 1").mkdir()
     for sample in DataSet(scenes).training()[:80:2]:

@@ -84,7 +84,7 @@ def test_the_embedding_backbone_is_timms_transformer_on_a_smaller_image():
 
 @pytest.mark.parametrize("name", ["no-such-net", "resnet18", "vit_small_patch14_reg4_dinov2"])
 def test_an_unusable_describer_is_refused(name):
-    with pytest.raises(InputError, match=f"describer '{name}' is not none"):
+    with pytest.raises(InputError, match=f"embedding backbone '{name}' is not none"):
         EmbeddingBackbone(name, 96, 24, download=False)
 
 

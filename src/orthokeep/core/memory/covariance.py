@@ -17,11 +17,16 @@ class Covariance:
 
     Then it holds the sketch CΩ for a narrow random Ω, from which Nyström's formula gives the
     leading eigenpairs. That is exact whenever all of C's eigenpairs fit in the budget.
+
+    While the vectors take less room than that, it holds them instead. Their eigenpairs come from
+    a smaller matrix, which is far cheaper.
     """
 
     def __init__(self, groups: int, size: int, settings: Settings) -> None:
         self.shape, self.width = (groups, size), _width(groups, size, settings)
         self.sum = self.trace = self.probes = torch.empty(0)
+        self.held: list[Tensor] = []
+        self.count = 0
 
     @staticmethod
     def ram(groups: int, size: int, settings: Settings) -> Ram:
@@ -31,12 +36,20 @@ class Covariance:
 
     @property
     def empty(self) -> bool:
-        return not len(self.sum)
+        return not (self.held or len(self.sum))
 
     def add(self, vectors: Tensor) -> None:
         """`vectors` is (1, groups, positions, size)."""
-        vectors, (groups, size) = vectors[0], self.shape
-        if self.empty:
+        self.count += vectors.shape[2]
+        if self.count < self.width:
+            self.held.append(vectors[0].clone())
+        else:
+            self._sum(torch.cat([*self.held, vectors[0]], 1) if self.held else vectors[0])
+            self.held.clear()
+
+    def _sum(self, vectors: Tensor) -> None:
+        groups, size = self.shape
+        if not len(self.sum):
             self.sum = vectors.new_zeros(groups, size, self.width)
             if self.width < size:
                 generator = torch.Generator().manual_seed(0)
@@ -49,6 +62,8 @@ class Covariance:
             self.trace += vectors.square().sum((1, 2))[:, None]
 
     def spectrum(self) -> Spectrum:
+        if self.held:
+            return Spectrum.spanned(torch.cat(self.held, 1), self.held[0].dtype)
         dtype, size = self.sum.dtype, self.shape[1]
         if self.width == size:
             return Spectrum.of(self.sum, dtype)

@@ -103,7 +103,7 @@ class Controller:
 
     @torch.no_grad()
     def assess(self, path: Mapping[str, Tensor], loss: Sensitivity) -> None:
-        """Each set-point's share of the fall in the loss is its slope's integral along the path."""
+        """Each set-point's share of the drop in the loss is its slope's integral along the path."""
         self.benefits = {
             key: float((own[0] - own[-1]) * (_SIMPSON @ loss.slopes[key]))
             for key, own in path.items()

@@ -41,7 +41,7 @@ class Product(NamedTuple):
 
 
 def advice(book: Logbook) -> list[Advice]:
-    """Money is shared out among the set-points as the fall in the loss is."""
+    """Money is shared out among the set-points as the drop in the loss is."""
     last, rows = book.last(), []
     benefits = sum(one for status in last.values() for one in status.benefits.values())
     money = revenue_gain(book)

@@ -45,7 +45,7 @@ def train(
         exclude: Leave out the images that show any of these classes.
         backbone: A pretrained timm model; or from random weights: small, tiny, vgg11 or
             vgg11-quarter. By default a detector tunes MobileNetV3, and a classifier has ResNet-18.
-        describer: The frozen vision transformer that helps a detector classify objects, or "none".
+        describer: A detector's embedding backbone, which is a vision transformer, or "none".
             By default it is DINOv2-small, unless the backbone starts from random weights.
         image_size: The longer side of the input. By default it follows the size of the objects.
         overhead: Whether the camera looks down, so that images may be mirrored top to bottom.

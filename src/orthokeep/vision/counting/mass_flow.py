@@ -22,6 +22,8 @@ Detected = Sequence[tuple[str, Box]]  # one frame's classes and boxes
 
 @dataclass(frozen=True)
 class Material:
+    """What turns a count of one class into a mass."""
+
     mass: float  # of one object, in kg
     spread: float = 0.0  # its standard deviation
     precision: float = 1.0  # the detector's, on validation images

@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, JsonValue, SkipValidation
 
 from orthokeep.errors import InputError, validating, warn
 from orthokeep.io.files import read_text
-from orthokeep.vision.data.formats.finder import Listed
+from orthokeep.vision.data.formats.lookup import Listed
 from orthokeep.vision.data.sample import NO_BOX, Box, Label, around, class_name, upright
 
 _OF_SUPERVISION = "common-objects"  # the supercategory that it gives every class

@@ -12,7 +12,7 @@ from xml.etree.ElementTree import Element
 from orthokeep.errors import InputError
 from orthokeep.vision.data.directories import files_in
 from orthokeep.vision.data.formats import kinds
-from orthokeep.vision.data.formats.finder import DenseHead
+from orthokeep.vision.data.formats.lookup import ImageLookup
 from orthokeep.vision.data.formats.xmlfile import XmlFile
 from orthokeep.vision.data.images import images_in
 from orthokeep.vision.data.sample import Label, Sample, around, labelled, upright
@@ -38,10 +38,10 @@ def of_file(path: Path) -> Splits:
 
 def _subset(file: XmlFile, name: str, images: list[Element]) -> Split:
     root = file.path.parent
-    finder = DenseHead(root, [root / "images" / name, root / "images", root])
+    lookup = ImageLookup(root, [root / "images" / name, root / "images", root])
 
     def image_of(image: Element) -> Path:
-        return finder.image([image.get("name", "")], file.place(image))
+        return lookup.image([image.get("name", "")], file.place(image))
 
     def sample_of(image: Element) -> Sample:
         shapes = [_label(file, one, one.get("label", "")) for one in image if one.tag in _WITH_AREA]

@@ -12,7 +12,7 @@ from pydantic import BaseModel, FiniteFloat, PositiveFloat, TypeAdapter
 
 from orthokeep.errors import InputError, listing, validating, warn
 from orthokeep.io.files import read_text
-from orthokeep.vision.data.formats.finder import Listed
+from orthokeep.vision.data.formats.lookup import Listed
 from orthokeep.vision.data.images import SUFFIXES
 from orthokeep.vision.data.sample import Label, around
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from orthokeep.errors import InputError
 from orthokeep.vision.data.directories import files_in, in_natural_order
 from orthokeep.vision.data.formats import coco, kinds, label_studio, table
-from orthokeep.vision.data.formats.finder import DenseHead, Listed
+from orthokeep.vision.data.formats.lookup import ImageLookup, Listed
 from orthokeep.vision.data.formats.per_image import LABEL_FOLDERS
 from orthokeep.vision.data.images import images_in
 from orthokeep.vision.data.sample import Sample, labelled
@@ -67,15 +67,15 @@ def find_above(folder: Path) -> Splits:
     return {}
 
 
-def _finder(root: Path, path: Path) -> DenseHead:
+def _lookup(root: Path, path: Path) -> ImageLookup:
     names = path.stem.removeprefix("instances_"), split_in(path.stem) or WHOLE, "."
-    return DenseHead(root, [base / name for name in names for base in (root, root / "images")])
+    return ImageLookup(root, [base / name for name in names for base in (root, root / "images")])
 
 
 def _read(root: Path, path: Path, parse: _Parser) -> list[Sample]:
-    finder, images = _finder(root, path), dict[Path, Listed]()
+    lookup, images = _lookup(root, path), dict[Path, Listed]()
     for listed in parse(path):
-        if images.setdefault(finder.image(listed.names, path), listed) is not listed:
+        if images.setdefault(lookup.image(listed.names, path), listed) is not listed:
             raise InputError(f"{path}: lists {listed.names[0]} twice")
 
     def sample_of(image: Path) -> Sample:
@@ -88,7 +88,7 @@ def _read(root: Path, path: Path, parse: _Parser) -> list[Sample]:
 
 def _files(root: Path, path: Path, parse: _Parser) -> Iterator[Path]:
     yield path
-    finder = _finder(root, path)
+    lookup = _lookup(root, path)
     for listed in parse(path):
         with suppress(InputError):
-            yield finder.image(listed.names, path)
+            yield lookup.image(listed.names, path)

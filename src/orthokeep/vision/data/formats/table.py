@@ -4,8 +4,8 @@ from pathlib import Path
 
 from orthokeep.errors import InputError
 from orthokeep.io.tables import Row, Table, read_table
-from orthokeep.vision.data.formats.finder import Listed
 from orthokeep.vision.data.formats.kinds import CORNER_AND_SIZE, CORNERS, column_named
+from orthokeep.vision.data.formats.lookup import Listed
 from orthokeep.vision.data.sample import Label
 
 

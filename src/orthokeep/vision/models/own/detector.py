@@ -2,7 +2,8 @@
 
 All of it is frozen once it is trained, but for three linear layers. A lesson solves two of them:
 the class head (`classifier`) and the dense head (`finder`). The third, a `correction` of the
-objectness, moves only in a lesson by steps.
+objectness, moves only in a lesson by steps. These attributes' names are keys in stored files, as is
+`describer` for the embedding backbone.
 """
 
 from collections.abc import Sequence

@@ -55,8 +55,8 @@ class EmbeddingBackbone(nn.Module):
 
 def _transformer(name: str, patches: int, *, download: bool) -> Any:
     unfit = InputError(
-        f"describer {name!r} is not none, nor a timm vision transformer with one class token and "
-        "learned positions, as DINOv2 without registers is"
+        f"embedding backbone {name!r} is not none, nor a timm vision transformer with one class "
+        "token and learned positions, as DINOv2 without registers is"
     )
     if not timm.is_model(name):
         raise unfit
@@ -73,4 +73,4 @@ def _transformer(name: str, patches: int, *, download: bool) -> Any:
     try:
         return timm.create_model(name, pretrained=download, num_classes=0, img_size=side)
     except Exception as error:  # timm and the hub's client share no base class
-        raise InputError(f"describer {name!r} cannot be loaded: {error}") from error
+        raise InputError(f"embedding backbone {name!r} cannot be loaded: {error}") from error

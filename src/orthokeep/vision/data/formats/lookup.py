@@ -27,7 +27,7 @@ class Listed:
     unit: float | None = None  # see `labelled`
 
 
-class DenseHead:
+class ImageLookup:
     """It looks in the likely `folders`, and then anywhere in `root`."""
 
     def __init__(self, root: Path, folders: Sequence[Path]) -> None:
