@@ -28,6 +28,12 @@ def pytest_xdist_setupnodes():
     os.environ["OMP_NUM_THREADS"] = "1"
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files, and those that mostly wait, come first, so the processes end together."""
+    first = ("test_contract", "test_live", "test_yolo", "test_compare", "test_learn")
+    items.sort(key=lambda item: item.path.stem not in first)
+
+
 def pytest_collection_finish():
     """Spare the garbage collector the millions of objects that the libraries' imports make."""
     gc.freeze()
@@ -133,7 +139,7 @@ def learnable(base_model, once):
 
 @pytest.fixture(scope="session")
 def first_release():
-    """The same, as version 1 made it on a pretrained backbone."""
+    """A basic detector, as version 1 made it on a pretrained backbone."""
     return Path(__file__).parent / "stored" / "frozen-detector-v1.safetensors"
 
 

@@ -94,6 +94,11 @@ def test_every_link_within_the_project_leads_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
 
 
+def test_the_reference_says_what_the_code_says():
+    script = runpy.run_path(str(ROOT / "docs" / "reference.py"))
+    assert script["PAGE"].read_text("utf-8") == script["page"](), "run python docs/reference.py"
+
+
 def test_the_own_loop_example_keeps_what_its_plain_twin_forgets():
     example = runpy.run_path(str(ROOT / "examples" / "own_loop.py"))
     accuracy = example["accuracy"]

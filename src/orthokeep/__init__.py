@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from orthokeep.core.metrics import accuracy_matrix, forgetting, plasticity, stability
     from orthokeep.core.protect import protect, unprotect
     from orthokeep.core.remember import remember
+    from orthokeep.core.signed import signed_sum
     from orthokeep.errors import ForgettingError, InputError
-    from orthokeep.vision.models.pytorch.tensors import signed_sum
 
 __all__ = [
     "ForgettingError",

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from orthokeep.core.memory.statistics import TEMPERATURE, Head, RunningStatistics
-from orthokeep.vision.learning.solved.rows import fitted_rows, minimised
+from orthokeep.vision.learning.fitted_rows import fitted_rows, minimised
 
 
 @pytest.mark.parametrize("free", [[False, False, True], [True, False, True], [True] * 3])

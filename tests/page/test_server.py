@@ -43,8 +43,8 @@ def learned(station):
 
 
 def detections(station, name):
-    for id, look in station.index.proposals.items():
-        pairs = zip(look.found.names, look.found.boxes.tolist(), strict=True)
+    for id, own in station.index.proposals.items():
+        pairs = zip(own.found.names, own.found.boxes.tolist(), strict=True)
         yield from ((id, tuple(box)) for own, box in pairs if own == name)
 
 
@@ -172,11 +172,12 @@ def test_a_group_that_is_nothing_to_detect_raises_no_more_notice(
     monkeypatch.setattr("orthokeep.vision.discovery.groups._NOTABLE", 0)
     with station_on(own_model, belt_frames) as station:
         station.tidy(idle=True)
-        group = station.groups()[0]
+        # The largest may be all the faint proposals on the background, which have no likeness.
+        place, group = min(enumerate(station.groups()), key=lambda one: len(one[1].objects))
         assert group.notable
         for one in group.objects[:8]:
             station.answer(one.frame, tuple(one.box.tolist()), "", True, None)
-        assert not station.groups()[0].notable
+        assert not station.groups()[place].notable
 
 
 def test_kept_frames_stay_within_their_size(own_model, belt_frames, monkeypatch):

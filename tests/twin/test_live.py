@@ -11,8 +11,8 @@ from threading import Event
 import pytest
 from asyncua import ua
 from asyncua.crypto.cert_gen import setup_self_signed_certificate
-from asyncua.crypto.permission_rules import User, UserRole
 from asyncua.crypto.validator import CertificateValidator, CertificateValidatorOptions
+from asyncua.server.user_managers import User, UserRole
 from asyncua.sync import Server
 from brokers import Broker, free_port, needs_mosquitto, until
 from cryptography.x509.oid import ExtendedKeyUsageOID

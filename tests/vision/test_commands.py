@@ -88,7 +88,6 @@ def test_a_timm_backbone_is_tuned_once_and_needs_no_download_later(tmp_path, mon
     vision.learn(base, tmp_path / "data", new, limit=4)
     before, after = load_file(base), load_file(new)
     changed = {key.split(".")[0] for key in before if not torch.equal(before[key], after[key])}
-    changed.discard("detector/correction")  # which moves only if the locator makes a mistake
     assert {key for key in changed if key.startswith("detector")} == {
         "detector/finder",
         "detector/classifier",

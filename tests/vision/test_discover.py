@@ -26,13 +26,13 @@ def test_only_a_group_of_different_objects_is_new(new):
     rng = np.random.default_rng(0)
     means, running = 0.5 * rng.normal(size=(3, 200)), RunningStatistics(2, 200)
     running.add(means[old := rng.integers(2, size=3000)] + rng.normal(size=(3000, 200)), old)
-    item, looks = means[2] + rng.normal(size=200), {}
+    item, proposals = means[2] + rng.normal(size=200), {}
     for frame in range(150):
         features = means[rng.integers(2, size=4)] + rng.normal(size=(4, 200))
         if new != "nothing" and frame % 2:
             features[0] = means[2] + rng.normal(size=200) if new == "a class" else item
-        looks[frame] = FrameProposals((100, 50), BOXES, np.zeros(4, np.float32), features, NONE)
-    found = discovery_in(looks, running.statistics())
+        proposals[frame] = FrameProposals((100, 50), BOXES, np.zeros(4, np.float32), features, NONE)
+    found = discovery_in(proposals, running.statistics())
     assert found.new == (new == "a class")
     if found.new:
         members = found.groups[0].objects
@@ -46,8 +46,10 @@ def test_a_group_shows_an_object_once_and_not_its_parts():
     running.add(means[0] + rng.normal(size=(3000, 200)), np.zeros(3000, int))
     boxes, odds = np.vstack([BOXES, [12, 12, 20, 20]]), np.array([0, 0, 0, 0, 1], np.float32)
     features = means[[1, 0, 0, 0, 1]] + rng.normal(size=(60, 5, 200))
-    looks = {n: FrameProposals((100, 50), boxes, odds, own, NONE) for n, own in enumerate(features)}
-    members = discovery_in(looks, running.statistics()).groups[0].objects
+    proposals = {
+        n: FrameProposals((100, 50), boxes, odds, own, NONE) for n, own in enumerate(features)
+    }
+    members = discovery_in(proposals, running.statistics()).groups[0].objects
     assert len({one.frame for one in members}) == len(members) > 50
     assert sum(one.box[0] == 10 for one in members) > 50
 

@@ -176,7 +176,7 @@ def test_a_wrong_edit_is_refused(run, base_model, tmp_path, options, message):
 @pytest.fixture(scope="module")
 def replicas(base_model, tmp_path_factory):
     """Two have learned crosses and one peas, and the last has learned all three lots in turn."""
-    root, last = tmp_path_factory.mktemp("pupils"), base_model
+    root, last = tmp_path_factory.mktemp("replicas"), base_model
     for seed, name in enumerate(["cross", "cross", "pea"]):
         write_scenes(data := root / f"data{seed}", 16, seed=10 + seed, new=name)
         vision.learn(base_model, data, root / str(seed), containing=name)
@@ -228,11 +228,11 @@ def test_memories_of_different_classes_do_not_merge(replicas):
 
 def test_merged_dense_heads_are_the_blend_of_every_lesson():
     def taught(*lessons):
-        finder = DenseHead.unsolved(1, 7)
+        head = DenseHead.unsolved(1, 7)
         for value, objects in lessons:
-            rows = DenseHead(*(np.full_like(part, value) for part in finder))
-            finder = finder.blended(np.array([0]), rows._replace(objects=np.array([objects])))
-        return finder
+            rows = DenseHead(*(np.full_like(part, value) for part in head))
+            head = head.blended(np.array([0]), rows._replace(objects=np.array([objects])))
+        return head
 
     base, first, second = (1.0, 6.0), (5.0, 2.0), (-3.0, 4.0)
     joined = taught(base).merged(

@@ -82,9 +82,8 @@ def test_only_the_new_class_needs_labels(run, request, model, scenes, tmp_path):
     assert all(int(count) >= 22 for count in counts)
     before, after = (f1_by_class(one, scenes) for one in (base, tmp_path / "new"))
     assert after["cross"] > 0.8
-    if (
-        model == "base_model"
-    ):  # It may take a cross's arm for a bar, which no label here contradicts.
+    if model == "base_model":
+        # It may take a cross's arm for a bar, which no label here contradicts.
         assert all(after[name] > min(before[name], 0.9) - 0.1 for name in ("bar", "disc"))
     else:
         assert all(int(count) <= 38 for count in counts)
@@ -186,6 +185,15 @@ def test_the_papers_methods_keep_no_statistics_and_say_so(base_model, scenes, tm
     with pytest.warns(UserWarning, match="no class statistics, so this lesson takes steps"):
         result = vision.learn(tmp_path / "model", scenes, tmp_path / "model", limit=4, force=True)
     assert result["method"] == "fisher"
+
+
+@pytest.mark.usefixtures("offline")
+def test_the_default_detector_trains_with_one_of_the_papers_methods(tmp_path, monkeypatch):
+    monkeypatch.setattr("orthokeep.vision.learning.training.tuning.steps_for", lambda *_, **__: 2)
+    write_scenes(tmp_path / "data", 16, seed=0)
+    with pytest.warns(UserWarning, match="a fisher memory has no class statistics"):
+        vision.train(tmp_path / "data", tmp_path / "model", backbone="small", method="fisher")
+    assert vision.inspect(tmp_path / "model")["method"] == "fisher"
 
 
 def test_a_comparisons_default_is_what_learn_does(base_model, scenes, tmp_path):

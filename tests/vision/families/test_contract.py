@@ -255,7 +255,7 @@ def test_its_classes_change_and_every_change_is_undone(held, data, named, tmp_pa
 
 
 @pytest.mark.filterwarnings("ignore:.*learns by steps")
-def test_a_merged_model_knows_what_either_pupil_learned(held, data, named, lesson, tmp_path):
+def test_a_merged_model_knows_what_either_replica_learned(held, data, named, lesson, tmp_path):
     base, replica = (vision.load_model(one, like=held) for one in lesson[:2])
     few = first_images(data.new, tmp_path / "few")
     for label in few.glob("*.xml"):
@@ -340,8 +340,8 @@ def test_one_example_finds_itself_among_its_proposals(case, held, data, tmp_path
     (photos := tmp_path / "photos").mkdir()
     for path in sorted(data.old.iterdir())[:4]:
         shutil.copy(path, photos)
-    look = proposals_in(vision.load_model(held).adapter, open_image(path))
-    like = f"{path.name}:{','.join(map(str, look.boxes[0]))}"
+    proposals = proposals_in(vision.load_model(held).adapter, open_image(path))
+    like = f"{path.name}:{','.join(map(str, proposals.boxes[0]))}"
     (group,) = vision.discover(held, photos, tmp_path / "out", like=like)["groups"]
     first = [(one["image"], one["box"]) for one in group["objects"][:5]]
-    assert (path.name, pytest.approx(look.boxes[0].tolist(), abs=0.1)) in first
+    assert (path.name, pytest.approx(proposals.boxes[0].tolist(), abs=0.1)) in first

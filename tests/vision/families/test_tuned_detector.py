@@ -12,6 +12,7 @@ from orthokeep.io import tensorfile
 from orthokeep.vision.data import DataSet, Sample
 from orthokeep.vision.learning.training.mosaics import Mosaics
 from orthokeep.vision.learning.training.orientation import uprightness
+from orthokeep.vision.learning.training.pipeline import Recipe
 from orthokeep.vision.learning.training.tuning import steps_for
 from orthokeep.vision.models.cells import STRIDES
 from orthokeep.vision.models.inference.detection import detect_sample
@@ -183,3 +184,10 @@ def test_the_smallest_input_trains_and_learns(offline, tmp_path, monkeypatch):
 def test_each_box_has_one_class(base_model, scenes):
     found = vision.load_model(base_model)(DataSet(scenes).testing()[0].image, threshold=0)
     assert len(np.unique(found.boxes, axis=0)) == len(found) > 0
+
+
+@pytest.mark.usefixtures("offline")
+@pytest.mark.parametrize(("image_size", "stride"), [(96, 24), (320, 29)])
+def test_only_large_objects_get_coarse_patches(scenes, image_size, stride):
+    recipe = Recipe("small", image_size, 0, torch.device("cpu"), describer="test_vit")
+    assert recipe.untrained(DataSet(scenes).training()).describer.patch_stride == stride

@@ -220,7 +220,7 @@ def test_the_image_size_is_saved_and_undone(trained, beside_a_cross, run, tmp_pa
 
 
 @pytest.mark.filterwarnings("ignore:.*learns by steps")
-def test_a_merged_model_is_no_larger_and_has_both_pupils_vetoes(trained, taught, tmp_path):
+def test_a_merged_model_is_no_larger_and_has_both_replicas_vetoes(trained, taught, tmp_path):
     photos = write_buttons(tmp_path / "photos", 24, seed=0)
     vision.learn(trained, photos, tmp_path / "buttons.pt", absent=["disc"])
     vision.merge(trained, [taught, tmp_path / "buttons.pt"], path := tmp_path / "both.pt")

@@ -1,7 +1,7 @@
 """The covariance of a layer's inputs, which is what the method `input` keeps.
 
-This much of that method runs on numpy's arrays too, so that a device without torch can use a
-memory and add to it.
+This much of that method runs on numpy's arrays too, so that a device without torch can open
+the side files that have layers.
 """
 
 from dataclasses import dataclass

@@ -124,10 +124,3 @@ def as_one_task(raw: Memory) -> Memory:
     for name, layer in () if header.settings.alpha else header.layers.items():
         states[name] = states[name].normalised(layer.shape)  # in place: two copies may not fit
     return Memory(header, states)
-
-
-def extended(previous: Memory | None, raw: Memory, settings: Settings) -> Memory:
-    """With one more task, of which `raw` has the sums."""
-    header = header_of(raw).model_copy(update={"settings": settings})
-    task = as_one_task(Memory(header, states_of(raw)))
-    return completed(added(task, previous) if previous else task)

@@ -156,21 +156,13 @@ class Replay(Method):
     """After each new image, a step on one of the old images that were kept."""
 
     def __init__(
-        self,
-        base: Model,
-        stream: Sequence[Sample],
-        kept: Sequence[Sample],
-        nbytes: int = 0,
-        rng: random.Random | None = None,
+        self, base: Model, stream: Sequence[Sample], kept: Sequence[Sample], nbytes: int = 0
     ) -> None:
         super().__init__(base, stream)
-        self.kept, self.nbytes, self.rng = kept, nbytes, rng
+        self.kept, self.nbytes = kept, nbytes
 
     def stepping(self, adapter: Adapter, knobs: Knobs) -> Step:
-        plain_step, choice = (
-            super().stepping(adapter, knobs),
-            (self.rng or random.Random(0)).choice,
-        )
+        plain_step, choice = super().stepping(adapter, knobs), random.Random(0).choice
         return lambda sample: (
             plain_step(sample) and (not self.kept or plain_step(choice(self.kept)))
         )

@@ -21,6 +21,7 @@ _POINTS = 200
 _NEAR = 0.15  # of a set-point's range: so far around the residuals, the model is free to change
 _LOADS = 2.0  # times more and less than the flows that were seen
 _ROUNDS, _STEPS = 12, 25  # the memory holds to first order, so each round makes it again
+_RATE, _DAMPING = 0.01, 1e-4
 _HELD_OUT_ONE_IN = 4
 
 
@@ -44,9 +45,6 @@ def refitted(
     residuals: Sequence[Residual],
     bounds: Mapping[str, SetPoint],
     materials: Sequence[Properties],
-    method: str | None = "neig",
-    rate: float = 0.01,
-    damping: float = 1e-4,
 ) -> nn.Module:
     """A copy, as it was in the round in which it best fitted the residuals that are held out."""
     model = deepcopy(base).requires_grad_()
@@ -68,9 +66,9 @@ def refitted(
     elsewhere = _elsewhere(seen, bounds, information.shape[1])
     best, least = deepcopy(model), misfits()[held].sum().item()
     for _ in range(_ROUNDS):
-        optimizer = torch.optim.SGD(model.parameters(), rate, momentum=0.9)
-        if method and elsewhere:
-            memory = remember(model, [elsewhere], one_share, method=method, damping=damping)
+        optimizer = torch.optim.SGD(model.parameters(), _RATE, momentum=0.9)
+        if elsewhere:
+            memory = remember(model, [elsewhere], one_share, method="neig", damping=_DAMPING)
             protect(optimizer, model, memory)
         for _ in range(_STEPS):
             optimizer.zero_grad()

@@ -12,8 +12,8 @@ from orthokeep.errors import InputError, listing, warn
 from orthokeep.io.files import StrPath, locked
 from orthokeep.vision.commands.written import Written, written
 from orthokeep.vision.data import DataSet, class_names, spread
+from orthokeep.vision.learning import class_head
 from orthokeep.vision.learning.memory import make_memory, memory_settings, remembering
-from orthokeep.vision.learning.solved import class_head
 from orthokeep.vision.learning.targets.new_images import NewImages
 from orthokeep.vision.learning.targets.old_images import read_old_images
 from orthokeep.vision.learning.targets.pseudo_labels import pseudo_labelled

@@ -40,10 +40,8 @@ class Metric(NamedTuple):
         centre, count = features.sum(0) / max(len(features), 1), max(len(features), 1)
         features -= centre
         covariance = features.T @ features / count
-        damped = covariance + np.float32(_DAMPING * covariance.diagonal().mean() + 1e-6) * np.eye(
-            len(centre), dtype=np.float32
-        )
-        precision = np.linalg.inv(damped)
+        damping = np.float32(_DAMPING * covariance.diagonal().mean() + 1e-6)
+        precision = np.linalg.inv(covariance + damping * np.eye(len(centre), dtype=np.float32))
         return cls(centre, precision / max(np.vdot(precision, covariance), 1e-6))
 
     def likeness(self, right: Sequence[Floats], wrong: Sequence[Floats]) -> Head:

@@ -15,7 +15,7 @@ from orthokeep.errors import InputError, listing, warn
 from orthokeep.progress import track
 from orthokeep.vision import defaults
 from orthokeep.vision.data import Sample, class_names, spread
-from orthokeep.vision.learning.solved import class_head
+from orthokeep.vision.learning import class_head
 from orthokeep.vision.learning.targets.old_images import unprotected_classes
 from orthokeep.vision.learning.targets.pseudo_labels import pseudo_labelled
 from orthokeep.vision.models.inference.features import mixed_precision_features, view_features
@@ -83,7 +83,8 @@ def make_memory(
     `stand_ins` are new images that are there for lack of old ones.
     """
     classes = adapter.classes if named else ()
-    if not isinstance(adapter, Steppable) or (statistics and isinstance(adapter, DenseSolvable)):
+    solved = statistics and settings.method == "input" and isinstance(adapter, DenseSolvable)
+    if solved or not isinstance(adapter, Steppable):
         memory = _of_statistics(statistics, settings, previous, classes)
         if statistics_in(memory) or not isinstance(adapter, Steppable):
             return memory

@@ -12,7 +12,7 @@ from orthokeep.core.memory.memory import Memory, blank, header_of, states_of
 from orthokeep.core.memory.statistics import RunningStatistics, Statistics
 from orthokeep.core.memory.summing import added, check_kinds, finished, without
 from orthokeep.errors import InputError, listing, warn
-from orthokeep.vision.learning.solved import class_head
+from orthokeep.vision.learning import class_head
 from orthokeep.vision.learning.targets.new_classes import new_classes
 from orthokeep.vision.models.model import Model
 from orthokeep.vision.models.outputs import is_spare, reported

@@ -27,7 +27,7 @@ def training_steps(
     optimizers: Sequence[Optimizer],
     peak: float,
     steps: int,
-    label: str = "Training",
+    label: str,
 ) -> Iterator[int]:
     """Yields the number of each finished step. The learning rate rises to `peak` and falls to 0.
 
@@ -48,6 +48,13 @@ def training_steps(
                 optimizer.step()
             optimizer.zero_grad()
         yield step
+
+
+def minimise(
+    next_loss: Callable[[], Tensor], optimizers: Sequence[Optimizer], peak: float, steps: int
+) -> None:
+    for _ in training_steps(next_loss, optimizers, peak, steps, "Training"):
+        pass
 
 
 def _orthogonalised(matrix: Tensor) -> Tensor:

@@ -82,9 +82,8 @@ def outcomes_of(
         for names, found in ((were, before), (are, after))
     )
     doubtful = [*sample.boxes, *sample.refuted, *(box for _, box in sample.crowds)]
-    wrong = (on_objects(before, doubtful, _INSIDE) | np.isin(were, [*absent])) & ~right_before.any(
-        1
-    )
+    wrong = on_objects(before, doubtful, _INSIDE) | np.isin(were, [*absent])
+    wrong &= ~right_before.any(1)
     certainty = certainties(old, before)
     for row in np.flatnonzero(certainty >= SURE):
         name, box, asked = were[row], tuple(before.boxes[row].tolist()), bool(wrong[row])

@@ -41,9 +41,8 @@ def f1_drops(
     """
     likely = _likely_losses(old, new)
     likely |= {name: max(likely[name], _SHARED) for name in twinned if name in likely}
-    wary = not likely and not isinstance(
-        new, Solvable
-    )  # A softmax is certain of whatever it is shown.
+    # A softmax is certain of whatever it is shown.
+    wary = not likely and not isinstance(new, Solvable)
     counts = defaultdict[str, Counter[str]](Counter)
     for kind, name, sample, _, other, asked, certainty in outcomes:
         own = counts[name]

@@ -111,6 +111,6 @@ def _items(colours: Floats) -> float:
 
 
 def _smoothed(f1: NDArray[np.float64], logs: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Along the last axis, whose thresholds have these logarithms. Few objects make F1 jagged."""
+    """Over thresholds with these logarithms. Few objects make F1 jagged."""
     kernel = np.exp(-0.5 * ((logs[:, None] - logs) / _SMOOTHING) ** 2)
     return f1 @ kernel / kernel.sum(0)

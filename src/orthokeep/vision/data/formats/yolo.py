@@ -14,8 +14,8 @@ from orthokeep.vision.data.formats.per_image import Pairing
 from orthokeep.vision.data.formats.yolo_config import (
     SPLITS,
     Config,
-    cell_outputs,
     config_in,
+    located,
     names_near,
     read_config,
 )
@@ -84,7 +84,7 @@ def _named_splits(config: Config) -> Splits:
     splits, base = Splits(), config.base()
     for split, entries in config.entries.items():
         # Roboflow names all three splits, also those that it did not export.
-        if split == "train" or any(cell_outputs(config.file.parent, one, base) for one in entries):
+        if split == "train" or any(located(config.file.parent, one, base) for one in entries):
             images = partial(_listed_images, config.file, entries, base)
             splits[split] = _split(images, config.class_names, config.file)
         else:
@@ -106,7 +106,7 @@ def _listed_splits(root: Path) -> Splits:
 
 def _listed_images(source: Path, entries: Sequence[str], base: Path) -> list[Path]:
     def locate(written: str, source: Path, base: Path) -> Path:
-        if found := cell_outputs(source.parent, written, base):
+        if found := located(source.parent, written, base):
             return found
         raise InputError(f"{source}: {written} does not exist")
 

@@ -97,7 +97,7 @@ def _names_in(path: Path) -> dict[int, str]:
     return dict(enumerate(read_text(path).splitlines()))
 
 
-def cell_outputs(folder: Path, written: str, base: Path) -> Path | None:
+def located(folder: Path, written: str, base: Path) -> Path | None:
     """Find a path that may begin with `../`, or with another machine's folders."""
     path = PureWindowsPath(written)
     parts = [part for part in path.parts if part not in ("..", path.anchor)]

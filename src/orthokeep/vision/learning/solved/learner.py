@@ -11,9 +11,9 @@ import numpy as np
 from orthokeep.arrays import library_of
 from orthokeep.core.memory.statistics import RunningStatistics, Statistics
 from orthokeep.vision.data.boxes import Detections
+from orthokeep.vision.learning import class_head
 from orthokeep.vision.learning.folds import FOLDS
 from orthokeep.vision.learning.learner import Learner, NewImage
-from orthokeep.vision.learning.solved import class_head
 from orthokeep.vision.learning.solved.corrections import Corrections
 from orthokeep.vision.learning.solved.dense_head import DenseHeadLesson
 from orthokeep.vision.models.inference.features import mixed_precision_features, view_features

@@ -167,8 +167,9 @@ class EpochLoop:
         room, sample = view in self.notes or len(self.notes) < _MOST_NOTED, view.sample
         names = (self.start.classes[0],) * len(sample.refuted)
         refuted = replace(sample, names=names, boxes=sample.refuted)
+        classes, device = self.start.classes, self.start.device
         labelled, filled, false = (
-            Targets.of(replace(view, sample=one).labels(self.start.classes), self.start.device)
+            Targets.of(replace(view, sample=one).labels(classes), device)
             for one in (sample, self.filled[sample], refuted)
         )
         return Example(

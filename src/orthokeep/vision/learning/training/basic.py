@@ -11,7 +11,7 @@ from torch.optim import AdamW
 
 from orthokeep.vision.data import Sample
 from orthokeep.vision.devices import mixed_precision
-from orthokeep.vision.learning.optimizers import BATCH_SIZE, WEIGHT_DECAY, Muon, training_steps
+from orthokeep.vision.learning.optimizers import BATCH_SIZE, WEIGHT_DECAY, Muon, minimise
 from orthokeep.vision.models.inference.features import CACHE_BYTES, FeatureCache
 from orthokeep.vision.models.inference.views import canvas_for, view_of
 from orthokeep.vision.models.own.basic import BasicDetector
@@ -32,8 +32,7 @@ def steps_for(images: int) -> int:
     return max(seen // BATCH_SIZE, _LEAST_STEPS)
 
 
-def fit(detector: BasicDetector, samples: Sequence[Sample], seed: int, steps: int) -> Iterator[int]:
-    """Yields the number of each finished step."""
+def fit(detector: BasicDetector, samples: Sequence[Sample], seed: int, steps: int) -> None:
     endless, rest = batches(detector, samples, seed), learning_parameters(detector)
     hidden = [rest.pop(n) for n, p in list(rest.items()) if p.ndim == 4 and ".output." not in n]
     adam = AdamW(rest.values(), weight_decay=WEIGHT_DECAY, fused=True)
@@ -43,7 +42,7 @@ def fit(detector: BasicDetector, samples: Sequence[Sample], seed: int, steps: in
             return detector.batch_loss(*next(endless)).mean()
 
     detector.train()
-    yield from training_steps(next_loss, [Muon(hidden, WEIGHT_DECAY), adam], _RATE, steps)
+    minimise(next_loss, [Muon(hidden, WEIGHT_DECAY), adam], _RATE, steps)
     detector.eval()
 
 

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -17,9 +17,9 @@ from orthokeep.core.memory.statistics import Statistics
 from orthokeep.errors import InputError
 from orthokeep.vision import defaults
 from orthokeep.vision.data import Sample, class_names
+from orthokeep.vision.learning import class_head
 from orthokeep.vision.learning.memory import check_budget, image_loss
-from orthokeep.vision.learning.optimizers import BATCH_SIZE, QUICK, WEIGHT_DECAY, training_steps
-from orthokeep.vision.learning.solved import class_head
+from orthokeep.vision.learning.optimizers import BATCH_SIZE, QUICK, WEIGHT_DECAY, minimise
 from orthokeep.vision.learning.training import basic
 from orthokeep.vision.learning.training.orientation import looks_overhead
 from orthokeep.vision.learning.training.tuning import tune
@@ -28,6 +28,7 @@ from orthokeep.vision.models.classifier.classifier import Classifier
 from orthokeep.vision.models.own.backbones import LEARN_THROUGHOUT, make_backbone, on_trial
 from orthokeep.vision.models.own.basic import BasicDetector
 from orthokeep.vision.models.own.detector import TunedDetector
+from orthokeep.vision.models.own.embedding import patch_stride_for
 from orthokeep.vision.models.protocols import Solvable
 from orthokeep.vision.models.pytorch.adapter import Adapter, SolvableAdapter, learning_parameters
 from orthokeep.vision.scoring import Scores, scorer_for
@@ -35,8 +36,6 @@ from orthokeep.vision.scoring import Scores, scorer_for
 _IMAGE_SIZES = (320, 640)
 _SMALL_OBJECT_PIXELS = 16
 _FINE_TUNING_RATE = 1e-3
-
-StepHook = Callable[[Adapter, int], object]
 
 
 class Trained(NamedTuple):
@@ -54,8 +53,7 @@ class Recipe:
     seed: int  # of the images' order
     device: torch.device
     has_boxes: bool = True  # or else it is a classifier
-    steps: int | None = None  # by default, as many as suit the data
-    quick: bool = False  # with a fifth of that default
+    quick: bool = False  # with a fifth of the steps
     describer: str | None = None  # a name or "none"; by default DINOv2, if there is any download
     overhead: bool | None = None  # by default, as the images look
     mirror: bool = True
@@ -71,15 +69,16 @@ class Recipe:
         samples: Sequence[Sample],
         validation: Sequence[Sample],
         memory: Settings | None = None,
-        on_step: StepHook | None = None,
     ) -> Trained:
         """If a `memory` is to be made afterwards, a budget that is too small is refused first."""
         adapter = self.untrained(samples)
         if memory:
             check_budget(adapter, samples, memory)
-        for step in self._steps(adapter, samples):
-            if on_step:
-                on_step(adapter, step)
+        if isinstance(adapter, TunedDetector):  # A classifier takes no steps.
+            tune(adapter, samples, self.seed, quick=self.quick)
+        elif isinstance(adapter, BasicDetector):
+            steps = round(basic.steps_for(len(samples)) * (QUICK if self.quick else 1))
+            basic.fit(adapter, samples, self.seed, steps)
         statistics = _solve_class_head(adapter, samples) if adapter.frozen_key else None
         return Trained(adapter, statistics, _choose_threshold(adapter, validation))
 
@@ -104,7 +103,10 @@ class Recipe:
             return BasicDetector(backbone, classes, size).to(self.device)
         named = self.describer or (defaults.EMBEDDING_BACKBONE if backbone.pretrained else "none")
         describer = None if named == "none" else named
-        detector = TunedDetector(backbone, classes, size, describer, download=True).to(self.device)
+        stride = patch_stride_for(size * _object_size(samples, 0.5))
+        detector = TunedDetector(
+            backbone, classes, size, describer, download=True, patch_stride=stride
+        ).to(self.device)
         overhead = self.overhead
         detector.overhead = looks_overhead(backbone, samples) if overhead is None else overhead
         return detector
@@ -121,14 +123,6 @@ class Recipe:
             classifier.prepare_images([Image.new("RGB", samples[0].size)])
         return classifier
 
-    def _steps(self, adapter: Adapter, samples: Sequence[Sample]) -> Iterator[int]:
-        """A classifier takes none."""
-        if isinstance(adapter, TunedDetector):
-            yield from tune(adapter, samples, self.seed, self.steps, quick=self.quick)
-        elif isinstance(adapter, BasicDetector):
-            usual = round(basic.steps_for(len(samples)) * (QUICK if self.quick else 1))
-            yield from basic.fit(adapter, samples, self.seed, self.steps or usual)
-
 
 def fine_tune(
     adapter: Adapter, samples: Sequence[Sample], validation: Sequence[Sample], seed: int
@@ -142,10 +136,7 @@ def fine_tune(
             return torch.stack([image_loss(adapter, sample).mean() for sample in batch]).mean()
 
         optimizer = AdamW(learning_parameters(adapter).values(), weight_decay=WEIGHT_DECAY)
-        for _ in training_steps(
-            next_loss, [optimizer], _FINE_TUNING_RATE, basic.steps_for(len(samples))
-        ):
-            pass
+        minimise(next_loss, [optimizer], _FINE_TUNING_RATE, basic.steps_for(len(samples)))
     if isinstance(adapter, Solvable) and adapter.frozen_key:
         _solve_class_head(adapter, samples)
     _choose_threshold(adapter, validation)
@@ -153,14 +144,19 @@ def fine_tune(
 
 def fitting_image_size(samples: Sequence[Sample]) -> int:
     """A size at which all but the smallest tenth of the objects are two cells across."""
+    wanted = np.clip(_SMALL_OBJECT_PIXELS / _object_size(samples, 0.1), *_IMAGE_SIZES)
+    largest = max(max(sample.size) for sample in samples)
+    return math.ceil(min(wanted, largest) / STRIDES[-1]) * STRIDES[-1]
+
+
+def _object_size(samples: Sequence[Sample], quantile: float) -> float:
+    """As a share of the image's longer side."""
     shares = [
         math.sqrt((x1 - x0) * (y1 - y0)) / max(sample.size)
         for sample in samples
         for x0, y0, x1, y1 in sample.boxes
     ]
-    wanted = np.clip(_SMALL_OBJECT_PIXELS / np.quantile(shares, 0.1), *_IMAGE_SIZES)
-    largest = max(max(sample.size) for sample in samples)
-    return math.ceil(min(wanted, largest) / STRIDES[-1]) * STRIDES[-1]
+    return float(np.quantile(shares, quantile))
 
 
 def _solve_class_head(adapter: Solvable, samples: Sequence[Sample]) -> Statistics:

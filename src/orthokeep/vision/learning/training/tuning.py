@@ -1,7 +1,7 @@
 """Training the tuned detector's backbone and pyramid, which are frozen afterwards."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import count
 
 import torch
@@ -16,7 +16,7 @@ from orthokeep.vision.learning.optimizers import (
     QUICK,
     WEIGHT_DECAY,
     Muon,
-    training_steps,
+    minimise,
 )
 from orthokeep.vision.learning.training.mosaics import Mosaics
 from orthokeep.vision.models.own.detector import TunedDetector
@@ -39,13 +39,10 @@ def steps_for(images: int, canvas: Size, *, quick: bool) -> int:
     return max(round(steps * (QUICK if quick else 1)), _LEAST_STEPS)
 
 
-def tune(
-    detector: TunedDetector, samples: Sequence[Sample], seed: int, steps: int | None, *, quick: bool
-) -> Iterator[int]:
-    """Yields the number of each finished step."""
+def tune(detector: TunedDetector, samples: Sequence[Sample], seed: int, *, quick: bool) -> None:
     mosaic_source = Mosaics(detector, samples, seed)
     backbone, pyramid = detector.backbone, detector.pyramid
-    total = steps or steps_for(len(samples), mosaic_source.canvas, quick=quick)
+    total = steps_for(len(samples), mosaic_source.canvas, quick=quick)
     by_class = level_outputs(torch.full([len(detector.classes)], RARE)).to(detector.device)
     nn.ModuleList([backbone, pyramid]).train().requires_grad_()
     for layer in backbone.first_layers():
@@ -65,7 +62,7 @@ def tune(
         *_optimizers(backbone, share * _RATE),
         *_optimizers(nn.ModuleList([pyramid, by_class]), _RATE),
     ]
-    yield from training_steps(next_loss, optimizers, _RATE, total)
+    minimise(next_loss, optimizers, _RATE, total)
     detector.freeze()
 
 

@@ -36,7 +36,7 @@ from orthokeep.vision.models.cells import (
 )
 from orthokeep.vision.models.own.backbones import Backbone, make_backbone
 from orthokeep.vision.models.own.common import Header, OwnDetector
-from orthokeep.vision.models.own.embedding import EMBEDDING_STRIDE, PATCH_STRIDE, EmbeddingBackbone
+from orthokeep.vision.models.own.embedding import EMBEDDING_STRIDE, FINE, EmbeddingBackbone
 from orthokeep.vision.models.own.export import MOST_DETECTIONS, MOST_PROPOSALS
 from orthokeep.vision.models.own.geometry import (
     best_of_their_class,
@@ -69,7 +69,7 @@ class _Header(Header):
     describer: str | None
     overhead: bool
     added: NonNegativeInt  # how many of the classes, the last ones, have a row in the dense head
-    patch_stride: PositiveInt = 24  # of the embedding backbone. Version 2 has no other.
+    patch_stride: PositiveInt = FINE  # of the embedding backbone. Version 2 has no other.
 
 
 class _Maps(NamedTuple):
@@ -128,7 +128,7 @@ class TunedDetector(DenseSolvable, OwnDetector, LearnableExportable):
         describer: str | None = None,
         *,
         download: bool = False,
-        patch_stride: int = PATCH_STRIDE,
+        patch_stride: int = FINE,
     ) -> None:
         super().__init__(backbone, classes, image_size)
         side, _ = canvas_of([(image_size, image_size)], STRIDES[-1])
@@ -316,7 +316,7 @@ class TunedDetector(DenseSolvable, OwnDetector, LearnableExportable):
             **self.header().model_dump(),
             describer=self.describer.name if self.describer else None,
             overhead=self.overhead,
-            patch_stride=self.describer.patch_stride if self.describer else PATCH_STRIDE,
+            patch_stride=self.describer.patch_stride if self.describer else FINE,
             added=len(self.classes) - self.trained,
         ).model_dump()
 

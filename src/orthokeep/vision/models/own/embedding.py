@@ -17,8 +17,14 @@ from orthokeep.errors import InputError
 from orthokeep.vision.models.cells import STRIDES
 
 EMBEDDING_STRIDE = STRIDES[1]  # of the maps that it gives
-PATCH_STRIDE = 29  # pixels of the detector's input to a patch, which sets most of a frame's time
+# Pixels of the detector's input to a patch, which sets most of a frame's time.
+FINE, COARSE = 24, 29
+_LEAST_PATCHES = 1.5  # across an object, or coarse ones no longer tell a cup from a can
 _DEPTHS = (0.5, 0.75, 1.0)  # after which share of its blocks features are taken
+
+
+def patch_stride_for(object_pixels: float) -> int:
+    return COARSE if object_pixels >= _LEAST_PATCHES * COARSE else FINE
 
 
 class EmbeddingBackbone(nn.Module):

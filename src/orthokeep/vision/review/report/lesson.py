@@ -26,8 +26,8 @@ def write_report(path: Path, lesson: Lesson, reviewed: Reviewed, data: StrPath) 
         Counter(name for sample in part for name in sample.names)
         for part in (lesson.labelled, lesson.seen)
     )
-    drop = review["estimate"]["classes"]
-    known = sorted(old.real_classes(), key=lambda name: -drop.get(name, -1))
+    drops = review["estimate"]["classes"]
+    known = sorted(old.real_classes(), key=lambda name: -drops.get(name, -1))
     write_page(
         path,
         __package__,

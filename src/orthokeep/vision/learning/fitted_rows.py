@@ -77,7 +77,10 @@ def _log_sum(logits: Floats) -> Floats:
 
 
 def minimised(loss: Callable[[Floats], tuple[float, Floats]], point: Floats, steps: int) -> Floats:
-    """`loss` gives the value and the gradient at a point."""
+    """L-BFGS, for a convex `loss` that gives its value and its gradient at a point.
+
+    scipy's would add a third to what a device has to install.
+    """
     (value, gradient), pairs = loss(point), list[tuple[Floats, Floats]]()
     for _ in range(steps):
         move = -_newton_direction(gradient, pairs)

@@ -13,7 +13,7 @@ from orthokeep.core.memory.statistics import TEMPERATURE, Head, RunningStatistic
 from orthokeep.progress import track
 from orthokeep.vision.data import Sample
 from orthokeep.vision.data.boxes import Detections
-from orthokeep.vision.learning.solved.rows import fitted_rows
+from orthokeep.vision.learning.fitted_rows import fitted_rows
 from orthokeep.vision.models.inference.features import view_features
 from orthokeep.vision.models.inference.views import ENOUGH, Augmentation
 from orthokeep.vision.models.protocols import Predictor, Solvable
