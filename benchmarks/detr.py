@@ -1,153 +1,153 @@
-"""COCO's DETR learns new classes, beside what people do today. See docs/results.md.
+"""COCO's DETR learns metal, beside plain fine-tuning. transformers' own inference scores both."""
 
-    python benchmarks/detr.py DATA WORK            # DATA holds ppe, real-belt and coco-sample
-    python benchmarks/detr.py DATA WORK --speed    # on an idle machine
-
-It resumes from what WORK holds, and `--draws` with no number only prints that.
-"""
-
-import argparse
-import resource
-import sys
+import json
+import random
 import time
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from hashlib import sha1
+from itertools import count, islice
 from pathlib import Path
-from statistics import median
-from tempfile import TemporaryDirectory
+from statistics import fmean
+from unittest.mock import patch
 
 import torch
-import transformers
-from coco_scores import read
-from common import SEEDS, print_table, spread, timed_command
-from detr_baselines import BASELINES, fine_tune
-from detr_cases import NEW, Case
-from detr_trunk import check_same_trunk, memoised_trunk
 from PIL import Image
-from subsets import write_dataset
+from torch import Tensor, nn
+from torchvision.ops import box_convert
 from transformers import AutoImageProcessor, AutoModelForObjectDetection
+from transformers.models.detr.modeling_detr import DetrConvEncoder
 
+from benchmarks.bench import Bench, command
+from benchmarks.coco import average_precisions
+from benchmarks.scenes import BELT, NEW, drawn, read, written
+from benchmarks.tables import table
 from orthokeep import vision
-from orthokeep.study.comparison.journal import Journal
+from orthokeep.vision.data import Sample
+from orthokeep.vision.learning.optimizers import minimise
+from orthokeep.vision.models.pytorch.tensors import LessonData
+from orthokeep.vision.runtime import seeded
 
-HUB = "facebook/detr-resnet-50"
-SIZE = {"shortest_edge": 640, "longest_edge": 640}
-METHODS = {"learn": "`learn`", "old": "`learn --old`", **BASELINES}
-COLUMNS = {
-    "old": "COCO mAP",
-    "new": "new AP50",
-    "own": "AP50 on its own photos",
-    "boxes": "boxes for each object there",
-    "helmet": "helmet AP50",
-    "vest": "vest AP50",
-    "person map": "person mAP",
-    "false": "false in 20 COCO photos",
-    "all": "mAP, all classes",
-}
+HUB, SIZE = "facebook/detr-resnet-50", {"shortest_edge": 640, "longest_edge": 640}
+PHOTOS = 100
+RATE = 3e-4  # of plain fine-tuning, chosen on validation images
+SURE = 0.5
+
+_features: dict[bytes, Tensor] = {}
 
 
-def base_model(work: Path) -> Path:
-    """The hub's model, with an image processor that scales to 640 pixels."""
-    if not (folder := work / "base").exists():
-        AutoModelForObjectDetection.from_pretrained(HUB).save_pretrained(folder)
-        AutoImageProcessor.from_pretrained(HUB, size=SIZE).save_pretrained(folder)
-    return folder
+def base(_: Bench, folder: Path) -> None:
+    AutoModelForObjectDetection.from_pretrained(HUB).save_pretrained(folder / "model")
+    AutoImageProcessor.from_pretrained(HUB, size=SIZE).save_pretrained(folder / "model")
 
 
-def run(case: Case, method: str, draw: int, options: argparse.Namespace) -> dict[str, float]:
-    base, samples = base_model(options.work), case.draw(draw, options.images)
-    start = time.process_time()
-    with TemporaryDirectory() as scratch:
-        out = Path(scratch, "learned")
-        if method in BASELINES:
-            old = read(case.data / "coco-sample", "train")
-            fine_tune(method, base, samples, old, out, draw, options.rate)
-        else:
-            data = write_dataset(Path(scratch, "data"), NEW[case.name], train=samples).parent
-            old = case.old_photos() if method == "old" else None
-            vision.learn(base, data, out, old=old, force=True)
-        seconds = time.process_time() - start
-        check_same_trunk(*map(AutoModelForObjectDetection.from_pretrained, (out, base)))
-        return case.scores(out) | case.fit(out, samples) | {"cpu seconds": seconds}
+def taught(bench: Bench, folder: Path, method: str) -> dict[str, float]:
+    start, out, more = bench.folder(base) / "model", folder / "model", {}
+    samples = drawn(read(bench.data(BELT), "train"), NEW, PHOTOS, 0)
+    if method == "learn":
+        cost = command(
+            "learn", start, written(folder / "data", samples), "--out", out, "--force", "--json"
+        )
+        worst = max(json.loads(cost.output)["estimate"]["classes"].values())
+        more = {"seconds": cost.cpu_seconds, "worst drop": worst}
+    with _shared_backbone():
+        if method == "fine-tuning":
+            began = time.process_time()
+            fine_tune(start, samples, out)
+            more = {"seconds": time.process_time() - began}
+        return scores(bench, start if method == "before" else out) | more
 
 
-def report(case: Case, journal: Journal) -> None:
-    runs = {"before": [journal.once(f"{case.name}-before", dict)]}
-    for method, label in METHODS.items():
-        names = [f"{case.name}-{method}-{draw}" for draw in SEEDS]
-        runs[label] = [journal.once(name, dict) for name in names if journal.has(name)]
-    keys = [key for key in COLUMNS if any(key in one for own in runs.values() for one in own)]
-    print_table(
-        [case.name, "draws", *map(COLUMNS.get, keys)],
-        [
-            [label, len(own), *(spread((one.get(key, 0) for one in own), 2) for key in keys)]
-            for label, own in runs.items()
-            if own
-        ],
+@contextmanager
+def _shared_backbone() -> Iterator[None]:
+    """No method changes the backbone, so it runs once for each image."""
+    forward = DetrConvEncoder.forward
+
+    def features(self: nn.Module, pixels: Tensor, mask: Tensor) -> list[tuple[Tensor, Tensor]]:
+        if (key := sha1(pixels.contiguous().numpy()).digest()) not in _features:
+            _features[key] = forward(self, pixels, mask)[-1][0]
+        return [(_features[key], torch.ones_like(_features[key][:, 0], dtype=torch.bool))]
+
+    with patch.object(DetrConvEncoder, "forward", features):
+        yield
+
+
+def fine_tune(start: Path, samples: list[Sample], out: Path) -> None:
+    """Our own loop around transformers' loss on every decoder layer, with the steps of `learn`."""
+    old, rng = vision.load_model(start).adapter, random.Random(0)
+    adapter, epochs = old.copy(), old.schedule.epochs
+    adapter.add_classes([NEW])
+    adapter.start_lesson(old, LessonData([], [], [], []))
+    model = adapter.model.requires_grad_(False)
+    decoder, rows = model.model.decoder, model.class_labels_classifier.requires_grad_()
+    parts = decoder, model.model.query_position_embeddings, model.model.input_projection
+    body = nn.ModuleList([*parts, model.bbox_predictor]).requires_grad_()
+    groups = [
+        {"params": body.parameters()},
+        {"params": rows.parameters(), "peak": epochs.class_rate},
+    ]
+    images = (one for _ in count() for one in rng.sample(samples, len(samples)))
+
+    def layer_loss(hidden: Tensor, labels: dict[str, Tensor]) -> Tensor:
+        hidden = decoder.layernorm(hidden)
+        boxes = model.bbox_predictor(hidden).sigmoid()
+        return model.loss_function(rows(hidden), [labels], hidden.device, boxes, model.config)[0]
+
+    def loss_of(sample: Sample) -> Tensor:
+        pixels = adapter.processor(Image.open(sample.image).convert("RGB"), return_tensors="pt")
+        boxes = torch.tensor(sample.boxes) / torch.tensor(sample.size * 2)
+        classes = torch.tensor([*map(adapter.classes.index, sample.names)])
+        labels = {"class_labels": classes, "boxes": box_convert(boxes, "xyxy", "cxcywh")}
+        outputs = model(**pixels, labels=[labels], output_hidden_states=True)
+        earlier = outputs.decoder_hidden_states[1:-1]
+        return sum((layer_loss(one, labels) for one in earlier), outputs.loss)
+
+    def next_loss() -> Tensor:
+        return torch.stack([*map(loss_of, islice(images, epochs.batch))]).mean()
+
+    with seeded(0):
+        minimise(next_loss, [torch.optim.AdamW(groups, fused=True)], RATE, epochs.steps)
+    adapter.write_file(out)
+
+
+def scores(bench: Bench, model: Path) -> dict[str, float]:
+    scene, coco = (read(bench.data(name), "test") for name in (BELT, "coco-sample"))
+    in_coco = detections(model, coco)
+    return {
+        "new": average_precisions(scene, detections(model, scene))[NEW][1],
+        "old": fmean(ap for ap, _ in average_precisions(coco, in_coco).values()),
+        "false": sum(one["name"] == NEW and one["score"] >= SURE for one in in_coco),
+    }
+
+
+@torch.no_grad()
+def detections(folder: Path, samples: Sequence[Sample]) -> list[dict]:
+    model = AutoModelForObjectDetection.from_pretrained(folder)
+    processor, found = AutoImageProcessor.from_pretrained(folder), []
+    for index, sample in enumerate(samples):
+        outputs = model(**processor(Image.open(sample.image).convert("RGB"), return_tensors="pt"))
+        (result,) = processor.post_process_object_detection(outputs, 0, [sample.size[::-1]])
+        rows = zip(*(result[key].tolist() for key in ("labels", "boxes", "scores")), strict=True)
+        found += [
+            {"image_id": index, "name": model.config.id2label[label], "box": box, "score": score}
+            for label, box, score in rows
+        ]
+    return found
+
+
+def tables(bench: Bench) -> dict[str, str]:
+    columns = {"new": ".1f", "old": ".1f", "false": "d", "seconds": ".0f", "worst drop": ".2f"}
+    runs = {method: bench.result(taught, method) for method in ("before", "learn", "fine-tuning")}
+    rows = (
+        [method, *(format(own[key], form) if key in own else "" for key, form in columns.items())]
+        for method, own in runs.items()
     )
-
-
-def speed(case: Case, work: Path) -> None:
-    """The command itself, with nothing cached. The larger input comes last, for the peak RAM."""
-    samples, rows = case.draw(0, 100), []
-    for label, model in (("640", base_model(work)), ("800 × 1333", HUB)):
-        with TemporaryDirectory() as scratch:
-            data = write_dataset(Path(scratch, "data"), NEW[case.name], train=samples).parent
-            seconds = timed_command("learn", model, data, "--out", out := Path(scratch, "learned"))
-            peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-            peak *= 1 if sys.platform == "darwin" else 1024
-            ratio = inference_ratio(model, out, [sample.image for sample in samples[:7]])
-        rows.append([label, f"{seconds / 60:.1f}", f"{peak / 1e9:.2f}", f"{ratio:.2f}"])
-        print(rows[-1], file=sys.stderr)
-    print_table(["input", "minutes to learn", "peak GB", "inference, times the original"], rows)
-
-
-def inference_ratio(original: Path | str, learned: Path, images: Sequence[Path]) -> float:
-    pipelines = [transformers.pipeline("object-detection", str(one)) for one in (original, learned)]
-    ratios = []
-    for image in map(Image.open, images):
-        pipelines[0](image)  # the first call at each size is slower
-        seconds = []
-        for pipeline in pipelines:
-            start = time.perf_counter()
-            pipeline(image)
-            seconds.append(time.perf_counter() - start)
-        ratios.append(seconds[1] / seconds[0])
-    return median(ratios)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("work", type=Path)
-    parser.add_argument("--cases", nargs="+", choices=NEW, default=list(NEW))
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    parser.add_argument("--draws", nargs="*", type=int, choices=SEEDS, default=SEEDS)
-    parser.add_argument("--split", choices=["val", "test"], default="test")
-    parser.add_argument("--images", type=int, default=100)
-    parser.add_argument("--rate", type=float, default=3e-4, help="of the baselines")
-    parser.add_argument("--speed", action="store_true")
-    options = parser.parse_args()
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    cases = [Case(options.data, name, options.split) for name in options.cases]
-    if options.speed:
-        return speed(cases[0], options.work)
-
-    folder = options.work / f"{options.split}-{options.images}-{options.rate:g}"
-    journal = Journal(folder, {"torch": torch.__version__, "size": SIZE})
-    with memoised_trunk(options.work):
-        for case in cases:
-            journal.once(f"{case.name}-before", partial(case.scores, base_model(options.work)))
-        for draw in options.draws:
-            for method in options.methods:
-                for case in cases:
-                    name = f"{case.name}-{method}-{draw}"
-                    scores = journal.once(name, partial(run, case, method, draw, options))
-                    print(name, scores, file=sys.stderr)
-    for case in cases:
-        report(case, journal)
-
-
-if __name__ == "__main__":
-    main()
+    header = [
+        "model",
+        "AP50 of metal",
+        "COCO's mAP",
+        "false",
+        "CPU seconds",
+        "the guard's worst drop",
+    ]
+    return {"detr": table(header, rows)}

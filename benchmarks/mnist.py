@@ -1,18 +1,8 @@
-"""Permuted and disjoint MNIST under their published protocols, through `remember` and `protect`.
+"""Permuted and disjoint MNIST under their published protocols, through `remember` and `protect`."""
 
-    python benchmarks/mnist.py MNIST.npz [--out DIR]
-
-The file holds x_train, y_train, x_test and y_test. It resumes, and nothing here is timed.
-"""
-
-import argparse
 import math
-import warnings
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
-from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -20,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from common import SEEDS, print_table, spread
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, Optimizer
 from torch.optim.lr_scheduler import LinearLR
 
 import orthokeep
-from orthokeep.study.comparison.journal import Journal
+from benchmarks.bench import SEEDS, Bench
+from benchmarks.tables import spread, table
 
 HELD_OUT = 6000  # the first training images, on which every setting below was chosen
 
@@ -52,7 +42,6 @@ class Protocol:
     first: Callable[[nn.Sequential], Optimizer]  # for the first task
     later: Callable[[nn.Sequential], Optimizer]
     damping: float
-    budget: str | None = None
     remember_first: bool = False  # adds a task to the memory before learning it, as OWM does
     hidden_learns: bool = True
 
@@ -91,7 +80,7 @@ class Protocol:
     def remember(
         self, model: nn.Module, task: Task, previous: orthokeep.Memory | None = None
     ) -> orthokeep.Memory:
-        settings = {"method": "input", "damping": self.damping, "budget": self.budget}
+        settings = {"method": "input", "damping": self.damping}
         batches = task.training[0].split(1000)
         return orthokeep.remember(model, batches, previous=previous, **settings)
 
@@ -133,9 +122,7 @@ PROTOCOLS = {
         damping=0.12,
     ),
     "two tasks": TWO_TASKS,
-    "two tasks, small": replace(TWO_TASKS, budget="500kB"),
     "digit by digit": DIGITS,
-    "digit by digit, 16 bits": replace(DIGITS, budget="1.3MB"),
 }
 
 
@@ -151,17 +138,11 @@ def scores(model: nn.Module, tasks: list[Task]) -> dict[str, float]:
     return {part: accuracy(model, [getattr(task, part) for task in tasks]) for part in parts}
 
 
-def alone(seed: int) -> None:
-    """Set up one of two processes."""
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)
+def run(bench: Bench, _: Path, name: str, seed: int) -> dict[str, float]:
+    torch.set_flush_denormal(True)  # Adam's moments decay into them, which is slow.
     torch.manual_seed(seed)
-    warnings.filterwarnings("ignore", ".*truncated")
-
-
-def run(protocol: Protocol, data: Path, seed: int) -> dict[str, float]:
-    alone(seed)
-    model, tasks, memory = protocol.network(), protocol.tasks(data), None
+    protocol = PROTOCOLS[name]
+    model, tasks, memory = protocol.network(), protocol.tasks(bench.data("mnist.npz")), None
 
     def learn(task: Task) -> None:
         nonlocal memory
@@ -177,26 +158,10 @@ def run(protocol: Protocol, data: Path, seed: int) -> dict[str, float]:
     return scores(model, tasks) | {"lost": orthokeep.forgetting(matrix), "bytes": memory.nbytes}
 
 
-def job(data: Path, out: Path, name: str, seed: int) -> dict[str, float]:
-    return Journal(out, {}).once(f"{name} {seed}", partial(run, PROTOCOLS[name], data, seed))
-
-
-def main(data: Path, out: Path) -> None:
-    Journal(out, {})
-    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
-        jobs = {name: pool.map(partial(job, data, out, name), SEEDS) for name in PROTOCOLS}
-        found = {name: list(results) for name, results in jobs.items()}
-    rows = (
-        [name]
-        + [spread((one[key] for one in runs), 2) for key in ("test", "validation", "lost")]
-        + [f"{fmean(one['bytes'] for one in runs) / 1e6:.1f}"]
-        for name, runs in found.items()
-    )
-    print_table(["", "test, %", "validation, %", "forgetting, points", "MB"], rows)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--out", type=Path, default=Path("runs/mnist"))
-    main(**vars(parser.parse_args()))
+def tables(bench: Bench) -> dict[str, str]:
+    rows = []
+    for name in PROTOCOLS:
+        runs = [bench.result(run, name, seed) for seed in SEEDS]
+        figures = (spread((one[key] for one in runs), 2) for key in ("test", "lost"))
+        rows.append([name, *figures, f"{fmean(one['bytes'] for one in runs) / 1e6:.1f}"])
+    return {"mnist": table(["protocol", "accuracy, %", "forgetting, points", "MB"], rows)}

@@ -1,210 +1,224 @@
-"""What `full`'s factors, a protected step and `remember` cost, each beside its plain counterpart.
+"""The time of every command and Python entry, on a small input and on one ten times as large.
 
-    python benchmarks/speed.py PHOTOS MNIST.npz [--out DIR] [--steps]
-
-PHOTOS is any folder with 1,000 JPEG files below it. It resumes, and needs an idle machine.
-`--steps` times only the steps.
+The inputs are simulated. `twin live` and `twin node` follow the plant's clock, so `Twin.step`
+stands for them.
 """
 
-import argparse
-import copy
-import resource
+import shutil
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
-from unittest.mock import patch
+from threading import Event
+from typing import NamedTuple
 
-import language
 import timm
 import torch
-import torch.nn.functional as F
-from common import print_table
-from mnist import PROTOCOLS, TWO_TASKS
 from PIL import Image
-from torch import Tensor, nn
-from torch.optim import SGD, Adam, AdamW
-from torch.utils.data import DataLoader
-from torchvision.transforms.functional import pil_to_tensor
 
 import orthokeep
-from orthokeep.core.memory import projectors
-from orthokeep.study.comparison.journal import Journal
+from benchmarks.bench import Bench, command
+from benchmarks.scenes import read, written
+from benchmarks.tables import table
+from orthokeep import page, plant, study, twin, vision
+from orthokeep.vision import defaults
+from orthokeep.vision.models.own.backbones import make_backbone
+from orthokeep.vision.models.own.basic import BasicDetector
+from orthokeep.vision.models.own.detector import TunedDetector
+from orthokeep.vision.models.own.embedding import COARSE, FINE
 
-IMAGES, BATCH, ROUNDS, BUDGET = 1000, 25, 60, "16MB"
-OPTIMIZERS = {"SGD": SGD, "SGD, momentum": partial(SGD, momentum=0.9), "Adam": Adam}
+SIZES = (4, 40)  # images
+_LINE = Path(__file__).parents[1] / "examples/twin"
+_ROUNDS = 30
 
-Batch = tuple[Tensor, Tensor]
+
+class Job(NamedTuple):
+    name: str
+    words: str | None  # of the command
+    call: Callable[[], object] | None  # None where that is the command, less its start-up
 
 
-def seconds(work: Callable[[], object]) -> float:
+def seconds(call: Callable[[], object]) -> float:
     start = time.perf_counter()
-    work()
+    call()
     return time.perf_counter() - start
 
 
-def in_turn(*works: Callable[[], object]) -> list[float]:
-    """Each one's median time, with all of them under the same conditions."""
-    rounds = [[seconds(work) for work in works] for _ in range(ROUNDS)]
-    return [median(times) for times in zip(*rounds, strict=True)]
+def inputs(_: Bench, folder: Path, size: int) -> float:
+    """So many frames without cans and with them, and a detector of the first. Gives its time."""
+    for name, exclude in (("old", ["can"]), ("new", [])):
+        plant.simulate(folder / "film" / name, seconds=3 * size, exclude=exclude)
+        frames = [
+            one for one in read(folder / "film" / name, "train") if exclude or "can" in one.names
+        ]
+        written(folder / name, frames[:size])
+    header, *rows = (_LINE / "line-readings.csv").read_text().splitlines()
+    rows = [f"{5 * n},{rows[n % len(rows)].partition(',')[2]}" for n in range(36 * size)]
+    (folder / "readings.csv").write_text("\n".join([header, *rows]))
+    return command("train", folder / "old", "--quick", "--out", folder / "base").seconds
 
 
-def factors_against_dense() -> list[str]:
-    torch.manual_seed(0)
-    layer, x = nn.Linear(1024, 2048, bias=False), torch.randn(256, 1024)
-    deltas, gradient = torch.randn(256, 2048), torch.randn(2048, 1024)
-    memory = orthokeep.remember(
-        layer, [x], lambda layer, x: (layer(x) * deltas).sum(1), method="full", alpha=1
+def _growing(own: Path, base: Path, out: Path, size: int) -> Iterator[Job]:
+    """Each works on `size` images, on that many batches, or on so many half minutes of a plant."""
+    new, old, photos, line = own / "new", own / "old", own / "new/train/images", _LINE / "line.toml"
+    model, masses, readings = vision.load_model(base), {"cup": 0.01}, own / "readings.csv"
+    yield Job(
+        "simulate",
+        f"--seconds {size} --out {out}/a",
+        partial(plant.simulate, out / "b", seconds=size),
     )
-    columns = (deltas[:, :, None] * x[:, None]).flatten(1)
-    inverse = torch.linalg.inv(columns @ columns.T + torch.eye(256))
-
-    def dense() -> Tensor:
-        return gradient - (inverse @ (columns @ gradient.flatten()) @ columns).view_as(gradient)
-
-    def factored() -> Tensor:
-        return memory.project({"weight": gradient})["weight"]
-
-    slow, fast = in_turn(dense, factored)
-    return [
-        f"{(factored() - dense()).norm() / (gradient - dense()).norm():.0e}",
-        f"{memory.nbytes / 1e6:.1f} MB, {columns.nbytes / memory.nbytes:.0f}× smaller",
-        f"{1000 * fast:.1f} ms, {slow / fast:.1f}× faster",
-    ]
-
-
-def resnet() -> nn.Module:
-    return timm.create_model("resnet18.a1_in1k", pretrained=True)
-
-
-def loss(model: nn.Module, batch: Batch) -> Tensor:
-    return F.cross_entropy(model(batch[0]), batch[1], reduction="none")
-
-
-def step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Batch) -> None:
-    optimizer.zero_grad()
-    loss(model, batch).mean().backward()
-    optimizer.step()
-
-
-def photos(folder: Path, count: int) -> list[Tensor]:
-    paths = sorted(folder.rglob("*.jpg"))[:count]
-    return [pil_to_tensor(Image.open(path).convert("RGB").resize((224, 224))) for path in paths]
-
-
-def batches(images: list[Tensor]) -> Iterator[Batch]:
-    for pixels in DataLoader(images, BATCH):
-        yield (pixels / 255 - 0.45) / 0.225, torch.randint(1000, (len(pixels),))
+    yield Job("evaluate", f"{base} {old}", partial(vision.evaluate, model, old))
+    yield Job("predict", f"{base} {photos}", partial(vision.predict, model, photos))
+    yield Job(
+        "predict --mass", f"cup=0.01 {base} {photos}", partial(vision.weigh, model, photos, masses)
+    )
+    yield Job(
+        "discover",
+        f"{base} {photos} --out {out}/c",
+        partial(vision.discover, model, photos, out / "d"),
+    )
+    yield Job(
+        "remember",
+        f"{base} {old} --out {out}/e",
+        partial(vision.remember, model, old, out / "e"),
+    )
+    yield Job("learn", f"{base} {new} --force --out {out}/f", None)
+    yield Job("add_classes", None, partial(vision.add_classes, model, None, new, force=True))
+    yield Job("learn --watch", f"{base} {new} --force --limit {size} --out {out}/g", None)
+    yield Job("serve", None, partial(_served, shutil.copy(base, out / "h"), photos))
+    yield Job("frames", None, lambda: [*vision.frames(photos)])
+    yield Job(
+        "twin run",
+        f"{line} --seconds {30 * size} --out {out}/i",
+        partial(twin.run_twin, line, out / "i", seconds=30 * size),
+    )
+    yield Job(
+        "twin fit",
+        f"{line} --readings {readings} --out {out}/j",
+        partial(twin.fit_twin, line, out / "j", readings=readings),
+    )
+    yield Job("Twin.step", None, lambda: [*map(twin.Twin(line).step, range(1, 6 * size))])
+    network, batches = timm.create_model("resnet18"), [torch.rand(4, 3, 128, 128)] * size
+    yield Job("orthokeep.remember", None, partial(orthokeep.remember, network, batches))
 
 
-def remembering(folder: Path, out: Path, repeats: int) -> dict[str, float]:
-    """Over the same photos so many times, so that the data takes the same RAM."""
-    torch.manual_seed(0)
-    model, images = resnet(), photos(folder, IMAGES) * repeats
-    start = time.perf_counter()
-    memory = orthokeep.remember(model, batches(images), loss, budget=BUDGET)
-    took, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    memory.save(out / f"memory{repeats}.safetensors")
-    return {"seconds": took, "kilobytes": peak}
+def _served(model: Path, photos: Path) -> None:
+    def frames() -> Iterator[Image.Image]:
+        yield from vision.frames(photos)
+        stop.set()
+
+    page.serve(model, frames(), port=0, report=len, stop=(stop := Event()))
 
 
-def epoch(folder: Path) -> float:
-    model, images = resnet(), photos(folder, IMAGES)
-    optimizer = SGD(model.parameters(), 1e-4, momentum=0.9)
-    return sum(seconds(partial(step, model, optimizer, batch)) for batch in batches(images))
+def _constant(base: Path, lessons: list[Path], out: Path) -> Iterator[Job]:
+    """These read no images, or bring their own."""
+    one, both = lessons[0], " ".join(map(str, lessons))
+    yield Job("--help", "", None)
+    yield Job("load_model", None, partial(vision.load_model, one))
+    yield Job("inspect", f"{one}", partial(vision.inspect, one))
+    yield Job("history", f"{one}", partial(vision.history, one))
+    yield Job("undo", f"{one} --out {out}/a", partial(vision.undo, one, out / "a"))
+    yield Job(
+        "classes",
+        f"{one} --remove cup --out {out}/a",
+        partial(vision.classes, one, out / "a", remove=["cup"]),
+    )
+    yield Job(
+        "merge",
+        f"{base} {both} --force --out {out}/a",
+        partial(vision.merge, base, lessons, out / "a", force=True),
+    )
+    yield Job("export", f"{one} --out {out}/b.onnx", None)
+    yield Job("export --learnable", f"{one} --out {out}/c.onnx", None)
+    yield Job("demo", None, partial(study.demo, out / "d"))
+    options = {"new": "can", "model": out / "d/progress/base.safetensors", "methods": ["auto"]}
+    plant.simulate(out / "e/old", seconds=20, exclude=["can"])
+    plant.simulate(out / "e/new", seconds=20)
+    yield Job("compare", None, partial(study.compare, out / "e", out / "f", limit=4, **options))
 
 
-def ratios(
-    original: nn.Module, kind: Callable, step: Callable, *memories: orthokeep.Memory
-) -> list[str]:
-    """The plain step's time, and the protected ones' as multiples of it.
-
-    The third memory projects as it would on a CPU without bfloat16.
-    """
-    works = []
-    for number, memory in enumerate((None, *memories)):
-        model = copy.deepcopy(original)
-        optimizer = kind([p for p in model.parameters() if p.requires_grad], 1e-6)
-        without = patch.object(projectors, "has_bfloat16", return_value=False)
-        if memory:
-            with without if number == 3 else nullcontext():
-                orthokeep.protect(optimizer, model, memory)
-        works.append(partial(step, model, optimizer))
-    plain, *protected = in_turn(*works)
-    cells = [f"{1000 * plain:.3g} ms", *(f"{own / plain:.2f}×" for own in protected)]
-    return cells + [""] * (3 - len(memories))
+def timed(bench: Bench, folder: Path, size: int | None) -> dict[str, list[float | None]]:
+    """For each job, the seconds of its command and of its function."""
+    base = bench.folder(inputs, SIZES[1]) / "base"
+    if size:
+        jobs = _growing(bench.folder(inputs, size), base, folder, size)
+    else:
+        jobs = _constant(base, [bench.folder(timed, one) / "f" for one in SIZES], folder)
+    return {
+        name: [
+            None if words is None else command(*f"{name} {words}".split()).seconds,
+            call and seconds(call),
+        ]
+        for name, words, call in jobs
+    }
 
 
-def resnet_steps(folder: Path, out: Path) -> list[list[str]]:
-    """The plain step holds BatchNorm's statistics too, so that only the projection differs."""
-    model, (batch,) = resnet().eval(), batches(photos(folder, 1))
-    fisher = orthokeep.remember(model, [batch], loss, method="fisher")  # its cost is fixed
-    usual, work = orthokeep.load(out / "memory1.safetensors"), partial(step, batch=batch)
-    return [
-        [f"ResNet-18, {name}", *ratios(model, kind, work, usual, fisher, usual)]
-        for name, kind in OPTIMIZERS.items()
-    ]
+def _in_turn(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    rounds = [[*map(seconds, calls.values())] for _ in range(_ROUNDS)]
+    return dict(zip(calls, map(median, zip(*rounds, strict=True)), strict=True))
 
 
-def mnist_steps(data: Path) -> list[list[str]]:
-    """Twenty steps are timed at once, so that each model has the processor's cache to itself."""
-    model, (old, new) = TWO_TASKS.network(), TWO_TASKS.tasks(data)
-    some = [*zip(*(part[:800].split(TWO_TASKS.batch) for part in new.training), strict=True)]
+def frames(_: Bench, __: Path) -> dict[str, float]:
+    """A frame of 640×480 at 320 pixels, with random weights that propose nothing."""
 
-    def steps(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        for batch in some:
-            step(model, optimizer, batch)
+    def tuned(stride: int) -> TunedDetector:
+        backbone = make_backbone(defaults.DETECTOR_BACKBONE, download=False)
+        return TunedDetector(
+            backbone, ["can"], 320, defaults.EMBEDDING_BACKBONE, patch_stride=stride
+        )
 
-    return [
-        [f"MNIST, {name}", *ratios(model, SGD, steps, PROTOCOLS[name].remember(model, old))]
-        for name in ("two tasks", "two tasks, small")
-    ]
-
-
-def lora_steps(out: Path) -> list[list[str]]:
-    batch = language.texts()["new"]["training"][: language.BATCH]
-
-    def step(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        optimizer.zero_grad()
-        language.losses(model, batch).mean().backward()
-        optimizer.step()
-
-    times = ratios(language.adapted(0), AdamW, step, language.memory_in(out))
-    return [["distilgpt2 with LoRA, AdamW", *times]]
-
-
-def main(folder: Path, data: Path, out: Path, steps: bool) -> None:
-    journal = Journal(out, {})
-
-    def measured(name: str, work: Callable[..., object], *arguments: object):
-        """In a process of its own, for its peak RAM."""
-        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            return journal.once(name, lambda: pool.submit(work, *arguments).result())
-
-    few = measured("few", remembering, folder, out, 1)
-    rows = measured("resnet", resnet_steps, folder, out) + measured("mnist", mnist_steps, data)
-    header = ["step", "plain", "`input`", "`fisher`", "`input` without bfloat16"]
-    print_table(header, rows + measured("lora", lora_steps, out))
-    if steps:
-        return
-    print_table(["difference", "size", "projection"], [measured("full", factors_against_dense)])
-    plain = measured("epoch", epoch, folder)
-    print(f"\nAn epoch takes {plain:.0f} s, and `remember` {few['seconds'] / plain:.2f}× that.")
-    many = measured("many", remembering, folder, out, 10)
-    print(
-        f"Ten times the images take {many['seconds'] / few['seconds']:.1f}× the time, and "
-        f"{many['kilobytes'] / few['kilobytes']:.2f}× the peak RAM of {few['kilobytes']:,} kB."
+    detectors = {
+        "basic detector on ResNet-18": BasicDetector(
+            make_backbone("resnet18", download=False), ["can"], 320
+        ),
+        "default detector, for large objects": tuned(COARSE),
+        "default detector, for small objects": tuned(FINE),
+    }
+    frame = Image.effect_noise((640, 480), 50).convert("RGB")
+    return _in_turn(
+        {name: partial(vision.load_model(one), frame) for name, one in detectors.items()}
     )
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", metavar="PHOTOS", type=Path)
-    parser.add_argument("data", metavar="MNIST.npz", type=Path)
-    parser.add_argument("--steps", action="store_true")
-    parser.add_argument("--out", type=Path, default=Path("runs/speed"))
-    main(**vars(parser.parse_args()))
+def steps(_: Bench, __: Path) -> dict[str, float]:
+    """SGD on ResNet-18, with one image of 224 pixels."""
+    images = torch.rand(64, 3, 224, 224)
+
+    def stepping(**settings: str) -> Callable[[], object]:
+        network = timm.create_model("resnet18").eval()
+        optimizer = torch.optim.SGD(network.parameters(), 1e-6)
+        if settings:
+            orthokeep.protect(
+                optimizer, network, orthokeep.remember(network, images.split(16), **settings)
+            )
+
+        def step() -> None:
+            optimizer.zero_grad()
+            network(images[:1]).square().mean().backward()
+            optimizer.step()
+
+        return step
+
+    methods = {"plain": {}, "`auto`": {"method": "auto"}, "`fisher`": {"method": "fisher"}}
+    return _in_turn({name: stepping(**own) for name, own in methods.items()})
+
+
+def tables(bench: Bench) -> dict[str, str]:
+    def cell(*times: float | None) -> str:
+        return " / ".join(f"{one:.1f}" for one in times if one is not None)
+
+    def ratios(title: str, times: Mapping[str, float]) -> str:
+        first = next(iter(times.values()))
+        rows = ([name, round(1000 * one), f"{one / first:.2f}"] for name, one in times.items())
+        return table([title, "ms", "ratio"], rows)
+
+    rows = [["`train --quick`", cell(*(bench.result(inputs, size) for size in SIZES)), ""]]
+    small, large = (bench.result(timed, size) for size in SIZES)
+    rows += [[f"`{name}`", *map(cell, small[name], large[name])] for name in small]
+    rows += [[f"`{name}`", *map(cell, own)] for name, own in bench.result(timed, None).items()]
+    return {
+        "commands": table(["seconds, for 4 / 40 images", "command", "Python"], rows),
+        "frame": ratios("a frame", bench.result(frames)),
+        "step": ratios("a step", bench.result(steps)),
+    }

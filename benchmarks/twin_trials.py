@@ -1,6 +1,6 @@
 """Fit the twin's built-in machine models to trial runs, as commissioning a plant would.
 
-    python benchmarks/twin_trials.py
+    python -m benchmarks.twin_trials
 
 The set-points and the feed change at random, and what enters and leaves each machine is weighed by
 material. It prints the coefficients, which are the defaults in `twin/machines.py`.
@@ -11,10 +11,10 @@ import random
 import torch
 
 from orthokeep.plant.layout import Layout, read_layout
-from orthokeep.twin.run.sources import Simulated
 from orthokeep.twin.gaussians import tensor
 from orthokeep.twin.machines import machine_of
 from orthokeep.twin.materials import catalogue
+from orthokeep.twin.run.sources import Simulated
 
 STEPS, SEED = 2400, 1000
 

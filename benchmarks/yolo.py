@@ -1,129 +1,162 @@
-"""Lessons for a COCO-trained YOLO11n, beside Ultralytics' fine-tuning. See docs/results.md.
+"""Lessons for a YOLO11n, beside Ultralytics' fine-tuning. Its own `predict` scores both."""
 
-    OMP_NUM_THREADS=1 python benchmarks/yolo.py DATA COCO.pt BELT.pt WORK
-
-DATA holds `ppe`, `real-belt` and `coco-sample`. BELT.pt is COCO.pt, fine-tuned on the frames of
-`real-belt` that show no metal. It resumes from what WORK holds, and copies of it may share WORK.
-"""
-
-import argparse
-import os
-import subprocess
-import sys
-import warnings
+import json
+import time
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
 
-from common import SEEDS, print_table, spread
-from yolo_cases import CASES, IN_A_ROW, frame_cost
+import torch
 
+from benchmarks.bench import Bench, command
+from benchmarks.coco import average_precisions
+from benchmarks.fine_tuning import fine_tune
+from benchmarks.scenes import read, written
+from benchmarks.tables import table
 from orthokeep import vision
 from orthokeep.core.memory.memory import blank, header_of
-from orthokeep.study.comparison.journal import Journal
+from orthokeep.vision.data import Sample
+from orthokeep.vision.defaults import MAX_CLASS_FORGETTING
+from orthokeep.vision.models.pytorch.adapter import learning_parameters
 
-METHODS = ("before", "learn", "learn-old", "fine-tuning")
-ROWS = ("in-a-row", "two", "unprotected", "merged")  # of five lessons, and of the first two
-COLUMNS = ("ap", "others", "false", "false here", "kept", "frame", "seconds", "GB")
-FINE_TUNING = """
-import sys; from ultralytics import YOLO
-base, data, size, work = sys.argv[1:]
-YOLO(base).train(data=data, imgsz=int(size), epochs=30, batch=8, nbs=8, val=False, plots=False,
-                 amp=False, workers=0, cache=True, project=work, name="run", exist_ok=True)
-"""
+SIZE, EPOCHS, SURE = 320, 30, 0.25  # the last is Ultralytics' threshold
+_ROUNDS = 40
 
 
-def measured(*command: object) -> dict[str, float]:
-    """Its CPU time and its peak RAM."""
-    child = subprocess.Popen([sys.executable, *map(str, command)], stdout=sys.stderr)
-    _, status, used = os.wait4(child.pid, 0)
-    assert status == 0
-    return {"seconds": used.ru_utime + used.ru_stime, "GB": used.ru_maxrss * 1024 / 1e9}
+class Case(NamedTuple):
+    scene: str
+    classes: tuple[str, ...] = ()  # that have labels
+    photos: int = 100
+    base: str = "yolo11n-coco.pt"  # or belt.pt, which knows this scene's other classes
+    absent: tuple[str, ...] = ()
 
 
-def taught(name: str, method: str, draw: int, options: argparse.Namespace) -> dict[str, float]:
-    case, folder = CASES[name], options.work / f"{name}-{draw}"
-    base, data = getattr(options, case.base), case.lesson(options.data, folder / "data", draw)
-    if method == "fine-tuning":
-        cost = measured("-c", FINE_TUNING, base, data / "data.yaml", case.size, folder.resolve())
-        (folder / "run/weights/last.pt").replace(folder / f"{method}.pt")
-        return cost
-    more = [word for one in case.absent for word in ("--absent", one)]
-    more += ["--old", options.data / "coco-sample/train/images"] if method == "learn-old" else []
-    more += ["--image-size", case.size, "--seed", draw, "--out", folder / f"{method}.pt"]
-    return measured("-m", "orthokeep", "learn", base, data, *more)
+METAL, HELMET = Case("real-belt", ("metal",)), Case("ppe", ("helmet",))
+CASES = {
+    "helmets and vests": Case("ppe", ("helmet", "vest")),
+    "metal": METAL,
+    "metal, 10 photos": METAL._replace(photos=10),
+    "a belt's own YOLO improves rigid plastic, 60 photos": Case(
+        "real-belt", ("rigid_plastic",), 60, "belt.pt"
+    ),
+}
+NO_BOOKS = Case("real-belt", photos=40, absent=("book", "cat", "cell phone", "laptop", "tv"))
 
 
-def run(name: str, method: str, draw: int, options: argparse.Namespace) -> dict[str, float]:
-    case, folder = CASES[name], options.work / f"{name}-{draw}"
+def photos(bench: Bench, folder: Path, case: Case) -> Path:
+    """Evenly spaced ones of the training split."""
+    pool = [one.only(case.classes) for one in read(bench.data(case.scene), "train")]
+    pool = [one for one in pool if one.names or case.absent]
+    chosen = [pool[n * len(pool) // case.photos] for n in range(case.photos)]
+    return written(folder / "data", chosen, case.classes or case.absent)
+
+
+def taught(bench: Bench, folder: Path, case: Case, method: str) -> dict[str, float]:
+    """A lesson that the guard refuses is forced, and marked."""
+    base, out = bench.inputs / "yolo" / case.base, folder / "model.pt"
     if method == "before":
-        return case.scores(getattr(options, case.base), options.data, options.split)
-    cost = Journal(folder, {}).once(method, partial(taught, name, method, draw, options))
-    frame = frame_cost(model := folder / f"{method}.pt", getattr(options, case.base), case.size)
-    return case.scores(model, options.data, options.split) | cost | {"frame": frame}
+        return scores(bench, base, case)
+    if method == "learn":
+        absent = (word for name in case.absent for word in ("--absent", name))
+        options = *absent, "--image-size", SIZE, "--force", "--json", "--out", out
+        cost = command("learn", base, photos(bench, folder, case), *options)
+        drops = json.loads(cost.output)["estimate"]["classes"].values()
+        refused = max(drops, default=0) > MAX_CLASS_FORGETTING
+    else:
+        cost, refused = fine_tune(base, photos(bench, folder, case), out, SIZE, EPOCHS), False
+    costs = {"seconds": cost.cpu_seconds, "GB": cost.gigabytes, "frame": frame_cost(out, base)}
+    return scores(bench, out, case) | costs | {"refused": refused}
 
 
-def several(kind: str, options: argparse.Namespace) -> dict[str, list[float]]:
-    """Each class's AP when it was taught, and at the end. `unprotected` empties the memory."""
-    warnings.simplefilter("ignore")
-    folder, scores, pupils = options.work / "several", {}, []
-    for name, case in [*IN_A_ROW.items()][: None if kind == "in-a-row" else 2]:
-        apart = kind == "merged" or not pupils
-        model = vision.load_model(options.coco if apart else pupils[-1])
-        if model.memory and kind == "unprotected":
-            settings, names = header_of(model.memory).settings, model.adapter.learning_weights()
-            model = replace(model, memory=blank(settings, names))
-        way = "alone" if apart else "in-a-row" if kind == "two" else kind
-        pupils.append(out := folder / f"{way}-{name}.pt")
-        if not out.exists():
-            vision.learn(model, case.lesson(options.data, folder / name, 0), out, image_size=320)
-        scores[name] = [case.average_precision(out, options.data, options.split)]
-    if kind == "merged":
-        vision.merge(options.coco, pupils, out := folder / "merged.pt")
-    for name, own in scores.items():
-        own.append(IN_A_ROW[name].average_precision(out, options.data, options.split))
-    return scores | {"frame": [frame_cost(one, options.coco, 320) for one in (pupils[0], out)]}
+def second_lesson(bench: Bench, folder: Path, projected: bool) -> dict[str, float]:
+    """Helmets after metal. Without the projection, the memory is emptied first."""
+    model = vision.load_model(bench.folder(taught, METAL, "learn") / "model.pt")
+    if not projected:
+        settings = header_of(model.memory).settings
+        model = replace(model, memory=blank(settings, learning_parameters(model.adapter)))
+    vision.learn(model, photos(bench, folder, HELMET), out := folder / "model.pt", force=True)
+    return {one.classes[0]: _here(bench, out, one)[1] for one in (METAL, HELMET)}
 
 
-def report(journal: Journal) -> None:
+def scores(bench: Bench, model: Path, case: Case) -> dict[str, float]:
+    named, (here, own) = case.classes + case.absent, _here(bench, model, case)
+    knows_the_scene = case.base == "belt.pt"
+    old = read(bench.data(case.scene if knows_the_scene else "coco-sample"), "test")
+    there = here if knows_the_scene else detections(model, old)
+    theirs = {name: ap for name, (ap, _) in average_precisions(old, there).items()}
+    others = fmean(ap for name, ap in theirs.items() if name not in named)
+    if case.absent:
+        return {"others": others, "false": _sure(here, named), "ap": fmean(map(theirs.get, named))}
+    return {"others": others, "ap": own} | (
+        {} if knows_the_scene else {"false": _sure(there, named)}
+    )
+
+
+def _here(bench: Bench, model: Path, case: Case) -> tuple[list[dict], float]:
+    """The detections in the case's scene, and its classes' AP."""
+    found = detections(model, scene := read(bench.data(case.scene), "test"))
+    each = average_precisions(scene, found)
+    return found, fmean([each[name][0] for name in case.classes] or [0])
+
+
+def detections(path: Path, samples: Sequence[Sample]) -> list[dict]:
+    from ultralytics import YOLO  # after `fine_tuning` has taken it offline
+
+    model, found = YOLO(path), []
+    for index, sample in enumerate(samples):
+        (result,) = model.predict(sample.image, imgsz=SIZE, conf=0.01, max_det=100, verbose=False)
+        found += [
+            {"image_id": index, "name": result.names[int(number)], "box": box, "score": score}
+            for *box, score, number in result.boxes.data.tolist()
+        ]
+    return found
+
+
+def _sure(found: list[dict], classes: Collection[str]) -> int:
+    return sum(one["name"] in classes and one["score"] >= SURE for one in found)
+
+
+@torch.no_grad()
+def frame_cost(model: Path, original: Path) -> float:
+    """The network's time over the original's. They take turns."""
+    from ultralytics import YOLO
+
+    networks = [YOLO(path).model.float().fuse(verbose=False).eval() for path in (model, original)]
+    seconds = torch.zeros(_ROUNDS, 2)
+    for row in seconds:
+        for column, network in enumerate(networks):
+            start = time.process_time()
+            network(torch.rand(1, 3, SIZE, SIZE))
+            row[column] = time.process_time() - start
+    return float((seconds[:, 0] / seconds[:, 1]).median())
+
+
+def tables(bench: Bench) -> dict[str, str]:
+    columns = {
+        "ap": ".1f",
+        "others": ".1f",
+        "false": "d",
+        "frame": ".2f",
+        "seconds": ".0f",
+        "GB": ".1f",
+    }
     rows = []
-    for name in CASES:
-        for method in METHODS:
-            keys = (f"{name}-{method}-{draw}" for draw in SEEDS)
-            if runs := [journal.once(key, dict) for key in keys if journal.has(key)]:
-                cells = (spread((x[c] for x in runs), 2) if c in runs[0] else "" for c in COLUMNS)
-                rows.append([name, method, len(runs), *cells])
-    print_table(["case", "method", "draws", *COLUMNS], rows)
-    rows = [
-        [kind, name, *(f"{one:.2f}" for one in own)]
-        for kind in filter(journal.has, ROWS)
-        for name, own in journal.once(kind, dict).items()
-    ]
-    print_table(["lessons", "class", "when taught", "at the end"], rows)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("data", "coco", "belt", "work"):
-        parser.add_argument(name, type=Path)
-    parser.add_argument("--cases", nargs="*", choices=[*CASES, *ROWS], default=[*CASES, *ROWS])
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
-    parser.add_argument("--draws", nargs="+", type=int, choices=SEEDS, default=SEEDS)
-    parser.add_argument("--split", choices=["val", "test"], default="test")
-    options = parser.parse_args()
-    journal = Journal(options.work / options.split, {})
-    for draw in options.draws:
-        for name in options.cases:
-            if name in ROWS:
-                journal.once(name, partial(several, name, options))
-                continue
-            for method in options.methods:
-                unfit = {"fine-tuning": CASES[name].absent, "learn-old": CASES[name].base != "coco"}
-                if not unfit.get(method) and not (draw and method == "before"):
-                    key = f"{name}-{method}-{draw}"
-                    journal.once(key, partial(run, name, method, draw, options))
-    report(journal)
-
-
-if __name__ == "__main__":
-    main()
+    for title, case in {**CASES, "no books, cats, phones, laptops or TVs": NO_BOOKS}.items():
+        methods = ["before"] * (case.photos != 10) + ["learn"] + ["fine-tuning"] * (not case.absent)
+        for method in methods:
+            own = bench.result(taught, case, method)
+            cells = (format(own[key], form) if key in own else "" for key, form in columns.items())
+            label = "learn --force" if own.get("refused") else method
+            rows.append([title if method == methods[0] else "", label, *cells])
+    header = ["lesson", "model", "AP", "other classes", "false", "frame", "CPU seconds", "GB"]
+    later = {"projected": True, "with the memory emptied": False}
+    after = (
+        [name, *(f"{ap:.1f}" for ap in bench.result(second_lesson, one).values())]
+        for name, one in later.items()
+    )
+    return {
+        "yolo": table(header, rows),
+        "second lesson": table(["second lesson", "metal", "helmet"], after),
+    }

@@ -3,16 +3,11 @@
 import io
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from pathlib import Path
 
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from orthokeep.vision.data import DataSet, Sample
-
-
-def read(folder: Path, split: str) -> list[Sample]:
-    return sorted(DataSet(folder).read(split), key=lambda sample: sample.image)
+from orthokeep.vision.data import Sample
 
 
 def average_precisions(samples: Sequence[Sample], found: list[dict]) -> dict[str, tuple]:

@@ -5,15 +5,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from lesson_cases import renamed
-
 from orthokeep.vision.data import Sample
+from orthokeep.vision.data.boxes import IOU, overlaps
 from orthokeep.vision.models.inference.detection import detect_sample
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.scoring import IOU
-from orthokeep.vision.scoring import overlaps
 
 _FRAMES = 12
+
+
+def renamed(samples: Sequence[Sample], names: dict[str, str]) -> list[Sample]:
+    return [replace(one, names=tuple(names.get(n, n) for n in one.names)) for one in samples]
 
 
 class Given(NamedTuple):
