@@ -34,7 +34,7 @@ NEED_LATER := yolo or detr or test_families or test_lora or test_stacks or timm_
 test-lowest: install
 	$(BIN)/uv venv --quiet --allow-existing --python 3.10 $(LOWEST)
 	$(UV_INSTALL) $(LOWEST) --resolution lowest-direct --editable ".[mqtt,onnx,opcua]"
-	$(UV_INSTALL) $(LOWEST) hypothesis openpyxl playwright pycocotools pytest pytest-xdist ruff
+	$(UV_INSTALL) $(LOWEST) hypothesis openpyxl playwright pycocotools pytest pytest-xdist ruff uv
 	$(LOWEST)/bin/python $(TESTS) -k "not ($(NEED_LATER))" \
 		--ignore-glob "*/test_yolo*.py" --ignore-glob "*/test_detr.py" --ignore-glob "*/test_families.py" \
 		--ignore-glob "*/test_lora.py" --ignore-glob "*/test_stacks.py"

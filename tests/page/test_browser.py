@@ -139,9 +139,10 @@ def test_a_harmful_lesson_shows_what_would_be_lost(opened, own_model, belt_frame
         expect(page.locator("#source")).to_contain_text("all 60 frames seen")
         last = api("state")["frame"]["frame"]
         frames = (api(f"frames/{last}?step={-back}") for back in range(30))
-        objects = ((frame["frame"], one) for frame in frames for one in frame["objects"])
-        for frame, bar in [pair for pair in objects if pair[1]["name"] == "bar"][:15]:
-            api("answers", {"frame": frame, "box": bar["box"], "name": "brick", "right": True})
+        truth = json.loads((belt_frames.parent / "truth.json").read_text())
+        objects = ((frame["frame"], *one) for frame in frames for one in truth[frame["name"]])
+        for frame, _, box in [one for one in objects if one[1] == "bar"][:15]:
+            api("answers", {"frame": frame, "box": box, "name": "brick", "right": True})
         page.get_by_role("button", name="Learn 15 answers").click()
         expect(page.locator("#lesson")).to_contain_text("is ready", timeout=180_000)
         expect(page.locator("#lesson")).to_contain_text("would harm")

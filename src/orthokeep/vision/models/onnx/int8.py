@@ -29,7 +29,8 @@ def quantised(frozen: bytes, images: Sequence[Floats]) -> ModelProto:
     model = _smoothed(frozen, images)
     if nodes := _convolutions(model):
         ranges = {"calibration_data_reader": _Reader(images), "nodes_to_quantize": nodes}
-        kinds, unsigned = ["Conv", *_BETWEEN_CONVOLUTIONS], quantization.QuantType.QUInt8
+        # onnxruntime 1.18 needs the range of every Softmax, also of one that it leaves alone.
+        kinds, unsigned = ["Conv", "Softmax", *_BETWEEN_CONVOLUTIONS], quantization.QuantType.QUInt8
         model = _in_8_bits(
             model, quantization.quantize_static, kinds, activation_type=unsigned, **ranges
         )
