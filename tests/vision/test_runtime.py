@@ -18,24 +18,27 @@ from orthokeep.vision.data.boxes import Detections
 
 @pytest.mark.parametrize("name", ["first_release", "edited"])
 def test_onnx_gives_what_predict_gives_at_any_size(request, name, scenes, export_of, tmp_path):
-    graph = export_of(frozen := request.getfixturevalue(name))
+    graph = export_of(model := request.getfixturevalue(name))
     session = onnxruntime.InferenceSession(str(graph))
     classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
-    assert classes == vision.load_model(frozen).classes
+    assert classes == vision.load_model(model).classes
     images = [Image.open(scenes / "test" / f"scene{index}.png") for index in (0, 1, 4)]
     images = [images[0], images[1].resize((333, 201)), images[2].rotate(90, expand=True)]
     count = 0
     for image in [*images, Image.new("RGB", (96, 64), (40, 40, 40))]:
         image.save(tmp_path / "image.png")
-        expected = vision.predict(frozen, tmp_path / "image.png")
+        expected = vision.predict(model, tmp_path / "image.png")
         boxes, scores, _, names = session.run(None, {"image": np.asarray(image)})
-        assert list(names) == [one["class"] for one in expected]
         np.testing.assert_allclose(scores, [one["score"] for one in expected], atol=2e-3)
-        wanted = np.reshape([one["box"] for one in expected], (-1, 4))
+        # Equal scores may come in either order.
+        paired = [min(expected, key=lambda one: abs(one["box"] - box).max()) for box in boxes]
+        assert list(names) == [one["class"] for one in paired]
+        np.testing.assert_allclose(scores, [one["score"] for one in paired], atol=2e-3)
+        wanted = np.reshape([one["box"] for one in paired], (-1, 4))
         np.testing.assert_allclose(boxes, wanted, atol=0.2)
         count += len(names)
     assert count >= 2
-    scores = [vision.evaluate(one, scenes)["map50"] for one in (frozen, graph)]
+    scores = [vision.evaluate(one, scenes)["map50"] for one in (model, graph)]
     assert scores[1] == pytest.approx(scores[0], abs=0.01)
     with pytest.raises(InputError, match="exported without --learnable"):
         vision.learn(graph, scenes, tmp_path / "new.onnx")
