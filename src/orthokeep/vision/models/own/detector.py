@@ -69,7 +69,7 @@ class _Header(Header):
     describer: str | None
     overhead: bool
     added: NonNegativeInt  # how many of the classes, the last ones, have a row in the dense head
-    patch_stride: PositiveInt = FINE  # of the embedding backbone. Version 2 has no other.
+    patch_stride: PositiveInt = 24  # of the embedding backbone. Version 2 has no other.
 
 
 class _Maps(NamedTuple):
