@@ -1,6 +1,6 @@
 """Arrays of numpy's and of torch's, for the code that must also run where torch is missing."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from hashlib import sha256
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -46,6 +46,13 @@ def precision_of(array: Array) -> float:
 def zeros(like: Array, *shape: int) -> Array:
     """In its precision, and on its device."""
     return np.zeros(shape, like.dtype) if isinstance(like, np.ndarray) else like.new_zeros(shape)
+
+
+def like(array: Array, values: Sequence[float]) -> Array:
+    """These, in its precision and on its device."""
+    return (
+        np.array(values, array.dtype) if isinstance(array, np.ndarray) else array.new_tensor(values)
+    )
 
 
 def copied(array: Array) -> Array:

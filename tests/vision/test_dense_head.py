@@ -27,7 +27,7 @@ from orthokeep.vision.models.cells import (
     encoded,
     inputs_of,
 )
-from orthokeep.vision.models.own.geometry import grid_of
+from orthokeep.vision.models.pytorch.geometry import grid_of
 from orthokeep.vision.models.pytorch.tensors import Targets
 
 GRID = grid_of([torch.zeros(64 // stride, 96 // stride) for stride in STRIDES])

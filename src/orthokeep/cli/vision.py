@@ -115,15 +115,22 @@ def export(
             metavar="IMAGES", help="Put the frozen network into 8 bits, fitted to these images."
         ),
     ] = None,
+    image_size: Annotated[
+        int | None, Option(metavar="N", help="For a YOLO, the size at which it is to run.")
+    ] = None,
 ) -> None:
     """Write a model as ONNX."""
-    result = vision.export(model, out, fixed=fixed, learnable=learnable, int8=int8)
+    result = vision.export(
+        model, out, fixed=fixed, learnable=learnable, int8=int8, image_size=image_size
+    )
     for kind, ports in (("Input", result["inputs"]), ("Output", result["outputs"])):
         for name, shape in ports.items():
             say(f"{kind:6}  {name} [{', '.join(map(str, shape))}]")
     say(f"Wrote {out}, with the classes {', '.join(result['classes'])}.")
     if learnable:
-        say(f"Its memory is {out.with_suffix('.orthokeep.safetensors')}. Keep the two together.")
+        from orthokeep.vision.models.saving.side_file import path_of
+
+        say(f"Its memory is {path_of(out)}. Keep the two together.")
 
 
 @app.command()

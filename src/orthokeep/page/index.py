@@ -48,7 +48,7 @@ class Index:
         known = self.proposals
         proposals = {id: known[id] for id in frames if id in known}
         self.discovery, self.grouped = (
-            discovery_in(proposals, self.model.statistics),
+            discovery_in(proposals, self.model.statistics_of_every_class),
             set(proposals),
         )
 

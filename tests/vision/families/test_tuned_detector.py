@@ -19,13 +19,13 @@ from orthokeep.vision.models.inference.detection import detect_sample
 from orthokeep.vision.models.own.backbones import make_backbone
 from orthokeep.vision.models.own.detector import TunedDetector
 from orthokeep.vision.models.own.embedding import EmbeddingBackbone
-from orthokeep.vision.models.own.geometry import (
+from orthokeep.vision.models.own.losses import assigned
+from orthokeep.vision.models.pytorch.geometry import (
     best_of_their_class,
     distinct,
     grid_of,
     overlap,
 )
-from orthokeep.vision.models.own.losses import assigned
 from orthokeep.vision.models.pytorch.tensors import Targets
 
 GRID = grid_of([torch.zeros(96 // stride, 320 // stride) for stride in STRIDES])

@@ -12,6 +12,7 @@ objects vary anyway, and the step along what is left has an exact size.
 """
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -208,7 +209,12 @@ class RunningStatistics:
         return self
 
     def statistics(self, *, keeps_rows: bool = False) -> Statistics:
+        return copy(self).last_statistics(keeps_rows=keeps_rows)
+
+    def last_statistics(self, *, keeps_rows: bool = False) -> Statistics:
+        """It gives up its squares first, since finding eigenvectors takes five times their RAM."""
         means, covariance = self._moments()
+        del self.squares
         values, vectors = eigh(covariance)
         return Statistics(
             counts=self.counts.astype(np.float32),
@@ -220,10 +226,11 @@ class RunningStatistics:
             keeps_rows=keeps_rows,
         )
 
-    def solved(self, damping: float = 0.1) -> Head:
+    def solved(self, damping: float = 0.1, *, unbiased: bool = True) -> Head:
         """Every class counts alike, however many objects it has.
 
-        `damping` is α, as a fraction of the mean eigenvalue.
+        `damping` is α, as a fraction of the mean eigenvalue. To be `unbiased`, it makes up for the
+        noise in a mean of few objects, which goes too far for a mean of one or two.
         """
         (means, damped), seen = self._moments(), self.counts > 0
         centre = means[seen].mean(0)
@@ -234,7 +241,7 @@ class RunningStatistics:
         inverse = _inverted(damped)
         rows = offsets @ inverse
         biases = -(rows * (centre + offsets / 2)).sum(1)
-        biases += self._small_sample_bias(len(inverse) - alpha * inverse.trace())
+        biases += unbiased * self._small_sample_bias(len(inverse) - alpha * inverse.trace())
         biases[~seen] = biases[seen].min() - _NEVER
         return Head(*((part / TEMPERATURE).astype(np.float32) for part in (rows, biases)))
 

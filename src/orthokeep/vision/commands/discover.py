@@ -83,7 +83,7 @@ def discover(
     loaded = open_model(model, device)
     with TemporaryDirectory() as scratch:
         proposals = _proposals(loaded, Path(images), Path(scratch))
-        found = discovery_in(proposals, loaded.statistics)
+        found = discovery_in(proposals, loaded.statistics_of_every_class)
         if example:
             features = features_in(loaded.adapter, open_image(example[0]), example[1])
             best = matches(proposals, Metric.of([*proposals.values()]).likeness([features], []))

@@ -4,14 +4,15 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
-from orthokeep.core.memory.memory import Memory, header_of
+from orthokeep.core.memory.memory import Memory, blank, header_of
+from orthokeep.core.memory.settings import resolve
 from orthokeep.errors import InputError, about, extra
 from orthokeep.io.files import StrPath, check_apart, check_writable, locked, replacing
 from orthokeep.vision.data import photos_in, spread
 from orthokeep.vision.models.inference.views import view_of
 from orthokeep.vision.models.loading import ModelSource, name_of, open_model, path_of
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.models.onnx import ONNX
+from orthokeep.vision.models.onnx import ONNX, adapter_of
 from orthokeep.vision.models.onnx.graphs import with_classes
 from orthokeep.vision.models.outputs import reported
 from orthokeep.vision.models.protocols import Exportable, LearnableExportable, Steppable
@@ -37,6 +38,7 @@ def export(
     fixed: str | None = None,
     learnable: bool = False,
     int8: StrPath | None = None,
+    image_size: int | None = None,
 ) -> Exported:
     """Write a graph that takes an image of any size, and gives what `predict` gives.
 
@@ -44,6 +46,7 @@ def export(
         fixed: The frames' size, such as "1080x512", for a graph with fixed shapes and no decoding.
         learnable: Whether it can go on learning, without PyTorch. Its memory is written beside it.
         int8: Images of the scene, with which the frozen network is put into 8 bits.
+        image_size: For a YOLO, the size at which it is to run, if it was trained at another.
     """
     with extra("onnx"):
         import onnx
@@ -60,11 +63,11 @@ def export(
         raise InputError(f"{out}: give a name that ends in {ONNX}, by which it is recognised")
     opened = open_model(model, "cpu", with_memory=learnable)
     with about(name_of(model)):
-        adapter = Steppable.of(opened.adapter)
-        if learnable:
-            _check_memory(opened)
+        adapter = Steppable.of(opened.at_size(image_size).adapter)
+        memory = _memory_to_export(LearnableExportable.of(adapter), opened) if learnable else None
     if learnable or int8 is not None:
-        graph = (exported := _in_parts(adapter, int8, name_of(model))).graph()
+        exported = _in_parts(adapter, int8, name_of(model))
+        graph = onnx.load_from_string(b"".join(exported.serialised()))
     else:
         with about(name_of(model)):
             graph = Exportable.of(adapter).onnx_graph(
@@ -73,11 +76,7 @@ def export(
         with_classes(graph, adapter)
     onnx.checker.check_model(graph, full_check=True)
     with locked(Path(out)):
-        if learnable:
-            header = header_of(opened.required_memory)  # No layer of an export takes steps.
-            memory = Memory(
-                header.model_copy(update={"layers": {}, "free": []}), {}, opened.statistics
-            )
+        if memory:
             Model(exported, memory, history=History(opened.history.entries)).save(out)
         else:
             with replacing(Path(out)) as temporary:
@@ -92,17 +91,21 @@ def export(
     return {"classes": reported(adapter.classes), "inputs": inputs, "outputs": outputs}
 
 
-def _check_memory(model: Model) -> None:
-    if not model.statistics:
+def _memory_to_export(adapter: LearnableExportable, model: Model) -> Memory:
+    """Only class statistics, since no layer of an export takes steps."""
+    if not (statistics := model.statistics or adapter.stand_in_statistics()):
         raise InputError(
-            "only a classifier, or a detector as `train` makes it by default, can learn in ONNX, "
-            "and it needs a memory with class statistics; `remember --method auto` makes one"
+            f"{adapter.lacking}, and it needs a memory with class statistics; `remember --method "
+            "auto` makes one"
         )
+    header = header_of(
+        model.memory if model.memory and model.statistics else blank(resolve("auto"), ())
+    )
+    return Memory(header.model_copy(update={"layers": {}, "free": []}), {}, statistics)
 
 
 def _in_parts(adapter: Steppable, int8: StrPath | None, name: str) -> "ExportedAdapter":
     with extra("onnx"):
-        from orthokeep.vision.models.onnx.adapters import adapter_of
         from orthokeep.vision.models.onnx.int8 import quantised
 
     photos = [] if int8 is None else spread(photos_in(int8), _CALIBRATING)
@@ -110,5 +113,7 @@ def _in_parts(adapter: Steppable, int8: StrPath | None, name: str) -> "ExportedA
         exported = adapter_of(parts := LearnableExportable.of(adapter).learnable_graphs())
     if photos:
         pixels = [exported.pixels(view_of(exported, one).picture()) for one in photos]
-        parts = parts.with_frozen(quantised(parts.frozen, pixels))
+        parts = parts.with_frozen(
+            quantised(parts.frozen.content(), pixels, of_a_yolo=bool(parts.about.letterbox))
+        )
     return adapter_of(parts.narrowed())

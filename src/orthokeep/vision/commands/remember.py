@@ -121,7 +121,7 @@ def remember(
         if out is None:
             return new.required_memory
         if isinstance(adapter, NativeFormat) and path and path.resolve() == Path(out).resolve():
-            side_file.write(path, path, new.state(), {})
+            side_file.write(path, path, new.state(), {}, whole_name=adapter.shares_its_stem)
         else:
             new.save(out)
     return {**written(new, len(spread(samples, settings.samples))), "self_labelled": self_labelled}

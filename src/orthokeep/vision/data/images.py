@@ -82,7 +82,8 @@ def open_image(path: Path, scale: float = 1) -> Image.Image:
     """The upright image in 8-bit RGB. A JPEG may come as small as `scale`, which is faster."""
     with _opened(path) as stored:
         stored.draft(None, (math.ceil(scale * stored.width), math.ceil(scale * stored.height)))
-        return _upright_rgb(stored).copy()  # which outlives the file
+        image = _upright_rgb(stored)
+        return image.copy() if image.readonly else image  # Pillow maps some files into RAM.
 
 
 def as_image(frame: object) -> Image.Image:

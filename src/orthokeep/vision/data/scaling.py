@@ -2,12 +2,25 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
+from types import ModuleType
 
+import numpy as np
 from PIL import Image
+
+from orthokeep.errors import extra
 
 Size = tuple[int, int]  # width, height
 
 PADDING = 114  # the canvas's grey
+
+
+@cache
+def opencv() -> ModuleType:
+    """Only a YOLO needs it."""
+    with extra("yolo"):
+        return import_module("cv2")
 
 
 def scaled(size: Size, longer_side: float) -> Size:
@@ -21,8 +34,13 @@ def canvas_of(sizes: Sequence[Size], stride: int) -> Size:
     return width, height
 
 
-def placed(image: Image.Image, size: Size, canvas: Size, corner: Size = (0, 0)) -> Image.Image:
-    if image.size != size:
+def placed(
+    image: Image.Image, size: Size, canvas: Size, corner: Size = (0, 0), *, smooth: bool = True
+) -> Image.Image:
+    """Unless it is `smooth`, it is scaled as Ultralytics does it, which skips pixels."""
+    if image.size != size and not smooth:
+        image = Image.fromarray(opencv().resize(np.asarray(image), size))
+    elif image.size != size:
         image = image.resize(size, Image.Resampling.BILINEAR)
     if (size, corner) == (canvas, (0, 0)):
         return image

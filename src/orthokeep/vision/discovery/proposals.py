@@ -49,7 +49,7 @@ def proposals_in(adapter: Predictor, image: Image.Image) -> FrameProposals:
     with inference():
         inputs, scale = _prepared(adapter, image)
         found = detect_in(adapter, inputs, image.size)
-        if isinstance(adapter, DenseSolvable):
+        if isinstance(adapter, DenseSolvable) and adapter.names_every_object:
             boxes, odds = _of_cells(adapter.cells(inputs))
             # The dense head's faint scores are noise, and no sign of an object.
             added = adapter.confident(found.at(found.classes >= adapter.trained))

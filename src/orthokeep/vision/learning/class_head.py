@@ -71,7 +71,7 @@ def solve(
     """
     more = len(new.classes) - len(old.classes)
     if not earlier.keeps_rows:
-        return new.set_head(running.solved(new.head_damping))
+        return new.solve_head(running)
     if trial:
         means = running.sums / running.counts.clip(min=1e-9)[:, None]
         statistics = replace(earlier, counts=running.counts.astype(np.float32), means=means)
@@ -99,4 +99,4 @@ def statistics_of(
     """Of a model that is already trained. With enough labels, solved rows are the better ones."""
     running = running_statistics(adapter, samples)
     few = bool(running.counts.min() < ENOUGH) and adapter.trained_elsewhere
-    return running.statistics(keeps_rows=self_labelled or few)
+    return running.statistics(keeps_rows=(self_labelled or few) and adapter.names_every_object)

@@ -4,12 +4,14 @@ Neighbouring frames look alike, so a fold is a block of images in the order of t
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 
+from orthokeep.arrays import Floats
 from orthokeep.io.spool import Spool
 from orthokeep.vision.data import Sample
 from orthokeep.vision.data.boxes import Detections
@@ -61,6 +63,9 @@ class Folds:
             return self._later // _LATER_BLOCK % FOLDS
         return self._folds[sample.image]
 
+    def one_after_another(self, images: Sequence[Sample]) -> list[Sample]:
+        return sorted(images, key=lambda sample: self._folds.get(sample.image, 0))
+
     def with_the_last_fold_last(self, images: Sequence[Sample]) -> list[Sample]:
         return sorted(images, key=lambda sample: self._folds.get(sample.image) == LAST)
 
@@ -73,3 +78,34 @@ class Folds:
             image._replace(inputs=self._spool.put(features) if features else None)
         )
         self._room[fold] -= sum(maps.nbytes for maps in features) or _KEPT_BYTES / _KEPT_IMAGES
+
+
+class _Sums(Protocol):
+    squares: Floats
+
+
+Sums = TypeVar("Sums", bound=_Sums)
+
+
+class SumsByFold(Generic[Sums]):
+    """Their `squares` are large, so only the fold that was last asked for has them in RAM."""
+
+    def __init__(self, empty: Callable[[], Sums]) -> None:
+        self.all, self._present = [empty() for _ in range(FOLDS)], 0
+        self._waiting: dict[int, Callable[[], list[Floats]]] = {}
+        for fold in range(1, FOLDS):
+            self._put_away(fold)
+
+    def __getitem__(self, fold: int) -> Sums:
+        if fold != self._present:
+            self._put_away(self._present)
+            (self.all[fold].squares,), self._present = self._waiting.pop(fold)(), fold
+        return self.all[fold]
+
+    def each(self, without: int | None = None) -> Iterator[Sums]:
+        """Each is whole until the next is asked for."""
+        return (self[fold] for fold in range(FOLDS) if fold != without)
+
+    def _put_away(self, fold: int) -> None:
+        self._waiting[fold] = Spool().put([self.all[fold].squares])
+        self.all[fold].squares = np.empty(0)

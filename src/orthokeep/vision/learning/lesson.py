@@ -64,6 +64,8 @@ class Lesson:
             named: All the classes that have labels, if `images` are only the first.
         """
         model = freed(model, class_names(images))  # A removed class may come back.
+        if isinstance(model.adapter, Solvable):
+            model.adapter.release()
         self._cache = (
             FeatureCache(_CACHE_BYTES, "float16") if model.schedule.epochs else nullcontext()
         )
@@ -75,13 +77,13 @@ class Lesson:
         with self._cache:
             new = with_classes_of(model.editable, images)
             self.old = ready_for_a_lesson(model, images, unlabelled, old_photos)
-        self._learner = self._choose_learner(new)
+        self._learner = self._choose_learner(new, len(images))
 
-    def _choose_learner(self, new: Editable) -> Learner:
+    def _choose_learner(self, new: Editable, images: int) -> Learner:
         """A model with class statistics is solved. Any other takes steps."""
         old, unlabelled = self.old, self.unlabelled
         if old.statistics:
-            return SolvedLearner(old, Solvable.of(new), self.absent, unlabelled)
+            return SolvedLearner(old, Solvable.of(new), self.absent, unlabelled, images)
         from orthokeep.vision.learning.stepped.learner import SteppedLearner  # which imports torch
 
         return SteppedLearner(
@@ -89,8 +91,10 @@ class Lesson:
         )
 
     def in_order(self, images: Sequence[Sample]) -> Sequence[Sample]:
-        """Online steps can be scored only on the images that they see last."""
-        online = not self.old.statistics and not self.old.schedule.epochs
+        """Sums are kept by fold. Online steps can be scored only on the images they see last."""
+        if self.old.statistics:
+            return self.folds.one_after_another(images)
+        online = not self.old.schedule.epochs
         return self.folds.with_the_last_fold_last(images) if online and self._reviewed else images
 
     def see(self, sample: Sample) -> bool:

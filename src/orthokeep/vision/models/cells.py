@@ -48,6 +48,17 @@ def on_their_levels(strides: Array, boxes: Array, sizes: tuple[float, float]) ->
     return large_enough & ((across < sizes[1]) | (strides == STRIDES[-1]))
 
 
+class DenseSettings(NamedTuple):
+    """How a family's dense head is solved."""
+
+    score_damping: float = 0.03  # as a share of each feature's variance
+    shift_damping: float = 50.0  # as so many cells that need no shift
+    few_images: float = 0.0  # at which the scores' damping is twice that
+    emphasis: float = 0.0  # as how many more cells one at an object's middle counts
+    usual_score: float = 0.15  # of least squares, from which an object is likely
+    most_cells: int = 10**9  # of a level in one view, apart from those on objects
+
+
 class DenseHead(NamedTuple):
     """Its rows are for the model's last classes. Until one is solved, it repeats the box head."""
 

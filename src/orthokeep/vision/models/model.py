@@ -21,7 +21,14 @@ from orthokeep.vision.data.images import Frame
 from orthokeep.vision.defaults import LARGEST_IMAGE_SIZE
 from orthokeep.vision.models.inference.detection import detect
 from orthokeep.vision.models.outputs import named, reported
-from orthokeep.vision.models.protocols import Editable, Predictor, Resizable, Solvable, Steppable
+from orthokeep.vision.models.protocols import (
+    Editable,
+    Predictor,
+    Resizable,
+    Solvable,
+    Steppable,
+    names_every_object,
+)
 from orthokeep.vision.models.saving import naming, storage, watch_record
 from orthokeep.vision.models.saving.history import VERSIONS as HISTORY_VERSIONS
 from orthokeep.vision.models.saving.history import History
@@ -83,7 +90,10 @@ class Model:
 
     def at_size(self, image_size: int | None) -> "Model":
         """To run with this longer side of its input. None is its own."""
-        if image_size is None:
+        resizable = isinstance(self.adapter, Resizable)
+        if image_size is None or (
+            not resizable and image_size == self.adapter.network_summary()[1]
+        ):
             return self
         if not 1 <= image_size <= LARGEST_IMAGE_SIZE:
             raise InputError(f"the image size is from 1 to {LARGEST_IMAGE_SIZE}, not {image_size}")
@@ -113,6 +123,11 @@ class Model:
     def statistics(self) -> Statistics | None:
         """From which its class head is solved."""
         return memories.statistics_in(self.memory) if self.memory else None
+
+    @property
+    def statistics_of_every_class(self) -> Statistics | None:
+        """Those, if they stand for the old data, so that other objects can be judged by them."""
+        return self.statistics if names_every_object(self.adapter) else None
 
     def present_state(self) -> dict[str, tensorfile.Section]:
         """All that orthokeep stores beside the weights, but for the history."""

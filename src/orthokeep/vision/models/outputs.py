@@ -33,6 +33,11 @@ def library_names(outputs: Sequence[str]) -> list[str]:
     return [name.removeprefix(MERGED) for name in outputs]
 
 
+def outputs_named(names: Sequence[str]) -> list[str]:
+    """From such a file."""
+    return [name if names.index(name) == n else MERGED + name for n, name in enumerate(names)]
+
+
 def destinations(outputs: Sequence[str]) -> NDArray[np.int64]:
     """For each output, the one that takes its detections: itself, unless it was merged."""
     targets = [

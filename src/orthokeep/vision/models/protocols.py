@@ -6,10 +6,11 @@
 | `Embedder` | gives an embedding for any box | all but a plain export and a user's adapter |
 | `Editable` | has weights and classes that may change | all but a plain export |
 | `Solvable` | learns by solving its class head | our detectors, classifiers, learnable exports |
-| `DenseSolvable` | solves a dense head for added classes too | our default detector, its export |
+| `DenseSolvable` | solves a dense head for added classes too | our default detector, ONNX YOLOs |
 | `Steppable` | learns by gradient steps | all in PyTorch |
 | `NativeFormat` | is saved in its library's own format | YOLO, DETR, learnable exports |
 | `Exportable` | can be written as ONNX | our detectors and classifiers |
+| `LearnableExportable` | can learn as ONNX too | our default detector, classifiers, YOLO |
 | `Resizable` | can change its input size | YOLO |
 
 Arrays cross these in numpy, so that the commands run without torch. The exceptions are `Steppable`,
@@ -32,10 +33,10 @@ from typing_extensions import Self
 
 from orthokeep.arrays import Array, Floats, Named
 from orthokeep.core.memory.memory import Memory
-from orthokeep.core.memory.statistics import Head
+from orthokeep.core.memory.statistics import Head, RunningStatistics, Statistics
 from orthokeep.errors import InputError
 from orthokeep.vision.data.boxes import Detections
-from orthokeep.vision.models.cells import DENSE_HEAD, CellOutputs, DenseHead
+from orthokeep.vision.models.cells import DENSE_HEAD, CellOutputs, DenseHead, DenseSettings
 from orthokeep.vision.models.outputs import reported
 from orthokeep.vision.models.settings import Schedule, Traits
 
@@ -132,7 +133,7 @@ class Embedder(Predictor):
 
 
 class Resizable(Predictor):
-    lacking = "only a YOLO's image size can be changed, and {} is none"
+    lacking = "only the image size of a YOLO's .pt can be changed, and {} is none"
 
     @abstractmethod
     def set_image_size(self, side: int) -> None:
@@ -196,6 +197,7 @@ class Solvable(Editable, Embedder):
     lacking = "{} has no class head that can be solved"
     head_damping: float = 0.1  # of the solution; see `RunningStatistics.solved`
     trained_elsewhere: ClassVar[bool] = False  # so its rows may know more than a few labels do
+    names_every_object: ClassVar[bool] = True  # or else that layer only overrules a frozen one
     batch_size: ClassVar[int] = 32  # views of an image that go through the network together
 
     @abstractmethod
@@ -209,16 +211,33 @@ class Solvable(Editable, Embedder):
         whole = head.widened(self.head().weight.shape[1])
         self.assign(dict(zip(self.head_names(), whole, strict=True)))
 
+    def solve_head(self, running: RunningStatistics) -> None:
+        self.set_head(running.solved(self.head_damping))
+
+    def examples(self, inputs: Any, labels: Detections, pseudo_labelled: Detections) -> Detections:
+        """The boxes of a new image that join the class statistics."""
+        return labels
+
+    def add_correction(self, name: str, said: int) -> None:
+        """A spare output, for objects that the output `said` should not have."""
+        self.add_classes([name])
+
     def useful_features(self, across: float) -> int:
         """How many of that layer's inputs tell of objects that are so many pixels across."""
         return self.head().weight.shape[1]
 
     def release(self) -> None:
-        """No image follows for a while, so it may give up RAM that it can get again."""
+        """A lesson is about to need RAM, so it may give up what it can get again."""
+
+
+def names_every_object(model: Predictor) -> bool:
+    return isinstance(model, Solvable) and model.names_every_object
 
 
 class DenseSolvable(Solvable):
     """A detector with a `DenseHead`. It comes first among a family's bases."""
+
+    dense_settings: ClassVar[DenseSettings] = DenseSettings()
 
     @abstractmethod
     def cells(self, inputs: Any) -> CellOutputs:
@@ -299,6 +318,7 @@ class NativeFormat(Editable):
     """Our state then goes into a side file. Any other model goes into our own file."""
 
     suffix: ClassVar[str]  # of its file, or empty for a folder
+    shares_its_stem: ClassVar[bool] = False  # with the model that it came from, as best.onnx does
     stamp: str | None = None  # what `write_file` was given, if it was read from such a file
 
     @abstractmethod
@@ -309,14 +329,20 @@ class NativeFormat(Editable):
 
 
 class Exportable(Steppable):
-    lacking = "export {} with its own library"
+    lacking = "export {} with its own library, or if it is a YOLO, with --learnable"
 
     @abstractmethod
     def onnx_graph(self, frame_size: tuple[int, int], *, fixed: bool) -> ModelProto: ...
 
 
-class LearnableExportable(Exportable):
-    lacking = "only a classifier, or a detector as `train` makes it by default, can learn in ONNX"
+class LearnableExportable(Steppable):
+    lacking = (
+        "only a YOLO, a classifier, or a detector as `train` makes it by default, can learn in ONNX"
+    )
 
     @abstractmethod
     def learnable_graphs(self) -> Learnable: ...
+
+    def stand_in_statistics(self) -> Statistics | None:
+        """For that export, if the model itself does not learn from class statistics."""
+        return None

@@ -13,7 +13,7 @@ from orthokeep.arrays import Floats
 from orthokeep.core.memory.confusions import likely_confusions
 from orthokeep.vision.models.model import Model
 from orthokeep.vision.models.outputs import library_names
-from orthokeep.vision.models.protocols import Predictor, Solvable
+from orthokeep.vision.models.protocols import Predictor, Solvable, names_every_object
 from orthokeep.vision.review.changes import Outcome
 
 _IMAGINED = 12  # objects of each class
@@ -42,7 +42,7 @@ def f1_drops(
     likely = _likely_losses(old, new)
     likely |= {name: max(likely[name], _SHARED) for name in twinned if name in likely}
     # A softmax is certain of whatever it is shown.
-    wary = not likely and not isinstance(new, Solvable)
+    wary = not likely and not names_every_object(new)
     counts = defaultdict[str, Counter[str]](Counter)
     for kind, name, sample, _, other, asked, certainty in outcomes:
         own = counts[name]
@@ -74,7 +74,7 @@ def _drop(counts: Mapping[str, float], likely_loss: float) -> float:
 
 def _likely_losses(old: Model, new: Predictor) -> dict[str, float]:
     """The share of each class's made-up objects that no longer get its name."""
-    was, now, statistics = old.adapter, new, old.statistics
+    was, now, statistics = old.adapter, new, old.statistics_of_every_class
     if not (statistics and isinstance(was, Solvable) and isinstance(now, Solvable)):
         return {}
     before, after = likely_confusions(statistics, was.head(), now.head())

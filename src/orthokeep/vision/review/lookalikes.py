@@ -48,7 +48,7 @@ def lookalikes_in(
 ) -> Iterator[Lookalikes]:
     """With class statistics, also among the detections that are refuted or of `absent` classes."""
     labels = Counter(name for image in images for name in image.labelled.names)
-    statistics = old.statistics
+    statistics = old.statistics_of_every_class
     groups = _taken_for_others(old.adapter, images, bool(statistics))
     groups |= _called_false(old.adapter, images, absent) if statistics else {}
     for (label, name), objects in sorted(groups.items()):

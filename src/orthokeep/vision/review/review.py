@@ -140,7 +140,7 @@ def _outcomes(
     lesson says, or if class statistics can tell whether real objects are lost too.
     """
     old, new = lesson.old.adapter, lesson.adapter()
-    if not class_names(lesson.labelled) or lesson.old.statistics:
+    if not class_names(lesson.labelled) or lesson.old.statistics_of_every_class:
         absent = lesson.complete
     outcomes: list[Outcome] = []
     for kept, found in seen:

@@ -42,6 +42,8 @@ class Corrections:
         self._rows = defaultdict[Mistake, list[tuple[Floats, int]]](list)  # each with its views
         self._objects, self._labels = Counter[Mistake](), Counter[str]()
         self._refuted = set[Mistake]()
+        outputs = [*enumerate(old.classes)][old.traits.background :]
+        self._spare = {output for output, name in outputs if is_spare(name)}
 
     def find(
         self, view: View, inputs: Any, before: Detections, false: Detections | None
@@ -70,9 +72,7 @@ class Corrections:
     def outdated(self) -> set[int]:
         """Spare outputs whose objects the labels now give another name."""
         return {
-            one.said
-            for one in self._rows
-            if is_spare(self.old.classes[one.said]) and self._is_of_its_kind(one)
+            one.said for one in self._rows if one.said in self._spare and self._is_of_its_kind(one)
         }
 
     def add_to(self, adapter: Solvable, running: RunningStatistics) -> None:
@@ -89,7 +89,7 @@ class Corrections:
         for mistake in mistakes[:_MOST_OUTPUTS]:
             said, label = mistake
             false = f"{REMOVED}false {self.old.classes[said]}"
-            adapter.add_classes([MERGED + label if label else false])
+            adapter.add_correction(MERGED + label if label else false, said)
             # With less of the small-sample bias than a class gets, a few objects claim little.
             mean, count = self._mean(mistake)
             running.add_class(mean, count, _NOISE / 2 * count * self._is_meant(mistake))
@@ -101,7 +101,7 @@ class Corrections:
         sample, names = view.sample, np.array(library_names(self.old.classes))
         on = overlaps(sample.boxes, before.boxes) >= IOU
         right = on & (np.array(sample.names, object)[:, None] == names[before.classes])
-        claims = self._claims(view, inputs) if any(map(is_spare, self.old.classes)) else {}
+        claims = self._claims(view, inputs) if self._spare else {}
         for index, (label, box) in enumerate(zip(sample.names, sample.boxes, strict=True)):
             wrong = before.at(on[index] & ~right.any(0))
             if index in claims and names[claims[index]] != label:
@@ -112,7 +112,7 @@ class Corrections:
     def _claims(self, view: View, inputs: Any) -> dict[int, int]:
         boxes = view.labels(view.sample.names).boxes
         outputs = self.old.head()(self.old.embeddings(inputs, [boxes])).argmax(1).tolist()
-        return {n: one for n, one in enumerate(outputs) if is_spare(self.old.classes[one])}
+        return {n: one for n, one in enumerate(outputs) if one in self._spare}
 
     def _is_meant(self, mistake: Mistake) -> bool:
         """Whether the lesson is about this mistake, and does not just happen to show it."""

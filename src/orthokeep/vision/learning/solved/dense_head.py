@@ -1,6 +1,7 @@
 """Teaching the dense head, and scaling its scores to the model's threshold."""
 
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,12 @@ import numpy as np
 from orthokeep.arrays import Floats
 from orthokeep.vision.data import Sample
 from orthokeep.vision.data.boxes import Detections
-from orthokeep.vision.learning.folds import FOLDS
+from orthokeep.vision.learning.folds import FOLDS, SumsByFold
 from orthokeep.vision.learning.solved.least_squares import NormalEquations, mean_scores, solved
 from orthokeep.vision.models.cells import DenseHead
 from orthokeep.vision.models.outputs import is_spare
 from orthokeep.vision.models.protocols import DenseSolvable
 
-_USUAL_SCORE = 0.15  # of least squares, from which an object is likely
 _OF_THE_MEAN = 0.85  # of the held-out objects' scores, which takes its place for a class seen alone
 _TRUST = 0.5  # the weight of the objectness in a class's confidence, beside the head's own score
 
@@ -27,7 +27,9 @@ class DenseHeadLesson:
             np.array(classes) - adapter.trained,
             adapter.dense_head().scores.shape[2],
         )
-        self.equations = [NormalEquations(classes, inputs) for _ in range(FOLDS)]
+        self.equations = SumsByFold(
+            partial(NormalEquations, classes, inputs, adapter.dense_settings)
+        )
         self.objects = np.zeros((FOLDS, len(classes)))
         self.all_objects = 0  # of any class, with the pseudo-labels
         self._solutions: dict[int | None, tuple[Floats, Floats]] = {}
@@ -65,8 +67,7 @@ class DenseHeadLesson:
 
     def _solution(self, without: int | None) -> tuple[Floats, Floats]:
         if without not in self._solutions:
-            others = [own for fold, own in enumerate(self.equations) if fold != without]
-            self._solutions[without] = solved(others)
+            self._solutions[without] = solved(self.equations.each(without))
         return self._solutions[without]
 
     def _likely_scores(self) -> Floats:
@@ -77,10 +78,11 @@ class DenseHeadLesson:
         """
         held_out = [
             (self._solution(fold)[0], own)
-            for fold, own in enumerate(self.equations)
+            for fold, own in enumerate(self.equations.all)
             if self.objects[fold].any() and self.can_do_without(fold)
         ]
-        own = (_OF_THE_MEAN * mean_scores(held_out, _USUAL_SCORE)).clip(min=_USUAL_SCORE)
+        usual = self.adapter.dense_settings.usual_score
+        own = (_OF_THE_MEAN * mean_scores(held_out, usual)).clip(min=usual)
         objects = self.objects.sum(0)
         alone = (1 - (self.all_objects - objects) / objects.clip(min=1)).clip(min=0)
-        return _USUAL_SCORE * (own / _USUAL_SCORE) ** alone
+        return usual * (own / usual) ** alone

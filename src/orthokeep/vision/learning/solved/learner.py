@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from itertools import chain
 from typing import Any
 
@@ -12,7 +12,7 @@ from orthokeep.arrays import library_of
 from orthokeep.core.memory.statistics import RunningStatistics, Statistics
 from orthokeep.vision.data.boxes import Detections
 from orthokeep.vision.learning import class_head
-from orthokeep.vision.learning.folds import FOLDS
+from orthokeep.vision.learning.folds import SumsByFold
 from orthokeep.vision.learning.learner import Learner, NewImage
 from orthokeep.vision.learning.solved.corrections import Corrections
 from orthokeep.vision.learning.solved.dense_head import DenseHeadLesson
@@ -22,6 +22,7 @@ from orthokeep.vision.models.model import Model
 from orthokeep.vision.models.protocols import DenseSolvable, Solvable, Steppable
 
 _FIRST_VIEWS = 24  # of each of the first images, for a model with a dense head
+_MANY_IMAGES = 60  # beside which those add nothing
 _MANY_CLASSES = 200  # beside which fitting a row takes seconds, so only one fold is held out
 
 
@@ -38,13 +39,17 @@ class SolvedLearner(Learner):
         new: Solvable,
         absent: Collection[str],
         unlabelled: Collection[str],
+        images: int,
     ) -> None:
+        """So many `images` are known to come."""
         assert old.statistics
         self.old, self.new, self.earlier = Solvable.of(old.adapter), new, old.statistics
         self.augmentation, self.dense = Augmentation(class_head.MOST_VIEWS), None
         self.box_step: Callable[[Any, Detections], bool] | None = None
         if isinstance(new, DenseSolvable):
-            self.augmentation = Augmentation(class_head.MOST_VIEWS, _FIRST_VIEWS)
+            self.augmentation = Augmentation(
+                class_head.MOST_VIEWS, _FIRST_VIEWS * (images < _MANY_IMAGES)
+            )
             self.dense = DenseHeadLesson.of(new, {*absent, *unlabelled})
         elif new.traits.has_boxes:
             from orthokeep.vision.learning.stepped.online import box_steps  # which imports torch
@@ -53,9 +58,9 @@ class SolvedLearner(Learner):
         self.corrections = (
             Corrections(self.old, self.earlier, absent) if new.traits.has_boxes else None
         )
-        self.folds = [
-            RunningStatistics(len(new.classes), self.earlier.size, np.float32) for _ in range(FOLDS)
-        ]
+        self.folds = SumsByFold(
+            partial(RunningStatistics, len(new.classes), self.earlier.size, np.float32)
+        )
         self._solved: Solvable | None = None
 
     def see(self, image: NewImage) -> bool:
@@ -67,13 +72,13 @@ class SolvedLearner(Learner):
             if not all(library_of(maps).isfinite(maps).all() for maps in inputs):
                 return False
             labels = view.labels(self.new.classes)
-            class_head.count(self.new, self.folds[image.fold], inputs, [labels], count)
+            filled = replace(view, sample=image.pseudo_labelled).labels(self.new.classes)
+            examples = self.new.examples(inputs, labels, filled)
+            class_head.count(self.new, self.folds[image.fold], inputs, [examples], count)
             if self.dense:
                 self.dense.count(image.fold, inputs, labels, count)
-            if self.box_step:
-                filled = replace(view, sample=image.pseudo_labelled).labels(self.new.classes)
-                if not self.box_step(inputs, filled):
-                    return False
+            if self.box_step and not self.box_step(inputs, filled):
+                return False
             if self.corrections and mistakes:
                 self.corrections.count(view, inputs, mistakes, count)
         if self.dense:
@@ -91,7 +96,7 @@ class SolvedLearner(Learner):
         return self._solved
 
     def without_each_fold(self) -> Mapping[int, Solvable]:
-        folds = [fold for fold, part in enumerate(self.folds) if part.counts.any()]
+        folds = [fold for fold, part in enumerate(self.folds.all) if part.counts.any()]
         if self.dense:
             folds = [fold for fold in folds if self.dense.can_do_without(fold)]
         slow = self.earlier.keeps_rows and len(self.new.classes) > _MANY_CLASSES
@@ -103,8 +108,8 @@ class SolvedLearner(Learner):
     def statistics(self, *, last: bool = False) -> Statistics:
         if last:
             self.result()
-            self.folds, self.dense = [reduce(RunningStatistics.take, self.folds)], None
-        return self._corrected()[1].statistics(keeps_rows=self.earlier.keeps_rows)
+            self.dense = None
+        return self._corrected()[1].last_statistics(keeps_rows=self.earlier.keeps_rows)
 
     def _solve(
         self, adapter: Solvable, running: RunningStatistics, without: int | None = None
@@ -122,5 +127,5 @@ class SolvedLearner(Learner):
 
     def _running(self, without: int | None = None) -> RunningStatistics:
         self.new.release()  # The algebra that follows is the peak of a lesson's RAM.
-        parts = (part for fold, part in enumerate(self.folds) if fold != without)
-        return RunningStatistics.resumed(self.earlier, len(self.new.classes)).take(*parts)
+        earlier = RunningStatistics.resumed(self.earlier, len(self.new.classes))
+        return reduce(RunningStatistics.take, self.folds.each(without), earlier)

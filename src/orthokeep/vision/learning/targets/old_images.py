@@ -9,7 +9,7 @@ from orthokeep.vision import defaults
 from orthokeep.vision.data import DataSet, NoLabelsError, Sample, class_names, photos_in, spread
 from orthokeep.vision.learning.targets.new_classes import new_classes
 from orthokeep.vision.learning.targets.pseudo_labels import pseudo_labelled
-from orthokeep.vision.models.protocols import Predictor, Solvable, Steppable
+from orthokeep.vision.models.protocols import Predictor, Solvable, Steppable, names_every_object
 
 _MOST_WITH_A_LESSON = 200  # old photos, each of which costs as much time and RAM as a new one
 
@@ -18,7 +18,7 @@ def read_old_images(adapter: Predictor, data: StrPath) -> tuple[list[Sample], bo
     """For `remember`: the images, and whether the labels are the model's own predictions."""
     if labelled := _labelled(adapter, data):
         # A detector whose class head is solved would stop finding a class that they do not show.
-        solved = isinstance(adapter, Solvable) and adapter.traits.has_boxes
+        solved = names_every_object(adapter) and adapter.traits.has_boxes
         needed = adapter.real_classes() if solved else []
         return _of_known_classes(adapter, labelled, data, needed), False
     samples = pseudo_labelled(
@@ -87,6 +87,8 @@ def _of_known_classes(
 
 def unprotected_classes(adapter: Predictor, samples: Sequence[Sample]) -> list[str]:
     """Those that a memory of these images would leave open to a lesson."""
+    if isinstance(adapter, Solvable) and not adapter.names_every_object:
+        return []
     safe = class_names(samples) + (
         adapter.fixed_classes() if isinstance(adapter, Steppable) else []
     )

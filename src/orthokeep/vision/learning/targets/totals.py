@@ -40,7 +40,7 @@ _SUREST = 20.0  # log-odds, which a total can still overrule
 
 def required_statistics(model: Model) -> Statistics:
     """They are what tells a new object from the old ones."""
-    if statistics := model.statistics:
+    if statistics := model.statistics_of_every_class:
         return statistics
     raise InputError(
         "learning from totals needs a model with class statistics: a pretrained backbone, and the "

@@ -20,9 +20,9 @@ from orthokeep.vision.learning.optimizers import (
 )
 from orthokeep.vision.learning.training.mosaics import Mosaics
 from orthokeep.vision.models.own.detector import TunedDetector
-from orthokeep.vision.models.own.geometry import grid_of
 from orthokeep.vision.models.own.losses import training_loss
 from orthokeep.vision.models.own.pyramid import RARE, at_cells, level_outputs
+from orthokeep.vision.models.pytorch.geometry import grid_of
 
 _STEPS, _FOR_IMAGES, _FOR_PIXELS = 2400, 500, 320 * 256  # which two cores take in under 30 minutes
 _MOST_EPOCHS = 100

@@ -24,7 +24,7 @@ from orthokeep.vision.models.classifier import timm_folder
 from orthokeep.vision.models.classifier.export import classifier_graph, classifier_parts
 from orthokeep.vision.models.classifier.preprocessing import Preprocessing, preprocessing_of
 from orthokeep.vision.models.outputs import BIAS_OFFSET, output_names, reported
-from orthokeep.vision.models.protocols import LearnableExportable
+from orthokeep.vision.models.protocols import Exportable, LearnableExportable
 from orthokeep.vision.models.pytorch.adapter import (
     FromFile,
     FromModel,
@@ -52,7 +52,9 @@ class _Header(BaseModel):
 
 
 @register
-class Classifier(SolvableAdapter, FromModel, FromFile, FromSection, LearnableExportable):
+class Classifier(
+    SolvableAdapter, FromModel, FromFile, FromSection, Exportable, LearnableExportable
+):
     """Any network that ends in one linear layer. Only that layer learns."""
 
     threshold = 0.0
@@ -224,7 +226,14 @@ class Classifier(SolvableAdapter, FromModel, FromFile, FromSection, LearnableExp
 
         frozen, head = classifier_parts(self.model, self.class_head, self._preprocessing())
         weights = dict(zip(HEAD, self.head(), strict=True))
-        return Learnable.of(self, frozen, {"head": head}, weights, self._preprocessing())
+        return Learnable.of(
+            self,
+            frozen,
+            {"head": head},
+            weights,
+            self._preprocessing(),
+            head_damping=self.head_damping,
+        )
 
     def onnx_graph(self, frame_size: tuple[int, int], *, fixed: bool) -> "ModelProto":
         own = self.thresholds()

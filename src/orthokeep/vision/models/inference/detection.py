@@ -45,9 +45,11 @@ def _reported(adapter: Predictor, features: Any) -> Detections:
     found = found.at(class_ids(adapter.classes)[found.classes] >= 0)
     goes_to = destinations(adapter.classes)
     found = replace(found, classes=(classes := goes_to[found.classes]))
-    rivals = (classes[:, None] == classes) & (np.bincount(goes_to)[classes] > 1)
-    rivals &= overlaps(found.boxes, found.boxes) > _SAME_OBJECT_IOU
-    return found.at(nms(rivals, found.scores))
+    (shared,) = (np.bincount(goes_to)[classes] > 1).nonzero()
+    boxes, classes, kept = found.boxes[shared], classes[shared], np.ones(len(found), bool)
+    rivals = (classes[:, None] == classes) & (overlaps(boxes, boxes) > _SAME_OBJECT_IOU)
+    kept[np.delete(shared, nms(rivals, found.scores[shared]))] = False
+    return found.at(kept)
 
 
 def _tidied(found: Detections, size: Size) -> Detections:

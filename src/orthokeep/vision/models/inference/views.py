@@ -20,6 +20,7 @@ MIRRORING = Image.Transpose.FLIP_LEFT_RIGHT, Image.Transpose.FLIP_TOP_BOTTOM
 _LIGHT = (0.8, 1.2)
 ENOUGH = 150  # images, and objects of a class, from which on augmentation adds little
 _FIRST = 5
+_DETAILED = 1000  # pixels along its longer side, at which a larger photo may be decoded
 _LEAST_VISIBLE = 0.3  # of its area, for an object that a view cuts to count as shown
 
 
@@ -35,6 +36,7 @@ class View:
     mirrored: tuple[int, ...] = ()  # axes: 0 for x, 1 for y
     hidden: tuple[Box, ...] = ()  # regions that are painted over
     spared: tuple[Box, ...] = ()  # within those
+    smooth: bool = True
 
     def without_crowds(self) -> "View":
         """No learner can then take an unlabelled object in one for the background."""
@@ -43,13 +45,12 @@ class View:
         return replace(self, hidden=hidden, spared=spared) if hidden else self
 
     def picture(self) -> Image.Image:
-        if self.light is None:
-            image = open_image(self.sample.image)
-        else:
-            image = open_image(self.sample.image, self.longer_side / max(self.sample.size))
+        side = self.longer_side if self.light else max(2 * self.longer_side, _DETAILED)
+        image = open_image(self.sample.image, side / max(self.sample.size))
+        if self.light:
             image = ImageEnhance.Brightness(image).enhance(self.light)
         size = scaled(self.sample.size, self.longer_side)
-        image = placed(self._painted(image), size, self.canvas, self.corner)
+        image = placed(self._painted(image), size, self.canvas, self.corner, smooth=self.smooth)
         for axis in self.mirrored:
             image = image.transpose(MIRRORING[axis])
         return image
@@ -82,15 +83,15 @@ def view_of(
 
     They depend on the file's name and `number` alone, so that runs can share their features.
     """
-    canvas = canvas or canvas_for([sample.size], adapter)
+    canvas, smooth = canvas or canvas_for([sample.size], adapter), adapter.traits.smooths
     if number == 0:
-        return View(sample, adapter.input_side(sample.size), canvas)
+        return View(sample, adapter.input_side(sample.size), canvas, smooth=smooth)
     rng = random.Random(f"{sample.image.name} {number}".encode(errors="replace"))
     longer_side = adapter.input_side(sample.size) * rng.uniform(*adapter.traits.zoom)
     size = scaled(sample.size, longer_side)
     x, y = (round(rng.random() * (room - side)) for room, side in zip(canvas, size, strict=True))
     mirrored = tuple(axis for axis in adapter.traits.mirrors if rng.random() < 0.5)
-    return View(sample, longer_side, canvas, (x, y), rng.uniform(*_LIGHT), mirrored)
+    return View(sample, longer_side, canvas, (x, y), rng.uniform(*_LIGHT), mirrored, smooth=smooth)
 
 
 def canvas_for(sizes: Sequence[Size], adapter: Predictor) -> Size:
@@ -106,7 +107,9 @@ def box_scale(size: Size, longer_side: float) -> Floats:
 def plain_picture(image: Image.Image, adapter: Predictor) -> Image.Image:
     """View 0 of an image that is already open."""
     size = scaled(image.size, adapter.input_side(image.size))
-    return placed(image, size, canvas_of([size], adapter.traits.stride))
+    return placed(
+        image, size, canvas_of([size], adapter.traits.stride), smooth=adapter.traits.smooths
+    )
 
 
 class Augmentation:

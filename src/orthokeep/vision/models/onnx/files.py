@@ -1,6 +1,7 @@
-"""Reading an ONNX file that `export` wrote."""
+"""Reading an ONNX file, and the metadata that `export` wrote."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -35,19 +36,21 @@ class Metadata(BaseModel):
 _KEYS = {"version", "learnable", *Metadata.model_fields}
 
 
-def read(path: Path) -> tuple[ModelProto, dict[str, Any]]:
+def read(path: Path) -> ModelProto:
     if not path.is_file():
         raise InputError("is a folder" if path.is_dir() else "no such file")
-    graph = parsed(path.read_bytes())
+    return parsed(path.read_bytes())
+
+
+def own_metadata(written: Mapping[str, str]) -> dict[str, Any]:
     try:
-        own = (one for one in graph.metadata_props if one.key in _KEYS)
-        metadata = {one.key: json.loads(one.value) for one in own}
+        metadata = {key: json.loads(value) for key, value in written.items() if key in _KEYS}
     except json.JSONDecodeError:
         metadata = {}
     if not metadata.keys() >= {"version", "classes"}:
-        raise InputError("is cut off, or was not written by `orthokeep export`")
+        raise InputError("is cut off, or was not written by `orthokeep export` or by Ultralytics")
     check_version("ONNX metadata", metadata["version"], VERSION)
-    return graph, metadata
+    return metadata
 
 
 def check_version(name: str, version: object, newest: int) -> None:
@@ -65,7 +68,7 @@ def parsed(content: bytes) -> ModelProto:
     except DecodeError as error:
         raise InputError("cut off, damaged or not ONNX") from error
     if _reaches_outside(model):
-        raise InputError("keeps weights in other files, as no export of ours does")
+        raise InputError("keeps weights in other files, which are not read; save it as one file")
     return model
 
 

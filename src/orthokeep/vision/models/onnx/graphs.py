@@ -7,7 +7,7 @@ import io
 import json
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from typing import TYPE_CHECKING
 
@@ -59,7 +59,7 @@ def resized(interpolation: str) -> str:
     """
 
 
-def floats(values: Sequence[float]) -> str:
+def floats(values: Iterable[float]) -> str:
     return f"[{', '.join(f'{value:f}' for value in values)}]"
 
 
@@ -81,27 +81,33 @@ def prefixed(network: "ModelProto", prefix: str) -> "ModelProto":
     return network
 
 
-def wrapped(
-    network: "ModelProto", before: str, after: str, outputs: str, classes: Sequence[str]
-) -> "ModelProto":
-    """In place, with the nodes `before` and `after` its own."""
+def extended(network: "ModelProto", ports: str, before: str, after: str) -> "ModelProto":
+    """In place, with these inputs and outputs, and the nodes `before` and `after` its own."""
     import onnx
 
-    outputs += "float[objects] scores, int64[objects] classes, string[objects] names"
-    outer = onnx.parser.parse_graph(f"orthokeep ({_IMAGE}) => ({outputs}) {{ {before} }}")
-    after += "names = Gather(class_names, classes)"
-    graph = network.graph
+    outer, graph = onnx.parser.parse_graph(f"orthokeep {ports} {{ {before} }}"), network.graph
     for place, node in enumerate(outer.node):
         graph.node.insert(place, node)
     graph.node.extend(onnx.parser.parse_graph(f"g () => () {{ {after} }}").node)
-    encoded = [name.encode() for name in classes]
-    names = onnx.helper.make_tensor("class_names", onnx.TensorProto.STRING, [len(encoded)], encoded)  # type: ignore[arg-type]
-    graph.initializer.append(names)
     del graph.input[:], graph.output[:]
     graph.input.extend(outer.input)
     graph.output.extend(outer.output)
     graph.name = outer.name
     return network
+
+
+def wrapped(
+    network: "ModelProto", before: str, after: str, outputs: str, classes: Sequence[str]
+) -> "ModelProto":
+    """Extended, so that it takes an image and names what it finds."""
+    import onnx
+
+    outputs += "float[objects] scores, int64[objects] classes, string[objects] names"
+    encoded = [name.encode() for name in classes]
+    names = onnx.helper.make_tensor("class_names", onnx.TensorProto.STRING, [len(encoded)], encoded)  # type: ignore[arg-type]
+    network.graph.initializer.append(names)
+    after += "names = Gather(class_names, classes)"
+    return extended(network, f"({_IMAGE}) => ({outputs})", before, after)
 
 
 def with_classes(graph: "ModelProto", adapter: Predictor) -> "ModelProto":

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, TensorProto, helper, load, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, helper, load, numpy_helper
 from onnxruntime import quantization
 
 from orthokeep.arrays import Floats
@@ -22,23 +22,29 @@ from orthokeep.vision.models.onnx.sessions import Session
 # Weights have 7 bits, since with 8 the sums overflow on x86 processors that lack VNNI.
 _OPTIONS = {"per_channel": True, "reduce_range": True, "weight_type": quantization.QuantType.QInt8}
 _BETWEEN_CONVOLUTIONS = ("Relu", "Add", "MaxPool")
+_IN_A_YOLO = (*_BETWEEN_CONVOLUTIONS, "Sigmoid", "Mul", "Concat", "Resize", "Split")
 _MOST_NOISE = 0.3  # in a feature map, as a share of its own deviation
 
 
-def quantised(frozen: bytes, images: Sequence[Floats]) -> ModelProto:
+def quantised(frozen: bytes, images: Sequence[Floats], *, of_a_yolo: bool) -> ModelProto:
     model = _smoothed(frozen, images)
-    if nodes := _convolutions(model):
+    between = _IN_A_YOLO if of_a_yolo else _BETWEEN_CONVOLUTIONS
+    if nodes := _with_those_between(
+        model, _of_a_yolo(model) if of_a_yolo else _bearing(model), between
+    ):
         ranges = {"calibration_data_reader": _Reader(images), "nodes_to_quantize": nodes}
         # onnxruntime 1.18 needs the range of every Softmax, also of one that it leaves alone.
-        kinds, unsigned = ["Conv", "Softmax", *_BETWEEN_CONVOLUTIONS], quantization.QuantType.QUInt8
+        kinds, unsigned = ["Conv", "Softmax", *between], quantization.QuantType.QUInt8
         model = _in_8_bits(
             model, quantization.quantize_static, kinds, activation_type=unsigned, **ranges
         )
     model = _in_8_bits(model, quantization.quantize_dynamic, ["MatMul"])
     if not any(node.op_type in ("MatMulInteger", "QuantizeLinear") for node in model.graph.node):
         warn("none of this network's layers can go into 8 bits, so it is no faster")
-    shifts, noise = _departures(_maps(frozen, images), _maps(model.SerializeToString(), images))
-    if noise > _MOST_NOISE:
+    shifts, noises = _departures(_maps(frozen, images), _maps(model.SerializeToString(), images))
+    if (
+        noise := noises[-1] if of_a_yolo else max(noises)
+    ) > _MOST_NOISE:  # A YOLO's last map has its logits.
         warn(
             f"in 8 bits, this network's features are off by {noise:.0%} of their spread, which is "
             "likely to cost accuracy; evaluate it, or export it without --int8"
@@ -46,23 +52,39 @@ def quantised(frozen: bytes, images: Sequence[Floats]) -> ModelProto:
     return _shifted(model, shifts)
 
 
-def _convolutions(model: ModelProto) -> list[str]:
-    """The names of those that bear 8 bits, and of the nodes between them.
+def _bearing(model: ModelProto) -> list[NodeProto]:
+    """The convolutions that bear 8 bits.
 
     A network with depthwise ones, such as MobileNet, does not, so only what follows it is taken.
     Nor does the one that cuts an image into a transformer's patches.
     """
-    chosen = dict[str, str]()  # by their outputs
-    for node in model.graph.node:
+    chosen = list[NodeProto]()
+    for node in (one for one in model.graph.node if one.op_type == "Conv"):
         own = {one.name: helper.get_attribute_value(one) for one in node.attribute}
-        if node.op_type == "Conv" and own.get("group", 1) > 1:
+        if own.get("group", 1) > 1:
             chosen.clear()
-        elif node.op_type == "Conv":
-            if max(own.get("strides", [1])) <= 2:
-                chosen[node.output[0]] = node.name
-        elif node.op_type in _BETWEEN_CONVOLUTIONS and chosen.keys() >= {*node.input}:
-            chosen[node.output[0]] = node.name
-    return [*chosen.values()]
+        elif max(own.get("strides", [1])) <= 2:
+            chosen.append(node)
+    return chosen
+
+
+def _of_a_yolo(model: ModelProto) -> list[NodeProto]:
+    """All but the first two, which lose the most, and those that give its scores and boxes."""
+    last = {node.input[0] for node in model.graph.node if node.op_type == "Reshape"}
+    convolutions = [one for one in model.graph.node if one.op_type == "Conv"]
+    return [one for one in convolutions[2:] if one.output[0] not in last]
+
+
+def _with_those_between(
+    model: ModelProto, convolutions: Sequence[NodeProto], kinds: Sequence[str]
+) -> list[str]:
+    """Their names, and those of the nodes that read nothing else."""
+    chosen = {node.output[0]: node.name for node in convolutions}
+    for node in model.graph.node:
+        read = node.input[:1] if node.op_type in ("Resize", "Split") else node.input
+        if node.op_type in kinds and chosen.keys() >= {*read}:
+            chosen |= dict.fromkeys(node.output, node.name)
+    return [*dict.fromkeys(chosen.values())]
 
 
 def _smoothed(frozen: bytes, images: Sequence[Floats]) -> ModelProto:
@@ -129,12 +151,14 @@ def _maps(graph: bytes, images: Sequence[Floats]) -> list[Floats]:
     return [np.hstack([one.reshape(one.shape[1], -1) for one in own]) for own in each]
 
 
-def _departures(wanted: Sequence[Floats], found: Sequence[Floats]) -> tuple[list[Floats], float]:
-    """Each map's shift by channel, and the largest noise that is left in any."""
+def _departures(
+    wanted: Sequence[Floats], found: Sequence[Floats]
+) -> tuple[list[Floats], list[float]]:
+    """Each map's shift by channel, and the noise that is left in each."""
     errors = [right - rough for right, rough in zip(wanted, found, strict=True)]
     pairs = zip(errors, wanted, strict=True)
-    noise = max(error.var(1).sum() / (right.var(1).sum() + 1e-12) for error, right in pairs)
-    return [error.mean(1) for error in errors], float(noise) ** 0.5
+    shares = (error.var(1).sum() / (right.var(1).sum() + 1e-12) for error, right in pairs)
+    return [error.mean(1) for error in errors], [float(one) ** 0.5 for one in shares]
 
 
 def _shifted(model: ModelProto, shifts: Sequence[Floats]) -> ModelProto:

@@ -17,17 +17,19 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFlo
 
 from orthokeep.arrays import Named
 from orthokeep.errors import InputError
-from orthokeep.vision.models.cells import DenseHead
+from orthokeep.vision.models.cells import DENSE_HEAD
 from orthokeep.vision.models.onnx.files import Metadata, check_version, parsed
+from orthokeep.vision.models.onnx.frozen import FrozenGraph
 from orthokeep.vision.models.onnx.graphs import prefixed, with_metadata
-from orthokeep.vision.models.onnx.preparation import Preparation
-from orthokeep.vision.models.outputs import pooling_matrix, reported
-from orthokeep.vision.models.protocols import Solvable
+from orthokeep.vision.models.onnx.preparation import Preparation, Side
+from orthokeep.vision.models.outputs import reported
+from orthokeep.vision.models.protocols import Predictor
 
 KEY = "learnable"  # in the metadata
 HEAD = "classifier.weight", "classifier.bias"
 
-_VERSION = 1
+_VERSION = 2
+_OBJECTS = DENSE_HEAD[-1]
 _FROZEN = "frozen/"
 _LARGE = 10_000  # numbers, from which a weight is worth a node that widens it
 
@@ -46,25 +48,27 @@ class About(BaseModel, frozen=True):
     objects: list[NonNegativeFloat] = []  # the dense head's, which the graph has no use for
     graphs: dict[str, bytes]
     digest: str = ""  # of the frozen weights
+    letterbox: tuple[tuple[Side, Side], Side] | None = None  # a YOLO's room, and its cell
 
 
 @dataclass(frozen=True)
 class Learnable:
     metadata: Metadata
     about: About
-    frozen: bytes  # a graph from `pixels` to the maps
+    frozen: FrozenGraph  # from `pixels` to the maps
     weights: Named
 
     @classmethod
     def of(
         cls,
-        model: Solvable,
+        model: Predictor,
         frozen: ModelProto,
         graphs: Mapping[str, ModelProto],
         weights: Named,
         preparation: Preparation | None = None,
+        **facts: Any,
     ) -> "Learnable":
-        """From the traced graphs of a model in PyTorch."""
+        """From the traced graphs of a model in PyTorch, and `facts` for its `About`."""
         network, side = model.network_summary()
         metadata = Metadata(
             classes=reported(model.classes),
@@ -73,26 +77,27 @@ class Learnable:
             image_size=side,
             preparation=preparation,
         )
+        usual = {
+            "outputs": model.classes,
+            "mirrors": model.traits.mirrors,
+            "zoom": model.traits.zoom,
+        }
         about = About(
             network=network,
-            outputs=model.classes,
-            head_damping=model.head_damping,
-            mirrors=model.traits.mirrors,
-            zoom=model.traits.zoom,
             maps=[one.name for one in frozen.graph.output],
             weights=[],
             graphs={name: _loosened(one).SerializeToString() for name, one in graphs.items()},
+            **usual | facts,
         )
-        return cls(metadata, about, b"", weights).with_frozen(frozen)
+        return cls(metadata, about, FrozenGraph(ModelProto()), weights).with_frozen(frozen)
 
     def with_frozen(self, frozen: ModelProto) -> "Learnable":
-        content = prefixed(_loosened(frozen), _FROZEN).SerializeToString()
         about = self.about.model_copy(update={"digest": _digest(frozen)})
-        return replace(self, about=about, frozen=content)
+        return replace(self, about=about, frozen=FrozenGraph(prefixed(_loosened(frozen), _FROZEN)))
 
     def narrowed(self) -> "Learnable":
         """With each large frozen weight in 16 bits, if that changes none of its numbers."""
-        frozen = parsed(self.frozen)
+        frozen = parsed(self.frozen.content())
         for tensor in frozen.graph.initializer:
             array = numpy_helper.to_array(tensor)
             large = array.dtype == np.float32 and array.size >= _LARGE
@@ -126,42 +131,32 @@ class Learnable:
         graph.output.extend(
             helper.make_tensor_value_info(n, TensorProto.FLOAT, None) for n in about.maps
         )
-        if "finder.trust" in weights:
-            weights["finder.objects"] = np.array(about.objects, np.float32)
-            rows = len(about.objects)  # without the one that `head_inputs` may have added
-            weights |= {
-                f"finder.{name}": weights[f"finder.{name}"][:rows] for name in DenseHead._fields
-            }
+        if dense := weights.keys() & DENSE_HEAD:  # The graph may have one more row, unsolved.
+            weights |= {name: weights[name][: len(about.objects)] for name in dense}
+            weights[_OBJECTS] = np.array(about.objects, np.float32)
         if not all(np.isfinite(one).all() for one in weights.values()):
             raise InputError("damaged: its weights are not finite")
         if len(weights.get(HEAD[1], ())) != len(about.outputs):
             raise InputError("damaged: its list of outputs does not fit its network")
-        return cls(Metadata.model_validate(metadata), about, model.SerializeToString(), weights)
+        return cls(Metadata.model_validate(metadata), about, FrozenGraph(model), weights)
 
-    def joined(self, weights: Named, outputs: Sequence[str]) -> ModelProto:
-        """The frozen network, and then the head with these weights."""
-        model, head = parsed(self.frozen), prefixed(parsed(self.about.graphs["head"]), "head/")
-        given = head_inputs(weights, outputs)
+    def joined(self, weights: Named, given: Named, outputs: Sequence[str]) -> ModelProto:
+        """The frozen network but for its weights, and then the head with what it is `given`."""
+        model, head = (
+            self.frozen.without_weights(),
+            prefixed(parsed(self.about.graphs["head"]), "head/"),
+        )
+        given = {name: one for name, one in given.items() if name != _OBJECTS}
         if not all(np.isfinite(one).all() for one in given.values()):
             raise InputError("not written, since its weights are not finite")
         model.graph.node.extend(head.graph.node)
         model.graph.initializer.extend(head.graph.initializer)
         model.graph.initializer.extend(numpy_helper.from_array(a, n) for n, a in given.items())
         now = {"outputs": [*outputs], "weights": [name for name in weights if name in given]}
-        now["objects"] = np.asarray(weights.get("finder.objects", [])).tolist()
+        now["objects"] = np.asarray(weights.get(_OBJECTS, [])).tolist()
         return with_metadata(
             model, **{KEY: self.about.model_copy(update=now).model_dump(mode="json")}
         )
-
-
-def head_inputs(weights: Named, outputs: Sequence[str]) -> Named:
-    """The graph needs a dense head of at least one row. An unsolved one changes nothing."""
-    given = weights | {"pooling": pooling_matrix(outputs)}
-    if "finder.trust" in given and not len(given["finder.trust"]):
-        unsolved = DenseHead.unsolved(1, given["finder.scores"].shape[2])
-        given |= {f"finder.{name}": part for name, part in unsolved._asdict().items()}
-    given.pop("finder.objects", None)
-    return given
 
 
 def _loosened(model: ModelProto) -> ModelProto:

@@ -17,7 +17,21 @@ from orthokeep.vision.models.protocols import Predictor
 from orthokeep.vision.models.settings import Traits
 
 
-class PlainExport(Predictor):
+class WholeGraph(Predictor):
+    _session: Session
+
+    def copy(self) -> Self:
+        return copy(self)
+
+    @property
+    def device(self) -> str | None:
+        return self._session.device
+
+    def move_to(self, device: str | None) -> None:
+        self._session = self._session.on(device)
+
+
+class PlainExport(WholeGraph):
     def __init__(self, graph: ModelProto, metadata: Mapping[str, Any]) -> None:
         if [one.name for one in graph.graph.input] != ["image"]:
             raise InputError("was exported with --fixed, which leaves the decoding to your program")
@@ -34,16 +48,6 @@ class PlainExport(Predictor):
             ) is not None:
                 node.attribute[0].floats[:] = [least] * len(node.attribute[0].floats)
         self._session = Session(graph.SerializeToString(), None)
-
-    def copy(self) -> Self:
-        return copy(self)
-
-    @property
-    def device(self) -> str | None:
-        return self._session.device
-
-    def move_to(self, device: str | None) -> None:
-        self._session = Session(self._session.graph, device)
 
     def prepare_images(self, images: Sequence[Any]) -> Any:
         return np.ascontiguousarray(images[0])

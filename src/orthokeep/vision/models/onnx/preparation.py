@@ -7,13 +7,13 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
 
 from orthokeep.vision.defaults import LARGEST_IMAGE_SIZE
 
-_Side = Annotated[PositiveInt, Field(le=LARGEST_IMAGE_SIZE)]
+Side = Annotated[PositiveInt, Field(le=LARGEST_IMAGE_SIZE)]
 
 
 class Preparation(BaseModel, frozen=True):
     """In timm's terms. The defaults are torchvision's."""
 
-    input_size: tuple[Literal[3], _Side, _Side] = (3, 224, 224)
+    input_size: tuple[Literal[3], Side, Side] = (3, 224, 224)
     interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bilinear"
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)

@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
+from orthokeep.arrays import Floats, Named
 from orthokeep.errors import InputError
 from orthokeep.threads import thread_count
+from orthokeep.vision.models.onnx.frozen import FrozenGraph
 
 _SUFFIX = "ExecutionProvider"
 _REMOTE = "Azure"  # it calls a service, and runs nothing here
@@ -15,42 +18,62 @@ _ERRORS_ONLY = 3
 
 
 def providers(device: str | None) -> list[Any]:
-    """All that are installed, the fastest first, or the one that is named. The CPU's comes last."""
+    """The one that is named, or else CUDA's if it is installed. The CPU's takes what is left.
+
+    No other is chosen by itself, since some fail on graphs whose shapes depend on the image.
+    """
     names = [name.removesuffix(_SUFFIX) for name in onnxruntime.get_available_providers()]
     known = {name.lower(): name + _SUFFIX for name in names if name != _REMOTE}
-    if device is None:
-        return [*known.values()]
-    kind, _, number = device.lower().partition(":")
+    kind, _, number = (device or ("cuda" if "cuda" in known else "cpu")).lower().partition(":")
     if kind not in known or (number and not number.isdigit()):
         raise InputError(f"device {device!r} is not available: ONNX Runtime has {', '.join(known)}")
     chosen = [] if kind == "cpu" else [(known[kind], {"device_id": number} if number else {})]
     return [*chosen, known["cpu"]]
 
 
+def planes_of(image: NDArray[np.uint8]) -> Floats:
+    """(1, 3, height, width), from 0 to 1."""
+    planes = np.ascontiguousarray(image.transpose(2, 0, 1))
+    return np.divide(planes[None], 255, dtype=np.float32)
+
+
 class Session:
     """It starts on its first run, since many commands need none."""
 
-    def __init__(self, graph: bytes, device: str | None = "cpu") -> None:
+    def __init__(
+        self, graph: bytes | FrozenGraph, device: str | None = "cpu", *, keeps_ram: bool = False
+    ) -> None:
+        """One that `keeps_ram` between its runs is faster. None does if its graph is on disk."""
         self.graph, self.device, self._providers = graph, device, providers(device)
+        self._keeps_ram, self._matrices = keeps_ram, Named()
         self._session: Any = None
+
+    def on(self, device: str | None) -> "Session":
+        same = device == self.device
+        return self if same else Session(self.graph, device, keeps_ram=self._keeps_ram)
 
     def __call__(self, feeds: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
         """Feeds that the graph does not take are ignored."""
         session = self._session = self._session or self._started()
+        feeds = {**feeds, **self._matrices}
         return session.run(None, {one.name: feeds[one.name] for one in session.get_inputs()})
 
     def close(self) -> None:
         """Free its RAM, until the next run."""
-        self._session = None
+        self._session, self._matrices = None, {}
 
     def _started(self) -> Any:
+        graph, keeps_ram = self.graph, self._keeps_ram
+        if isinstance(graph, FrozenGraph) and graph.on_disk and len(self._providers) == 1:
+            (graph, self._matrices), keeps_ram = graph.with_matrices_as_inputs(), False
+        elif isinstance(graph, FrozenGraph):
+            graph = graph.content()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = thread_count(), _ERRORS_ONLY
-        # Several sessions and numpy take turns, so none may hold on to a core or to RAM.
+        # Several sessions and numpy take turns, so none may hold on to a core.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = keeps_ram
         try:
-            session = onnxruntime.InferenceSession(self.graph, options, self._providers)
+            return onnxruntime.InferenceSession(graph, options, self._providers)
         except Exception as error:  # The runtime's errors share no other base class.
             raise InputError(f"ONNX Runtime cannot run the model: {error}") from error
-        return session

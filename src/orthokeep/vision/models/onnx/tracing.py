@@ -1,7 +1,7 @@
 """From PyTorch code to an ONNX graph."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -18,6 +18,17 @@ class Port(NamedTuple):
 
     example: Tensor
     free: Sequence[int] = ()  # the axes that may have any size
+
+
+class Call(nn.Module):
+    """A function of a network and of a graph's inputs, as a module that can be traced."""
+
+    def __init__(self, network: Any, work: Callable[[Any, Sequence[Tensor]], Any]) -> None:
+        super().__init__()
+        self.network, self.work = network, work
+
+    def forward(self, given: Sequence[Tensor]) -> Any:
+        return self.work(self.network, given)
 
 
 def pixels(size: Sequence[int], *, fixed: bool = True) -> dict[str, Port]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchvision.ops import generalized_box_iou_loss
 
 from orthokeep.vision.models.cells import STRIDES, on_their_levels
-from orthokeep.vision.models.own.geometry import grid_of
+from orthokeep.vision.models.pytorch.geometry import grid_of
 from orthokeep.vision.models.pytorch.tensors import Targets, Term
 
 _WIDTH = 64

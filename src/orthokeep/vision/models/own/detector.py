@@ -38,18 +38,19 @@ from orthokeep.vision.models.own.backbones import Backbone, make_backbone
 from orthokeep.vision.models.own.common import Header, OwnDetector
 from orthokeep.vision.models.own.embedding import EMBEDDING_STRIDE, FINE, EmbeddingBackbone
 from orthokeep.vision.models.own.export import MOST_DETECTIONS, MOST_PROPOSALS
-from orthokeep.vision.models.own.geometry import (
-    best_of_their_class,
-    distinct,
-    grid_of,
-    overlap,
-)
 from orthokeep.vision.models.own.learnable import detector_parts
 from orthokeep.vision.models.own.losses import objectness_term
 from orthokeep.vision.models.own.pyramid import RARE, WIDTH, Pyramid, at_cells, boxes_from
 from orthokeep.vision.models.protocols import DenseSolvable, LearnableExportable
 from orthokeep.vision.models.pytorch.adapter import learning_parameters, load_weights
 from orthokeep.vision.models.pytorch.class_rows import pooling_of
+from orthokeep.vision.models.pytorch.geometry import (
+    best_of_their_class,
+    distinct,
+    grid_of,
+    overlap,
+    resampled,
+)
 from orthokeep.vision.models.pytorch.pooling import jittered
 from orthokeep.vision.models.pytorch.tensors import Loss, Targets, Term, signed_sum
 from orthokeep.vision.models.registry import register
@@ -202,7 +203,7 @@ class TunedDetector(DenseSolvable, OwnDetector, LearnableExportable):
         others = [*zip(maps.backbone, STRIDES, strict=False)]
         others += [(last, EMBEDDING_STRIDE) for last in maps.embeddings[-1:]]
         for *own, stride in zip(maps.mixed, maps.for_boxes, maps.for_scores, STRIDES, strict=True):
-            parts = [*own, *(_resampled(one, theirs, stride) for one, theirs in others)]
+            parts = [*own, *(resampled(one, theirs, stride) for one, theirs in others)]
             features.append(torch.cat([part[0].movedim(0, 2) for part in parts], 2).flatten(0, 1))
         grid = grid_of(maps.mixed)
         boxes = boxes_from(self.pyramid.side_logits(maps.for_boxes)[0], grid)
@@ -309,7 +310,9 @@ class TunedDetector(DenseSolvable, OwnDetector, LearnableExportable):
         from orthokeep.vision.models.onnx.learnable import Learnable  # which needs onnx
 
         names = [*learning_parameters(self), *DENSE_HEAD]
-        return Learnable.of(self, *detector_parts(self), self.weights(*names))
+        return Learnable.of(
+            self, *detector_parts(self), self.weights(*names), head_damping=self.head_damping
+        )
 
     def file_header(self) -> dict[str, Any]:
         return _Header(
@@ -347,11 +350,3 @@ class TunedDetector(DenseSolvable, OwnDetector, LearnableExportable):
 
 def _stored(weight: Tensor) -> Tensor:
     return weight.half() if weight.ndim > 1 else weight
-
-
-def _resampled(maps: Tensor, stride: int, wanted: int) -> Tensor:
-    if wanted > stride:
-        return F.avg_pool2d(maps, wanted // stride)
-    if wanted < stride:
-        return F.interpolate(maps, scale_factor=stride // wanted, mode="bilinear")
-    return maps

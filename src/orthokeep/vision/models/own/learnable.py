@@ -4,15 +4,15 @@ They are traced from the very code that runs in PyTorch, and hold for any number
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from orthokeep.vision.models.cells import STRIDES
-from orthokeep.vision.models.onnx.tracing import Port, pixels, traced
+from orthokeep.vision.models.onnx.tracing import Call, Port, pixels, traced
 from orthokeep.vision.models.own.export import simple_padding
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def detector_parts(detector: Any) -> tuple["ModelProto", dict[str, "ModelProto"]
         for number, one in enumerate(detector.prepare(image["pixels"].example))
     }
     with simple_padding():
-        frozen = traced(_Call(detector, lambda own, x: own.prepare(*x)), image, [*maps])
+        frozen = traced(Call(detector, lambda own, x: own.prepare(*x)), image, [*maps])
     detector.backbone = detector.describer = None
 
     def part(
@@ -45,7 +45,7 @@ def detector_parts(detector: Any) -> tuple["ModelProto", dict[str, "ModelProto"]
                 vars(getattr(own, layer))[key] = weight  # which hides the layer's own
             return work(own, given[: len(maps)], *given[len(maps) : count])
 
-        network = _Call(deepcopy(detector), on_maps)
+        network = Call(deepcopy(detector), on_maps)
         return traced(network, {**maps, **inputs, **weights}, outputs.split())
 
     weights = _weight_ports(detector)
@@ -87,12 +87,3 @@ def _cells(detector: Any, maps: Sequence[Tensor]) -> Any:
 
 def _embeddings(detector: Any, maps: Sequence[Tensor], boxes: Tensor) -> Any:
     return detector.box_features(maps, [boxes])
-
-
-class _Call(nn.Module):
-    def __init__(self, detector: Any, work: Callable[[Any, Sequence[Tensor]], Any]) -> None:
-        super().__init__()
-        self.detector, self.work = detector, work
-
-    def forward(self, given: Sequence[Tensor]) -> Any:
-        return self.work(self.detector, given)

@@ -14,8 +14,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torchvision.ops import generalized_box_iou_loss
 
 from orthokeep.vision.models.cells import CellOutputs, Grid
-from orthokeep.vision.models.own.geometry import overlap
 from orthokeep.vision.models.own.pyramid import BINS, boxes_from
+from orthokeep.vision.models.pytorch.geometry import overlap
 from orthokeep.vision.models.pytorch.tensors import Targets, Term
 
 _CELLS_EACH = 10  # of an object

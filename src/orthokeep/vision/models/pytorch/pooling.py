@@ -35,8 +35,8 @@ def jittered(boxes: Tensor) -> Tensor:
     return boxes + _JITTER * sides * (2 * torch.rand_like(boxes) - 1)
 
 
-def _pool(level: Tensor, stride: int, boxes: Tensor) -> Tensor:
-    """Average a (channels, height, width) map over each box, most heavily at its middle."""
+def bells(level: Tensor, stride: int, boxes: Tensor) -> tuple[Tensor, Tensor]:
+    """Each box's weights for the columns and for the rows of a (channels, height, width) map."""
     middles = (boxes[:, :2] + boxes[:, 2:]) / 2
     spreads = ((boxes[:, 2:] - boxes[:, :2]) / 4).clamp(min=stride / 3)
 
@@ -45,5 +45,11 @@ def _pool(level: Tensor, stride: int, boxes: Tensor) -> Tensor:
         bell = (-0.5 * (offsets / spreads[:, axis, None]) ** 2).softmax(1)
         return bell * (bell > 1e-8)  # its tails are subnormal, and slow on some CPUs
 
-    window = weights(1, level.shape[1])[:, :, None] * weights(0, level.shape[2])[:, None]
+    return weights(0, level.shape[2]), weights(1, level.shape[1])
+
+
+def _pool(level: Tensor, stride: int, boxes: Tensor) -> Tensor:
+    """Average such a map over each box, most heavily at its middle."""
+    across, down = bells(level, stride, boxes)
+    window = down[:, :, None] * across[:, None]
     return F.layer_norm(window.flatten(1) @ level.flatten(1).T, [int(level.shape[0])])

@@ -40,11 +40,19 @@ class State(NamedTuple):
         return {name.removeprefix(self.prefix): section for name, section in found.items()}
 
 
-def path_of(model: Path) -> Path:
-    """Beside the file that a link points to, unless there is one only beside the link."""
+def path_of(model: Path, *, whole_name: bool = False) -> Path:
+    """Beside the file that a link points to, unless there is one only beside the link.
+
+    It is named after the model's stem, or after its `whole_name` if such a file is there.
+    """
     if model.is_dir():
         return model / NAME
-    own, target = (one.with_suffix(f".{NAME}") for one in (model, model.resolve()))
+
+    def beside(file: Path) -> Path:
+        longer = file.with_name(f"{file.name}.{NAME}")
+        return longer if whole_name or longer.exists() else file.with_suffix(f".{NAME}")
+
+    own, target = beside(model), beside(model.resolve())
     return target if model.is_symlink() and (target.exists() or not own.exists()) else own
 
 
@@ -66,7 +74,12 @@ def find(model: Path) -> State | None:
 
 
 def write(
-    model: Path, weights: Path, state: Mapping[str, Section], header: Mapping[str, object]
+    model: Path,
+    weights: Path,
+    state: Mapping[str, Section],
+    header: Mapping[str, object],
+    *,
+    whole_name: bool = False,
 ) -> None:
     """For the `weights`, which are the `model` or are about to take its place."""
     sections = {
@@ -75,7 +88,7 @@ def write(
     }
     if weights != model and model.is_file():
         sections |= {_FORMER + name: section for name, section in _present(model).items()}
-    is_new = not (path := path_of(model)).exists()
+    is_new = not (path := path_of(model, whole_name=whole_name)).exists()
     tensorfile.write(path, sections)
     if is_new and model.is_file():
         shutil.copymode(model, path)
@@ -83,11 +96,11 @@ def write(
 
 
 def check_free(model: Path) -> None:
-    """best.pt and best.onnx would share one."""
+    """best.pt and best.onnx may not share one."""
     for other in model.parent.glob("*.*") if path_of(model).is_file() else ():
         if other.stem == model.stem and other != model and other.suffix in (".pt", ".onnx"):
             with suppress(StaleStateError):
-                if find(other):
+                if path_of(other) == path_of(model) and find(other):
                     raise InputError(f"{model}: would take the memory of {other}; change its name")
 
 

@@ -39,9 +39,11 @@ def state_of(path: Path, adapter: Predictor) -> State | None:
     """Ours for the model at `path`, if it has any."""
     if not isinstance(adapter, NativeFormat):
         return State(path) if isinstance(adapter, Editable) and path.is_file() else None
-    if not (state := side_file.find(path)) and adapter.stamp:
+    expected = side_file.path_of(path, whole_name=adapter.shares_its_stem)
+    state = side_file.find(path) if expected == side_file.path_of(path) else None
+    if not state and adapter.stamp:
         raise side_file.StaleStateError(
-            f"{path}: has had a lesson, but {side_file.path_of(path)} with its memory and history "
+            f"{path}: has had a lesson, but {expected} with its memory and history "
             "is missing; put that back, or start new ones with `orthokeep remember`"
         )
     return state
@@ -81,7 +83,8 @@ def check_destination(adapter: Editable, path: Path) -> None:
         check_writable(path)
         if path.suffix != suffix:
             raise InputError(f"{path}: {name} is saved as a {suffix} file; give such a name")
-        side_file.check_free(path)
+        if not adapter.shares_its_stem:
+            side_file.check_free(path)
     elif path.is_file():
         raise InputError(f"{path}: is a file, but {name} is saved as a folder")
     elif Path.cwd().is_relative_to(path.resolve()):
@@ -110,7 +113,7 @@ def write(
         replaces = path.exists()
         with replacing(path) as file:
             adapter.write_file(file, stamp)
-            side_file.write(path, file, state, header)
+            side_file.write(path, file, state, header, whole_name=adapter.shares_its_stem)
         if replaces:  # The former state can go now.
             side_file.write(path, path, state, header)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from copy import copy
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,9 +12,12 @@ from typing_extensions import Self
 
 from orthokeep.arrays import Named, all_to_torch
 from orthokeep.core.memory.memory import Memory, blank, header_of
+from orthokeep.core.memory.statistics import Statistics
 from orthokeep.errors import InputError
+from orthokeep.vision.models import yolo_defaults
+from orthokeep.vision.models.letterbox import Letterbox, letterbox_in
 from orthokeep.vision.models.outputs import library_names, output_names
-from orthokeep.vision.models.protocols import NativeFormat, Replica, Resizable
+from orthokeep.vision.models.protocols import LearnableExportable, NativeFormat, Replica, Resizable
 from orthokeep.vision.models.pytorch.adapter import (
     EmbeddingAdapter,
     FromFile,
@@ -36,10 +39,12 @@ from orthokeep.vision.models.yolo.cells import DISABLED_LOGIT, Cells
 from orthokeep.vision.models.yolo.checkpoint import Network
 from orthokeep.vision.models.yolo.grafting import graft, parted
 from orthokeep.vision.models.yolo.layout import Maps
-from orthokeep.vision.models.yolo.letterbox import Letterbox, letterbox_in
 from orthokeep.vision.models.yolo.losses import head_loss
 from orthokeep.vision.models.yolo.network import Extended
 from orthokeep.vision.models.yolo.unpickling import plain, starts_like_a_pickle
+
+if TYPE_CHECKING:
+    from orthokeep.vision.models.onnx.learnable import Learnable
 
 _EPOCHS = Epochs(passes=200, steps=240, batch=lesson.PHOTOS_IN_A_STEP, rate=3e-3, old_batch=0)
 _BACKGROUND = 1e-3  # a cell's weight in the memory, where that of a sure detection is 1
@@ -47,11 +52,11 @@ _SUREST = 1 - 1e-6  # of the thresholds that can be folded
 
 
 @register
-class Yolo(EmbeddingAdapter, FromModel, FromFile, NativeFormat, Resizable):
+class Yolo(EmbeddingAdapter, FromModel, FromFile, NativeFormat, Resizable, LearnableExportable):
     """`model` is not the user's kind of object, but `network` makes one of it."""
 
     model: Extended
-    threshold = 0.25  # as in Ultralytics' `predict`
+    threshold = yolo_defaults.THRESHOLD
     traits = Traits(background=0, scales_frames=True)
     schedule = Schedule(views=1, epochs=_EPOCHS, damping=0.1, samples=56)
     suffix = ".pt"
@@ -136,6 +141,16 @@ class Yolo(EmbeddingAdapter, FromModel, FromFile, NativeFormat, Resizable):
         settings = header.settings.model_copy(update=own)
         return blank(settings, learning_parameters(self), header.tasks)
 
+    def learnable_graphs(self) -> "Learnable":
+        from orthokeep.vision.models.yolo.learnable import learnable_parts  # which needs onnx
+
+        return learnable_parts(self, self.model)
+
+    def stand_in_statistics(self) -> Statistics:
+        from orthokeep.vision.models.yolo.learnable import stand_in_statistics
+
+        return stand_in_statistics(self.model, len(self.classes))
+
     # Its classes.
 
     def class_layers(self) -> list[nn.Conv2d]:
@@ -181,7 +196,10 @@ class Yolo(EmbeddingAdapter, FromModel, FromFile, NativeFormat, Resizable):
         arrays = [*map(np.asarray, images)]
         height, width, _ = arrays[0].shape
         letterbox = Letterbox.of(width, height, self.model.room.tolist(), self.model.cell)
-        return [letterbox.pixels(arrays), torch.tensor([letterbox] * len(arrays))]
+        return [
+            torch.from_numpy(np.stack([*map(letterbox.pixels, arrays)])),
+            torch.tensor([letterbox] * len(arrays)),
+        ]
 
     def _frozen(self, inputs: list[Tensor]) -> Maps:
         """The last are kept, since `discover` asks for an image's detections and its features."""

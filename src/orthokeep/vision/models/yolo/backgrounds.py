@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from orthokeep.vision.models.yolo.library import opencv
+from orthokeep.vision.data.scaling import opencv
 from orthokeep.vision.models.yolo.mosaics import Pixels
 from orthokeep.vision.models.yolo.network import Extended
 

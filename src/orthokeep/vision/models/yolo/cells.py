@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 DISABLED_LOGIT = -20.0  # the logit of a class on a level that does not serve it
+_MOST_LOGIT = 60.0  # whose exponential is safe to sum
 
 
 class Cells(NamedTuple):
@@ -24,7 +25,8 @@ class Cells(NamedTuple):
             for branch in (head.boxes, head.classes)
         )
         places = torch.cat([_places(own, each) for own, each in zip(maps, strides, strict=True)])
-        return cls(sides.unflatten(2, (4, -1)), logits.float(), places[:, :2], places[:, 2:])
+        sides = sides.reshape(*sides.shape[:2], 4, int(sides.shape[2]) // 4)
+        return cls(sides, logits.float(), places[:, :2], places[:, 2:])
 
     def boxes(self, images: Tensor | int, cells: Tensor) -> Tensor:
         """Of these cells, in the input's pixels."""
@@ -34,10 +36,20 @@ class Cells(NamedTuple):
         distances, centres = sides.sum(-1) * self.strides[cells], self.centres[cells]
         return torch.cat([centres - distances[:, :2], centres + distances[:, 2:]], 1)
 
+    def all_boxes(self) -> Tensor:
+        """(images, 4, cells). A softmax along so short an axis is slow in ONNX Runtime."""
+        sides, centres = self.sides.permute(0, 2, 3, 1), self.centres.T
+        if (bins := int(sides.shape[2])) > 1:
+            powers = sides.clamp(-_MOST_LOGIT, _MOST_LOGIT).exp()
+            sums = torch.stack([torch.arange(bins), torch.ones(bins)]).to(powers) @ powers
+            sides = sums[:, :, :1] / sums[:, :, 1:]
+        distances = sides[:, :, 0] * self.strides.T
+        return torch.cat([centres - distances[:, :2], centres + distances[:, 2:]], 1)
+
 
 def in_a_row(maps: Sequence[Tensor]) -> Tensor:
     """From each level's (images, channels, height, width) to (images, cells, channels)."""
-    return torch.cat([own.flatten(2).mT for own in maps], 1)
+    return torch.cat([own.flatten(2).transpose(1, 2) for own in maps], 1)
 
 
 def _places(maps: Tensor, stride: int) -> Tensor:

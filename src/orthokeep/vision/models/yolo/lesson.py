@@ -15,11 +15,11 @@ from torchvision.ops import box_iou
 from orthokeep.arrays import to_numpy
 from orthokeep.vision.data.boxes import as_boxes
 from orthokeep.vision.devices import DepthwiseInFloat32, mixed_precision
+from orthokeep.vision.models.letterbox import letterbox_in
 from orthokeep.vision.models.pytorch.tensors import Example, LessonData, StepLoss, Targets
 from orthokeep.vision.models.yolo.backgrounds import clutter, like_the_old_data
 from orthokeep.vision.models.yolo.cells import Cells
 from orthokeep.vision.models.yolo.layout import Maps
-from orthokeep.vision.models.yolo.letterbox import letterbox_in
 from orthokeep.vision.models.yolo.losses import MARGIN, TeacherOutputs, head_loss
 from orthokeep.vision.models.yolo.mosaics import REFUTED, Mosaics, Photo
 from orthokeep.vision.models.yolo.network import Extended
@@ -76,8 +76,9 @@ class _Views:
         self.old_photos = [*map(_photo_of, data.old_scenes)]
         self.rng = np.random.default_rng(int(torch.randint(2**31, ())))
         sides = (math.ceil(_CANVAS * side / model.cell) for side in model.room.tolist())
-        mirror = model.original.args.get("fliplr") != 0  # as it was trained
-        self.mosaics = Mosaics([model.cell * side for side in sides], self.rng, mirror=mirror)
+        self.mosaics = Mosaics(
+            [model.cell * side for side in sides], self.rng, mirror=model.mirrors
+        )
 
     def frozen(self, views: Sequence[Photo]) -> tuple[Maps, list[Targets]]:
         pixels = torch.from_numpy(np.stack([view.pixels for view in views])).to(self.device)

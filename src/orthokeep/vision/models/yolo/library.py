@@ -37,10 +37,3 @@ def networks() -> ModuleType:
                 "run: pip install '.[yolo]'"
             )
         return import_module("ultralytics.nn.tasks")
-
-
-@cache
-def opencv() -> ModuleType:
-    """Which Ultralytics brings."""
-    with extra("yolo"):
-        return import_module("cv2")

@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 
 from orthokeep.arrays import Floats, Indices
 from orthokeep.vision.data.boxes import areas, overlaps
-from orthokeep.vision.models.yolo.letterbox import GREY
-from orthokeep.vision.models.yolo.library import opencv
+from orthokeep.vision.data.scaling import PADDING, opencv
 
 Pixels = NDArray[np.uint8]  # (height, width, 3), in RGB
 
@@ -44,7 +43,7 @@ class Mosaics:
         width, height = self.width, self.height
         x, y = (self.rng.uniform(0.25, 0.75, 2) * (width, height)).astype(int)
         tiles = [(0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)]
-        canvas = np.full((height, width, 3), GREY, np.uint8)
+        canvas = np.full((height, width, 3), PADDING, np.uint8)
         shown = [
             self._paste(self._varied(next(photos), erased), canvas, np.array(tile))
             for tile in (tiles if tiled else [(0, 0, width, height)])

@@ -1,21 +1,25 @@
 """A frozen YOLO, its student and its vetoes, run together."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.ops import batched_nms
 
+from orthokeep.vision.models.pytorch.geometry import resampled
 from orthokeep.vision.models.yolo.cells import DISABLED_LOGIT, Cells, in_a_row
 from orthokeep.vision.models.yolo.checkpoint import Network, heads
 from orthokeep.vision.models.yolo.layout import Layout, Maps, run
 from orthokeep.vision.models.yolo.student import Student, fold
+from orthokeep.vision.models.yolo_defaults import (
+    IMAGE_SIZE,
+    LOWEST_SCORE,
+    MOST_DETECTIONS,
+    SAME_OBJECT_IOU,
+)
 
-# The defaults of Ultralytics' `predict`, and the lowest score that its `val` counts.
-_SIDE, _OVERLAP, _MOST_DETECTIONS, _LOWEST_SCORE = 640, 0.7, 300, 0.001
-_SMALLEST_CELL = 32  # It pads to a multiple of this, whatever the network's strides.
+_SMALLEST_CELL = 32  # Ultralytics pads to a multiple of this, whatever the network's strides.
 WINDOW = 3  # cells, over which the vetoes' features are averaged
 
 
@@ -58,12 +62,17 @@ class Extended(nn.Module):
 
     def room_for(self, size: int | list[int] | None) -> list[int]:
         """From Ultralytics' `imgsz`, which may be a height and a width."""
-        height, width = (size * 2)[:2] if isinstance(size, list) else [size or _SIDE] * 2
+        height, width = (size * 2)[:2] if isinstance(size, list) else [size or IMAGE_SIZE] * 2
         return [math.ceil(side / self.cell) * self.cell for side in (width, height)]
 
     @property
+    def mirrors(self) -> bool:
+        """Whether it was trained on mirrored images too."""
+        return bool(self.original.args.get("fliplr") != 0)
+
+    @property
     def outputs(self) -> int:
-        return len(self.student.taught())
+        return int(self.student.class_layers()[0].out_channels)
 
     @torch.no_grad()
     def frozen(self, pixels: Tensor) -> Maps:
@@ -83,15 +92,17 @@ class Extended(nn.Module):
         cells = Cells.of(head, levels, self.strides)
         logits = cells.logits
         if len(self.vetoes):
-            logits = logits - self._fired(maps, levels) @ self.vetoes.classes
-        padding = 0, self.outputs - self.original.nc
-        return cells._replace(logits=F.pad(logits, padding, value=DISABLED_LOGIT))
+            logits = logits - self._fired(maps) @ self.vetoes.classes
+        if added := self.outputs - self.original.nc:
+            logits = F.pad(logits, (0, added), value=DISABLED_LOGIT)
+        return cells._replace(logits=logits)
 
-    def _fired(self, maps: Maps, levels: Sequence[Tensor]) -> Tensor:
+    def _fired(self, maps: Maps) -> Tensor:
         """As in the saved network, where they pass through each activation of the class branch."""
         weight, bias = self.vetoes.weight[..., None, None], self.vetoes.bias
         units = F.conv2d(self.veto_features(maps), weight, bias)
-        fired = in_a_row([F.adaptive_avg_pool2d(units, (*one.shape[2:],)) for one in levels])
+        own = self.layout.strides[self.layout.taps[0]]
+        fired = in_a_row([resampled(units, own, stride, "nearest") for stride in self.strides])
         for stage in stages_of(heads(self.original)[0].classes[0]):
             fired = stage.act(fired)
         return fired.float()
@@ -106,10 +117,10 @@ class Extended(nn.Module):
         found = []
         for cells in self.cells(maps):
             best, classes = cells.logits[0].max(1)
-            (likely,) = (best.sigmoid() >= _LOWEST_SCORE).nonzero().T
+            (likely,) = (best.sigmoid() >= LOWEST_SCORE).nonzero().T
             found.append((cells.boxes(0, likely), classes[likely], best[likely].sigmoid()))
         boxes, classes, scores = map(torch.cat, zip(*found, strict=True))
-        kept = batched_nms(boxes, scores, classes, _OVERLAP)[:_MOST_DETECTIONS]
+        kept = batched_nms(boxes, scores, classes, SAME_OBJECT_IOU)[:MOST_DETECTIONS]
         return boxes[kept], classes[kept], scores[kept]
 
     def original_class_layers(self) -> list[nn.Conv2d]:

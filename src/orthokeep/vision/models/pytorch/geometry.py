@@ -24,6 +24,14 @@ def grid_of(maps: Sequence[Tensor], strides: Sequence[int] = STRIDES) -> Grid:
     return Grid(torch.cat(centres), torch.cat(sizes))
 
 
+def resampled(maps: Tensor, stride: int, wanted: int, mode: str = "bilinear") -> Tensor:
+    if wanted > stride:
+        return F.avg_pool2d(maps, wanted // stride)
+    if wanted < stride:
+        return F.interpolate(maps, scale_factor=stride // wanted, mode=mode)
+    return maps
+
+
 def overlap(first: Tensor, second: Tensor) -> Tensor:
     """The intersection over union of boxes, which broadcast against each other."""
     (a0, b0, a1, b1), (x0, y0, x1, y1) = first.unbind(-1), second.unbind(-1)
