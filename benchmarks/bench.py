@@ -66,9 +66,9 @@ class Cost(NamedTuple):
     output: str
 
 
-def python(*arguments: object) -> Cost:
+def python(*arguments: object, executable: object = sys.executable) -> Cost:
     """Run a program as a user would, start-up included."""
-    start, command = time.perf_counter(), [sys.executable, *map(str, arguments)]
+    start, command = time.perf_counter(), [*map(str, (executable, *arguments))]
     printed = subprocess.check_output([sys.executable, "-c", _MEASURING, *command], text=True)
     output, _, used = printed.rstrip().rpartition("\n")
     cpu_seconds, peak = map(float, used.split())

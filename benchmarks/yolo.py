@@ -81,7 +81,7 @@ def second_lesson(bench: Bench, folder: Path, projected: bool) -> dict[str, floa
 
 
 def scores(bench: Bench, model: Path, case: Case) -> dict[str, float]:
-    named, (here, own) = case.classes + case.absent, _here(bench, model, case)
+    named, (here, own, own50) = case.classes + case.absent, _here(bench, model, case)
     knows_the_scene = case.base == "belt.pt"
     old = read(bench.data(case.scene if knows_the_scene else "coco-sample"), "test")
     there = here if knows_the_scene else detections(model, old)
@@ -89,22 +89,22 @@ def scores(bench: Bench, model: Path, case: Case) -> dict[str, float]:
     others = fmean(ap for name, ap in theirs.items() if name not in named)
     if case.absent:
         return {"others": others, "false": _sure(here, named), "ap": fmean(map(theirs.get, named))}
-    return {"others": others, "ap": own} | (
+    return {"others": others, "ap": own, "ap50": own50} | (
         {} if knows_the_scene else {"false": _sure(there, named)}
     )
 
 
-def _here(bench: Bench, model: Path, case: Case) -> tuple[list[dict], float]:
-    """The detections in the case's scene, and its classes' AP."""
+def _here(bench: Bench, model: Path, case: Case) -> tuple[list[dict], float, float]:
+    """The detections in the case's scene, and its classes' AP and AP50."""
     found = detections(model, scene := read(bench.data(case.scene), "test"))
     each = average_precisions(scene, found)
-    return found, fmean([each[name][0] for name in case.classes] or [0])
+    return found, *(fmean([each[name][n] for name in case.classes] or [0]) for n in (0, 1))
 
 
 def detections(path: Path, samples: Sequence[Sample]) -> list[dict]:
     from ultralytics import YOLO  # after `fine_tuning` has taken it offline
 
-    model, found = YOLO(path), []
+    model, found = YOLO(path, "detect"), []
     for index, sample in enumerate(samples):
         (result,) = model.predict(sample.image, imgsz=SIZE, conf=0.01, max_det=100, verbose=False)
         found += [

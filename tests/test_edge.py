@@ -83,4 +83,6 @@ def test_what_needs_more_says_so_in_one_line(device, learnable, command, needs):
 def test_both_packages_ask_for_the_same_versions():
     full, edge = ((folder / "pyproject.toml").read_text() for folder in (ROOT, ROOT / "edge"))
     pattern = r'"[\w-]+>=[\d.]+|version = .*|requires-python = .*'
-    assert set(re.findall(pattern, edge)) <= set(re.findall(pattern, full))
+    assert set(re.findall(pattern, edge)) - set(re.findall(pattern, full)) == {
+        '"opencv-python-headless>=4.7'  # which Ultralytics brings to the other
+    }

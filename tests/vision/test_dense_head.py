@@ -22,6 +22,7 @@ from orthokeep.vision.models.cells import (
     STRIDES,
     CellOutputs,
     DenseHead,
+    DenseSettings,
     Grid,
     decoded,
     encoded,
@@ -107,12 +108,13 @@ def in_numpy(cell_outputs, objects):
     )
 
 
-@given(st.integers(0, 99), st.integers(1, 5))
-def test_the_sums_give_the_ridge_regression_on_all_cells(seed, features):
+@given(st.integers(0, 99), st.integers(1, 5), st.sampled_from([0, 10]), st.sampled_from([0, 60]))
+def test_the_sums_give_the_ridge_regression_on_all_cells(seed, features, emphasis, few_images):
+    settings = DenseSettings(emphasis=emphasis, few_images=few_images)
     torch.manual_seed(seed)
     views, equations = [random_view(features) for _ in range(6)], []
     for fold in range(2):
-        equations.append(least_squares.NormalEquations([0, 2], features + EXTRA))
+        equations.append(least_squares.NormalEquations([0, 2], features + EXTRA, settings))
         for view in views[fold::2]:
             equations[-1].add(*in_numpy(*view), views=1)
     scores, _ = least_squares.solved(equations)
@@ -127,11 +129,13 @@ def test_the_sums_give_the_ridge_regression_on_all_cells(seed, features):
             y.append((bumps * (bumps == bumps.amax(1, True)))[GRID.strides == STRIDES[level]])
         variances = x.var(0, correction=0)
         variances = variances + 0.05 * variances.mean()
-        variances[-1] = 1 / least_squares._SHIFT_DAMPING
-        prior = (least_squares._SCORE_DAMPING * len(x) * variances).sqrt().diag()
-        y = F.pad(torch.cat(y), (0, 0, 0, len(prior))).double()
+        variances[-1] = 1 / settings.shift_damping
+        damping = settings.score_damping * (1 + few_images / len(views))
+        prior = (damping * len(x) * variances).sqrt().diag()
+        roots = (1 + emphasis * torch.cat(y).amax(1, True)).sqrt()
+        x, y = x * roots, F.pad(torch.cat(y) * roots, (0, 0, 0, len(prior))).double()
         wanted = torch.linalg.lstsq(torch.cat([x, prior]), y).solution
-        torch.testing.assert_close(scores[:, level], wanted.T.float().numpy(), atol=1e-5, rtol=1e-3)
+        torch.testing.assert_close(scores[:, level], wanted.T.float().numpy(), atol=2e-4, rtol=1e-3)
 
 
 @given(st.integers(0, 99))

@@ -220,7 +220,7 @@ def changed(model):
 
 def newer(model):
     (entry,) = (one for one in model.metadata_props if one.key == "learnable")
-    entry.value = json.dumps(json.loads(entry.value) | {"version": 2})
+    entry.value = json.dumps(json.loads(entry.value) | {"version": 99})
 
 
 @pytest.mark.parametrize(
@@ -241,10 +241,18 @@ def test_a_spoiled_file_is_named(run, learnable, tmp_path, spoil, cause):
     assert (status, str(path) in err, cause in err) == (2, True, True)
 
 
-def test_installed_providers_are_used_and_a_missing_one_is_named(monkeypatch):
+def test_only_cuda_is_used_unasked(monkeypatch):
+    names = [f"{name}ExecutionProvider" for name in ("Tensorrt", "CoreML", "CUDA", "CPU")]
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: names)
+    assert providers(None) == [(names[2], {}), names[3]]
+    names.remove("CUDAExecutionProvider")
+    assert providers(None) == names[2:]
+    assert providers("CoreML") == [(names[1], {}), names[2]]
+
+
+def test_a_missing_provider_is_named(monkeypatch):
     names = [f"{name}ExecutionProvider" for name in ("CUDA", "Azure", "CPU")]
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: names)
-    assert providers(None) == names[::2]
     assert providers("cpu") == names[2:]
     assert providers("cuda:1") == [(names[0], {"device_id": "1"}), names[2]]
     with pytest.raises(InputError, match="'npu' is not available: ONNX Runtime has cuda, cpu"):

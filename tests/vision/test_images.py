@@ -142,7 +142,7 @@ def test_a_video_is_turned_and_mirrored_as_its_matrix_says(tmp_path, matrix, siz
 
     head, mark, track = (path := filmed(tmp_path / "a.mp4")).read_bytes().partition(b"tkhd")
     path.write_bytes(head + mark + track.replace(packed(1, 0, 0, 1), packed(*matrix), 1))
-    _, frame = next(video.frames_in(path))
+    frame = next(video.frames_in(path))[1].image
     assert (frame.size, white_corner(frame)) == (size, corner)
 
 

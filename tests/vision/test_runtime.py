@@ -75,9 +75,7 @@ def test_a_video_is_annotated_and_weighed(run, base_model, scenes, tmp_path):
     assert [one["frame"] for one in found] == sorted([*range(20)] * 2)
     times, frames = zip(*video.frames_in(tmp_path / "out" / "Belt.mp4"), strict=True)
     assert times == pytest.approx([index / 10 for index in range(20)])
-    assert (
-        np.abs(np.asarray(frames[0], int) - np.asarray(next(video.frames_in(path))[1])).max() > 99
-    )
+    assert np.abs(frames[0].rgb.astype(int) - next(video.frames_in(path))[1].rgb).max() > 99
     masses = "--mass", "bar=0.5", "--mass", "disc=0.5", "--json"
     assert sum(json.loads(run("predict", base_model, path, *masses)[1]).values()) == 1
     assert sum(vision.weigh(base_model, path, {"bar": 1, "disc": 1}, crossing=0.5).values()) == 4

@@ -1,4 +1,4 @@
-"""The commands that notice what is new: `discover` and `serve`."""
+"""The commands that notice what is new: `discover`, `serve` and `answers`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -77,6 +77,18 @@ def serve(
         page.serve(
             model, source, host=host, port=port, keep=keep, report=say_url, stop=stop, device=device
         )
+
+
+def answers(
+    model: Annotated[Path, Argument(metavar="MODEL", help="A model that `serve` has been given.")],
+    out: Annotated[Path, Option(metavar="FILE.zip", help="Where to write the data set.")],
+    device: options.Device = None,
+) -> None:
+    """Write the answers from a model's page as a data set, for `learn` or a labelling tool."""
+    labels = ", ".join(
+        f"{name} {n}" for name, n in page.export_answers(model, out, device=device).items()
+    )
+    say(f"Wrote {out}, with {f'these labels: {labels}' if labels else 'only false detections'}.")
 
 
 def say_url(url: str) -> None:

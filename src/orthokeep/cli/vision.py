@@ -96,6 +96,7 @@ app.command()(evaluate)
 app.command()(predict)
 app.command()(noticing.discover)
 app.command()(noticing.serve)
+app.command()(noticing.answers)
 
 
 @app.command()

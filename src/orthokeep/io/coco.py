@@ -12,6 +12,7 @@ class CocoImage(NamedTuple):
     size: tuple[int, int]
     objects: Sequence[Named]
     crowds: Sequence[Named] = ()
+    refuted: Sequence[Sequence[float]] = ()  # boxes of false detections, under a key of our own
 
 
 def coco_json(images: Sequence[CocoImage], classes: Sequence[str], description: str) -> str:
@@ -26,14 +27,15 @@ def coco_json(images: Sequence[CocoImage], classes: Sequence[str], description: 
         "categories": [{"id": i, "name": name} for i, name in enumerate(classes, 1)],
         "images": [
             {"id": i, "file_name": name, "width": width, "height": height}
-            for i, (name, (width, height), *_) in enumerate(images, 1)
+            | ({"refuted": [*map(_bbox, refuted)]} if refuted else {})
+            for i, (name, (width, height), *_, refuted) in enumerate(images, 1)
         ],
         "annotations": [
             {
                 "id": i,
                 "image_id": image,
                 "category_id": classes.index(name) + 1,
-                "bbox": [x0, y0, x1 - x0, y1 - y0],
+                "bbox": _bbox((x0, y0, x1, y1)),
                 "area": (x1 - x0) * (y1 - y0),
                 "segmentation": [],
                 "iscrowd": crowd,
@@ -42,3 +44,8 @@ def coco_json(images: Sequence[CocoImage], classes: Sequence[str], description: 
         ],
     }
     return json.dumps(content)
+
+
+def _bbox(box: Sequence[float]) -> list[float]:
+    x0, y0, x1, y1 = box
+    return [x0, y0, x1 - x0, y1 - y0]

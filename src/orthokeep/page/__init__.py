@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from orthokeep.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from orthokeep.page.server import serve
+    from orthokeep.page.server import export_answers, serve
 
-__all__ = ["serve"]
+__all__ = ["export_answers", "serve"]
 
-__getattr__, __dir__ = lazy_names(__name__, {"server": ["serve"]})
+__getattr__, __dir__ = lazy_names(__name__, {"server": ["export_answers", "serve"]})

@@ -12,8 +12,9 @@ from PIL import Image
 
 from orthokeep.errors import InputError, printable, warn
 from orthokeep.page.station import Station
-from orthokeep.vision.data.images import as_image, images_in, open_image
+from orthokeep.vision.data.images import images_in
 from orthokeep.vision.data.live_names import is_live, shown_name
+from orthokeep.vision.data.pictures import Still
 from orthokeep.vision.data.sources import Source, SourceFrame, distinct_frames
 
 _PAUSE = 0.5  # seconds
@@ -58,11 +59,11 @@ class Feed:
 
     def _feed(self, station: Station) -> None:
         try:
-            for name, seconds, image, _ in self._source:
+            for name, seconds, picture, _ in self._source:
                 if self._stop.is_set():
                     return
                 name = name if seconds is None else f"{name}, {_clock(seconds)}"
-                station.see(printable(name), image)
+                station.see(printable(name), picture.image)
                 self.frames, self._last, self._ended = self.frames + 1, time.monotonic(), False
             self._ended = True
         except Exception as error:  # The page stays up, to say so and for the frames that it has.
@@ -98,13 +99,13 @@ class Feed:
 
 def _readable(path: Path) -> Iterator[SourceFrame]:
     try:
-        yield SourceFrame(path.name, None, open_image(path))
+        yield SourceFrame(path.name, None, Still(path))
     except InputError as error:
         warn(f"skipped {error}")
 
 
 def _numbered(images: Iterable[Image.Image]) -> Iterator[SourceFrame]:
-    return (SourceFrame(f"Frame {n}", None, as_image(one)) for n, one in enumerate(images, 1))
+    return (SourceFrame(f"Frame {n}", None, Still(one)) for n, one in enumerate(images, 1))
 
 
 def _clock(seconds: float) -> str:

@@ -20,7 +20,6 @@ from orthokeep.page.errors import ConflictError, GoneError
 from orthokeep.page.feed import Feed
 from orthokeep.page.state import frame_view, lookalikes_view, state_of
 from orthokeep.page.station import Station
-from orthokeep.vision.data.writing import write_coco_archive
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _STATUSES: dict[type, int] = {ConflictError: 409, GoneError: 404}
@@ -110,12 +109,9 @@ def _route(method: str, path: str, given: type[BaseModel], work: Callable[..., o
 
 
 def _download(station: Station) -> Response:
-    if not (answers := [*station.store.answers().values()]):
-        raise GoneError("There are no answers yet.")
     folder = Path(mkdtemp())
     try:
-        samples = station.samples(answers, folder / "frames")
-        write_coco_archive(archive := folder / "answers.zip", samples, "Answers on the page")
+        station.write_answers(archive := folder / "answers.zip")
     except BaseException:
         shutil.rmtree(folder)
         raise

@@ -1,8 +1,10 @@
 """`serve`: the page, for one model and one source of frames."""
 
+import math
 import socket
+from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from ipaddress import ip_address
 from pathlib import Path
 from threading import Event, Thread
@@ -16,6 +18,7 @@ from pydantic import ByteSize, Field, TypeAdapter
 from orthokeep.errors import InputError, validating
 from orthokeep.io.files import StrPath, locked
 from orthokeep.page.access import Gate, token_in
+from orthokeep.page.answered import Answered
 from orthokeep.page.feed import Feed
 from orthokeep.page.routes import app_for
 from orthokeep.page.station import Station
@@ -52,7 +55,7 @@ def serve(
     with validating("keep"):
         most_bytes = _SIZES.validate_python(keep)
     feed, stop = Feed(source), stop or Event()
-    folder = (whole := path.resolve()).with_name(f"{whole.name}.page")
+    folder = _folder_of(path)
     with ExitStack() as undo:
         listener = undo.enter_context(_listening(host, port))
         undo.enter_context(locked(folder))
@@ -74,6 +77,24 @@ def serve(
             report(_url(listener, token))
             while thread.is_alive() and not stop.wait(0.2):
                 pass
+
+
+def export_answers(model: StrPath, out: StrPath, *, device: str | None = None) -> dict[str, int]:
+    """Write the answers from a model's page as a COCO data set, which any model can `learn`.
+
+    The page may be running. Returns the number of labels of each class.
+    """
+    if Path(out).suffix.lower() != ".zip":
+        raise InputError(f"{out}: give a name that ends in .zip")
+    if not (folder := _folder_of(Path(model))).is_dir():
+        raise InputError(f"{model}: has no answers, since there is no {folder.name} beside it")
+    with closing(Answered(Path(model), folder, math.inf, device)) as answered:
+        samples = answered.write_answers(Path(out))
+    return dict(sorted(Counter(name for one in samples for name in one.names).items()))
+
+
+def _folder_of(model: Path) -> Path:
+    return (whole := model.resolve()).with_name(f"{whole.name}.page")
 
 
 def _listening(host: str, port: int) -> socket.socket:

@@ -10,11 +10,11 @@ from PIL import Image
 
 from orthokeep.errors import InputError, about
 from orthokeep.io.files import locked
+from orthokeep.page.answered import Answered, written
 from orthokeep.page.errors import ConflictError, GoneError
 from orthokeep.page.frames import KeptFrame, newest
 from orthokeep.page.index import Index
 from orthokeep.page.lessons import Lessons
-from orthokeep.page.store import Store
 from orthokeep.page.teaching import Request
 from orthokeep.vision.data import Sample, class_names, spread
 from orthokeep.vision.data.sample import Box, class_name, spelling
@@ -32,21 +32,19 @@ _SHOWN = 3  # frames, before and after a lesson
 _REVIEWED = 40  # of the recent frames, besides those that a lesson learns
 
 
-class Station:
+class Station(Answered):
     """Any thread may call it. `folder` is for the store, and for a lesson's files."""
 
     def __init__(self, path: Path, folder: Path, most_bytes: float, device: str | None) -> None:
         self.path, self._device = path, device
         self._stamp = self._file_stamp()
-        self.index = Index(Model.load(path, device), self.frame)
-        self.store = Store(folder / "answers.sqlite", most_bytes)
+        super().__init__(path, folder, most_bytes, device)
         self.lessons = Lessons(folder, self.store)
-        self.recent: dict[str, KeptFrame] = {}  # It is replaced and never changed.
         self._replacing = Lock()
 
     def close(self) -> None:
         self.lessons.stop()
-        self.store.close()
+        super().close()
 
     # Frames.
 
@@ -56,11 +54,6 @@ class Station:
         self.index.in_frame(frame)
         self.recent = recent
         return frame
-
-    def frame(self, id: str) -> KeptFrame:
-        if frame := self.recent.get(id) or self.store.frame(id):
-            return frame
-        raise GoneError("That frame is no longer kept.")
 
     def tidy(self, *, idle: bool) -> bool:
         """Do a little of what is due in the background, and say whether more is."""
@@ -136,23 +129,6 @@ class Station:
             return found.groups
         return [answering.unless_like(one, index.proposals, likeness) for one in found.groups]
 
-    def samples(self, answers: list[Answer], folder: Path) -> list[Sample]:
-        """Their frames, written to `folder`, with all that has been said of them."""
-        index, everything = self.index, [*self.store.answers().values()]
-        frames = dict.fromkeys(one.frame for one in answers)
-        names = {one.name for one in everything if one.frame in frames} - {NOTHING}
-        likenesses = {n: own for n in sorted(names) if (own := index.likeness(everything, n))}
-        place = {id: number for number, id in enumerate(self.recent)}
-        return [
-            answering.sample_of(
-                _written(self.frame(id), folder / f"{number:04}-{id}.jpg"),
-                index.in_frame(id),
-                [one for one in everything if one.frame == id],
-                likenesses,
-            )
-            for number, id in enumerate(sorted(frames, key=lambda id: place.get(id, -1)))
-        ]
-
     # Lessons.
 
     def learn(self) -> str:
@@ -168,8 +144,7 @@ class Station:
         adapter = index.model.adapter
         taught = answering.taught_classes(waiting, index.in_frame)
         answers = [*waiting, *(one for one in everything if one.name in taught)]
-        samples = self.samples(answers, folder / "frames")
-        if not (samples := [one for one in samples if one.names or one.refuted]):
+        if not (samples := self.samples(answers, folder / "frames")):
             raise InputError(
                 "The model detects nothing in those places, so there is nothing to learn."
             )
@@ -246,11 +221,5 @@ class Station:
         return status.st_ino, status.st_mtime_ns
 
 
-def _written(frame: KeptFrame, path: Path) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(frame.jpeg)
-    return path
-
-
 def _as_sample(frame: KeptFrame, folder: Path) -> Sample:
-    return Sample(_written(frame, folder / frame.id), frame.size, (), ())
+    return Sample(written(frame, folder / frame.id), frame.size, (), ())

@@ -117,10 +117,10 @@ def _example(like: str, images: Path) -> tuple[Path, list[float]]:
 def _proposals(model: Model, images: Path, scratch: Path) -> dict[_Frame, FrameProposals]:
     """Whenever there are too many, every other one is dropped."""
     proposals, every, count = dict[_Frame, FrameProposals](), 1, 0
-    for count, (name, _, image, number) in enumerate(distinct_frames(images), 1):
+    for count, (name, _, picture, number) in enumerate(distinct_frames(images), 1):
         if (count - 1) % every == 0:
             stem = re.sub(r"[^\w-]", "_", Path(name).stem, flags=re.ASCII)[:80]
-            image.save(copy := scratch / f"{count:05}-{stem}.jpg", quality=92)
+            (image := picture.image).save(copy := scratch / f"{count:05}-{stem}.jpg", quality=92)
             proposals[_Frame(name, number, copy)] = proposals_in(model.adapter, image)
         if len(proposals) > _MOST_FRAMES:
             for frame in [*proposals][1::2]:

@@ -102,7 +102,7 @@ def weigh(
     for frame, found in _detected(loaded, source, out, threshold, limit, stop):
         if frame.time is None or frame.time + 1e-3 >= due:
             due = ((frame.time or 0) + 1e-3) // crossing * crossing + crossing
-            shares = (found.boxes / frame.image.width).tolist()
+            shares = (found.boxes / frame.picture.image.width).tolist()
             counted.append(
                 [one for one in zip(found.names, shares, strict=True) if one[0] in masses]
             )
@@ -116,7 +116,7 @@ def frames(source: Source, *, stop: Event | None = None) -> Iterator[Image.Image
 
     Of a camera or a stream, each is the newest that has come, and a break is bridged.
     """
-    return (frame.image for frame in frames_of(source, stop))
+    return (frame.picture.image for frame in frames_of(source, stop))
 
 
 def _detected(
@@ -139,9 +139,9 @@ def _detected(
             from orthokeep.vision.data.drawing import annotated  # it is slow to import
     with writing(film) if film else nullcontext() as write:
         for frame in islice(frames_of(source, stop), limit):
-            found = model(frame.image, threshold=threshold)
+            found = model(frame.picture.rgb, threshold=threshold)
             if out is not None:
-                drawn = annotated(frame.image, found)
+                drawn = annotated(frame.picture.image, found)
                 if write:
                     write(frame.time or 0, drawn)
                 else:

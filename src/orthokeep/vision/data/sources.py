@@ -7,54 +7,59 @@ from threading import Event
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from orthokeep.errors import InputError, extra
 from orthokeep.io.files import StrPath
 from orthokeep.progress import track
 from orthokeep.vision.data import accounting
-from orthokeep.vision.data.images import RareImageError, images_in, open_image
+from orthokeep.vision.data.images import RareImageError, images_in
 from orthokeep.vision.data.live_names import is_live, shown_name
+from orthokeep.vision.data.pictures import Picture, Still
 
 Source = StrPath | int
 
 _GAP = 0.5  # seconds between distinct frames
 _FROM_A_SHORT_VIDEO = 300  # frames
-_THUMBNAIL, _STILL = (64, 48), 8  # of 255: the most that a pixel of it changes if nothing moves
+_THUMBNAIL, _STILL = (64, 48), 6  # of 255: the most that a pixel of it changes if nothing moves
 
 _VIDEOS = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv"}
 _VIDEOS |= {".3gp", ".asf", ".flv", ".h264", ".m2ts", ".mts", ".ogv", ".ts"}
+_VIDEOS |= {".264", ".265", ".h265", ".hevc", ".mjpeg", ".mjpg"}
 
 
 class SourceFrame(NamedTuple):
     name: str
     time: float | None  # in a video or a stream
-    image: Image.Image
+    picture: Picture
     number: int | None = None  # in a video or a stream
 
 
 def frames_of(source: Source, stop: Event | None) -> Iterator[SourceFrame]:
-    if isinstance(source, int) or is_live(source):
-        with extra("video"):
-            from orthokeep.vision.data.live import live_frames
-        for number, (time, image) in enumerate(live_frames(str(source), stop)):
-            yield SourceFrame(shown_name(str(source)), time, image, number)
-    elif is_video(path := Path(source)):
-        with extra("video"):
-            from orthokeep.vision.data.video import frames_in
-        for number, (time, image) in enumerate(track(frames_in(path), "Detecting")):
-            yield SourceFrame(path.name, time, image, number)
-    elif path.is_dir():
+    if isinstance(source, int) or is_live(source) or is_video(Path(source)):
+        name = shown_name(str(source)) if is_live(source) else Path(str(source)).name
+        shown = ((time, picture) for time, picture in film_of(source, stop) if picture)
+        for number, (time, picture) in enumerate(shown):
+            yield SourceFrame(name, time, picture, number)
+    elif (path := Path(source)).is_dir():
         yield from _in_folder(path)
     else:
-        yield SourceFrame(path.name, None, open_image(path))
+        yield SourceFrame(path.name, None, Still(path))
+
+
+def film_of(source: Source, stop: Event | None) -> Iterator[tuple[float, Picture | None]]:
+    """The pictures of a video, a camera or a stream, by their seconds. A lost one gives None."""
+    with extra("video"):
+        from orthokeep.vision.data import live, video
+    if isinstance(source, int) or is_live(source):
+        return live.live_frames(str(source), stop)
+    return iter(track(video.frames_in(Path(source)), "Detecting"))
 
 
 def _in_folder(folder: Path) -> Iterator[SourceFrame]:
     used = []
     for path in track(images_in(folder), "Detecting"):
         with suppress(RareImageError):
-            frame = SourceFrame(path.name, None, open_image(path))
+            frame = SourceFrame(path.name, None, Still(path))
             used.append(path)
             yield frame
     unused = accounting.without(accounting.files_under(folder, labels=False), used)
@@ -83,7 +88,7 @@ def distinct_frames(source: Source, stop: Event | None = None) -> Iterator[Sourc
         if frame.time is None:
             yield frame
         elif frame.time + 1e-3 >= due:
-            small = np.asarray(frame.image.resize(_THUMBNAIL, Image.Resampling.BOX), np.int16)
+            small = frame.picture.grey(_THUMBNAIL).astype(np.int16)
             if last is None or abs(small - last).max() > _STILL:
                 due, last = max(due + gap, frame.time + gap / 2), small
                 yield frame

@@ -14,7 +14,13 @@ from orthokeep.vision.data.sample import Sample
 def write_coco_archive(path: Path, samples: Sequence[Sample], description: str) -> None:
     """In the layout of CVAT's "COCO 1.0"."""
     images = [
-        CocoImage(one.image.name, one.size, [*zip(one.names, one.boxes, strict=True)], one.crowds)
+        CocoImage(
+            one.image.name,
+            one.size,
+            [*zip(one.names, one.boxes, strict=True)],
+            one.crowds,
+            one.refuted,
+        )
         for one in samples
     ]
     classes = sorted({name for one in images for name, _ in (*one.objects, *one.crowds)})

@@ -218,8 +218,11 @@ class Solvable(Editable, Embedder):
         """The boxes of a new image that join the class statistics."""
         return labels
 
-    def add_correction(self, name: str, said: int) -> None:
-        """A spare output, for objects that the output `said` should not have."""
+    def add_correction(self, name: str, said: int, *, absent: bool) -> None:
+        """A spare output, for objects that the output `said` should not have.
+
+        If that class is `absent`, none of its detections in such a scene is right.
+        """
         self.add_classes([name])
 
     def useful_features(self, across: float) -> int:

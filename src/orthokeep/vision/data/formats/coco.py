@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, JsonValue, SkipValidation
+from pydantic import BaseModel, BeforeValidator, FiniteFloat, JsonValue, SkipValidation
 
 from orthokeep.errors import InputError, validating, warn
 from orthokeep.io.files import read_text
@@ -19,6 +19,11 @@ class _Image(BaseModel):
     file_name: str
     width: float | None = None
     height: float | None = None
+    refuted: list[tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]] = []  # our own key
+
+    def listed(self) -> Listed:
+        refuted = [(x, y, x + width, y + height) for x, y, width, height in self.refuted]
+        return Listed([self.file_name], (self.width or 0, self.height or 0), refuted=refuted)
 
 
 class _Category(BaseModel):
@@ -61,7 +66,7 @@ def parse(path: Path) -> list[Listed]:
     with validating(path):
         file = _File.model_validate_json(read_text(path))
     categories = {category.id: category for category in file.categories}
-    images = {i.id: Listed([i.file_name], (i.width or 0, i.height or 0)) for i in file.images}
+    images = {image.id: image.listed() for image in file.images}
     if len(images) < len(file.images) or len(categories) < len(file.categories):
         raise InputError(f"{path}: two images or two categories share an id")
     for index, item in enumerate(file.annotations):

@@ -24,6 +24,7 @@ class Listed:
     size: tuple[float, float] | None = None
     objects: list[Label] = field(default_factory=list)
     crowds: list[tuple[str, Box]] = field(default_factory=list)
+    refuted: list[Box] = field(default_factory=list)
     unit: float | None = None  # see `labelled`
 
 

@@ -81,7 +81,7 @@ def _read(root: Path, path: Path, parse: _Parser) -> list[Sample]:
     def sample_of(image: Path) -> Sample:
         own = images[image]
         sample = labelled(image, own.objects, path, own.size, unit=own.unit)
-        return replace(sample, crowds=tuple(own.crowds))
+        return replace(sample, crowds=tuple(own.crowds), refuted=tuple(own.refuted))
 
     return readable(sample_of, in_natural_order(images))
 

@@ -89,7 +89,8 @@ class Corrections:
         for mistake in mistakes[:_MOST_OUTPUTS]:
             said, label = mistake
             false = f"{REMOVED}false {self.old.classes[said]}"
-            adapter.add_correction(MERGED + label if label else false, said)
+            absent = not label and self.old.classes[said] in self.absent
+            adapter.add_correction(MERGED + label if label else false, said, absent=absent)
             # With less of the small-sample bias than a class gets, a few objects claim little.
             mean, count = self._mean(mistake)
             running.add_class(mean, count, _NOISE / 2 * count * self._is_meant(mistake))

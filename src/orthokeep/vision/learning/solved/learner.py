@@ -114,9 +114,9 @@ class SolvedLearner(Learner):
     def _solve(
         self, adapter: Solvable, running: RunningStatistics, without: int | None = None
     ) -> Solvable:
-        class_head.solve(adapter, running, self.old, self.earlier, trial=without is not None)
         if self.dense:
             self.dense.solve_into(DenseSolvable.of(adapter), without)
+        class_head.solve(adapter, running, self.old, self.earlier, trial=without is not None)
         return adapter
 
     def _corrected(self) -> tuple[Solvable, RunningStatistics]:

@@ -28,6 +28,7 @@ from orthokeep.vision.models.cells import (
 _SIZES_IN_CELLS = (2.5, 10.0)  # an object belongs to the levels on which it is so many across
 _BUMP = 0.175  # its deviation, as a share of the object's side
 _FAINTEST = 0.2  # of the bump
+_USUAL = DenseSettings()
 _BOX_FREEDOM = 0.002  # the share of the shifts' damping which the box head's own box gets
 
 
@@ -38,7 +39,9 @@ class NormalEquations:
     that of all cells below its diagonal, and that of the cells on objects above it.
     """
 
-    def __init__(self, classes: Sequence[int], inputs: int, settings: DenseSettings) -> None:
+    def __init__(
+        self, classes: Sequence[int], inputs: int, settings: DenseSettings = _USUAL
+    ) -> None:
         self.classes, self.settings, shape = list(classes), settings, (len(STRIDES), inputs)
         self.images = np.zeros(())
         self._rng = np.random.default_rng(0)

@@ -65,8 +65,8 @@ class NewImages:
         return cls(samples, new, unlabelled if model.traits.has_boxes else [], root, absent)
 
     def require_something_to_learn(self, model: Predictor, data: StrPath) -> None:
-        """A box, or a detection of a class that is absent."""
-        if class_names(self.samples):
+        """A box, a detection that is said to be false, or one of a class that is absent."""
+        if any(one.names or one.refuted for one in self.samples):
             return
         if not (absent := [name for name in model.real_classes() if name not in self.unlabelled]):
             raise InputError(

@@ -77,7 +77,7 @@ class Learnable:
             image_size=side,
             preparation=preparation,
         )
-        usual = {
+        usual: dict[str, Any] = {
             "outputs": model.classes,
             "mirrors": model.traits.mirrors,
             "zoom": model.traits.zoom,

@@ -1,6 +1,7 @@
 """Running a graph in ONNX Runtime."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from orthokeep.vision.models.onnx.frozen import FrozenGraph
 
 _SUFFIX = "ExecutionProvider"
 _REMOTE = "Azure"  # it calls a service, and runs nothing here
-_ERRORS_ONLY = 3
+_FATAL_ONLY = 4  # An error is raised anyway.
 
 
 def providers(device: str | None) -> list[Any]:
@@ -54,9 +55,10 @@ class Session:
 
     def __call__(self, feeds: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
         """Feeds that the graph does not take are ignored."""
-        session = self._session = self._session or self._started()
-        feeds = {**feeds, **self._matrices}
-        return session.run(None, {one.name: feeds[one.name] for one in session.get_inputs()})
+        with _explained():
+            session = self._session = self._session or self._started()
+            feeds = {**feeds, **self._matrices}
+            return session.run(None, {one.name: feeds[one.name] for one in session.get_inputs()})
 
     def close(self) -> None:
         """Free its RAM, until the next run."""
@@ -69,11 +71,18 @@ class Session:
         elif isinstance(graph, FrozenGraph):
             graph = graph.content()
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = thread_count(), _ERRORS_ONLY
+        options.intra_op_num_threads, options.log_severity_level = thread_count(), _FATAL_ONLY
         # Several sessions and numpy take turns, so none may hold on to a core.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.enable_cpu_mem_arena = options.enable_mem_pattern = keeps_ram
-        try:
-            return onnxruntime.InferenceSession(graph, options, self._providers)
-        except Exception as error:  # The runtime's errors share no other base class.
-            raise InputError(f"ONNX Runtime cannot run the model: {error}") from error
+        return onnxruntime.InferenceSession(graph, options, self._providers)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as error:  # The runtime's errors share no other base class.
+        raise InputError(f"ONNX Runtime cannot run the model: {error}") from error

@@ -38,7 +38,9 @@ MARGINS = "classifier.margins"  # by which an output must beat the old scenes to
 
 _UNLABELLED_BOXES, _APART_IOU = 12, 0.3  # of an image, and from its labels
 _FEW = 700  # such boxes in all, from which on the class head needs little damping
-_CUT = 0.76  # where that is, on the way from their mean to its own
+_CUT = 0.76  # from which an output overrules, on the way from the old scenes' mean to its own
+_NEAR = 0.35  # of the squared distance to the old scenes
+_ABSENT = f"{REMOVED}absent "
 _SUREST = 1 - 1e-6
 
 
@@ -83,7 +85,7 @@ class ExportedYolo(DenseSolvable, Exported):
         return found.at(scores > 0)
 
     def head_inputs(self) -> Named:
-        solved = self._weights[HEAD[0]].any(1)
+        solved = np.asarray(self._weights[HEAD[0]].any(1))
         solved[: len(BACKGROUNDS)] = True
         return self._weights | {
             "solved": np.flatnonzero(solved),
@@ -109,22 +111,29 @@ class ExportedYolo(DenseSolvable, Exported):
         return Detections.labelled(np.concatenate([pseudo_labelled.boxes, faint]), classes)
 
     def solve_head(self, running: RunningStatistics) -> None:
-        """Real old scenes lie about halfway between the made-up ones and any other real photos."""
-        damping = self.head_damping * (
-            1 + _FEW / max(running.counts[UNLABELLED], _UNLABELLED_BOXES)
-        )
-        self.set_head(head := running.solved(damping, unbiased=False))
+        """Real old scenes lie about halfway between the made-up ones and any other real photos.
+
+        An untaught class's mean is of the YOLO's own detections. It is left out if it lies near
+        that of objects which are known to be none, since those detections were false too.
+        """
+        few = _FEW / max(running.counts[UNLABELLED], _UNLABELLED_BOXES)
+        head = running.solved(self.head_damping * (1 + few), unbiased=False)
         logits = head(running.sums / running.counts.clip(min=1e-9)[:, None])
-        leads = (logits.diagonal() - logits[:, OLD_SCENES]).clip(min=0)
-        self.assign({MARGINS: (2 * _CUT - 1) * leads})
+        leads = (logits.diagonal()[:, None] - logits).clip(min=0)  # each at its own mean
+        for output, said in enumerate(self._weights[OVERRULES].astype(np.int64)):
+            guessed = self.classes[output].startswith(_ABSENT) and said not in self._weights[TAUGHT]
+            if guessed and leads[output, said] < _NEAR * leads[output, OLD_SCENES]:
+                head.weight[said] = 0
+        self.set_head(head)
+        self.assign({MARGINS: (2 * _CUT - 1) * leads[:, OLD_SCENES]})
 
     def add_classes(self, names: Sequence[str]) -> None:
         Exported.add_classes(self, names)
         for name, value in (OVERRULES, -1), (MARGINS, 0):
             self.assign({name: np.append(self._weights[name], [value] * len(names))})
 
-    def add_correction(self, name: str, said: int) -> None:
-        self.add_classes([name])
+    def add_correction(self, name: str, said: int, *, absent: bool) -> None:
+        self.add_classes([_ABSENT + self.classes[said] if absent else name])
         self._weights[OVERRULES][-1] = said
 
     def dense_head(self) -> DenseHead:

@@ -153,7 +153,7 @@ def _for_export(model: Extended) -> Extended:
 def _unsolved(maps: _Maps, outputs: int) -> Named:
     shared = sum(one.shape[1] for one in maps.shared)
     row = 1, len(STRIDES), shared + maps.own[0].shape[1] + EXTRA
-    shapes = (outputs, shared), outputs, outputs, outputs, row, (*row, 4), 1, 1
+    shapes: list[Any] = [(outputs, shared), outputs, outputs, outputs, row, (*row, 4), 1, 1]
     names = (*_STORED, "finder.objects")
     weights: Named = {
         name: np.zeros(shape, np.float32) for name, shape in zip(names, shapes, strict=True)
