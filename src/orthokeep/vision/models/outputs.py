@@ -6,6 +6,7 @@ and has a mark in front of its name.
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,17 +41,22 @@ def outputs_named(names: Sequence[str]) -> list[str]:
 
 def destinations(outputs: Sequence[str]) -> NDArray[np.int64]:
     """For each output, the one that takes its detections: itself, unless it was merged."""
-    targets = [
-        outputs.index(name.removeprefix(MERGED)) if name.startswith(MERGED) else index
-        for index, name in enumerate(outputs)
-    ]
-    return np.array(targets, np.int64)
+    return np.array(_places(tuple(outputs))[0], np.int64)
 
 
 def class_ids(outputs: Sequence[str]) -> NDArray[np.int64]:
     """For each output, its index among the reported classes, or −1 if it was removed."""
+    return np.array(_places(tuple(outputs))[1], np.int64)
+
+
+@lru_cache(16)  # Every frame asks several times.
+def _places(outputs: tuple[str, ...]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    targets = [
+        outputs.index(name.removeprefix(MERGED)) if name.startswith(MERGED) else index
+        for index, name in enumerate(outputs)
+    ]
     own = ~np.array([*map(is_spare, outputs)], bool)
-    return np.where(own, own.cumsum() - 1, -1)[destinations(outputs)]
+    return np.array(targets, np.int64), np.where(own, own.cumsum() - 1, -1)[targets]
 
 
 def pooling_matrix(outputs: Sequence[str]) -> NDArray[np.float32]:

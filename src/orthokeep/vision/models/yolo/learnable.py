@@ -1,7 +1,7 @@
 """A YOLO as ONNX graphs: the frozen network, and the heads that `onnx/yolo.py` describes.
 
 The heads are linear in the features. So they are applied to each map first, and only their few
-outputs are resampled and pooled, which costs a frame next to nothing.
+outputs are resampled and pooled. They take the one image with `flatten`, since an index would copy.
 """
 
 from collections.abc import Iterator, Sequence
@@ -210,8 +210,8 @@ def _cells(maps: _Maps) -> tuple[Tensor, ...]:
     features = []
     for own, stride in zip(maps.own, STRIDES, strict=True):
         shared = (resampled(*pair, stride) for pair in zip(maps.shared, STRIDES, strict=True))
-        features.append(torch.cat([*shared, own], 1)[0].flatten(1).T)
-    boxes = maps.level_boxes[0].T
+        features.append(torch.cat([*shared, own], 1).flatten(0, 1).flatten(1).T)
+    boxes = maps.level_boxes.flatten(0, 1).T
     return *features, boxes, torch.zeros_like(boxes[:, 0]), *grid_of(maps.shared)
 
 
@@ -220,8 +220,8 @@ def _embeddings(maps: _Maps, boxes: Tensor) -> Tensor:
 
 
 def _pooled(maps: Tensor, stride: int, boxes: Tensor) -> Tensor:
-    across, down = bells(maps[0], stride, boxes)
-    return ((maps[0] @ across.T) * down.T).sum(1).T
+    across, down = bells(maps := maps.flatten(0, 1), stride, boxes)
+    return ((maps @ across.T) * down.T).sum(1).T
 
 
 def _applied(rows: Tensor, maps: Sequence[Tensor], start: int = 0) -> list[Tensor]:
@@ -229,23 +229,25 @@ def _applied(rows: Tensor, maps: Sequence[Tensor], start: int = 0) -> list[Tenso
     results = []
     for one in maps:
         own, start = rows[:, start : (end := start + int(one.shape[1]))], end
-        results.append((own @ one[0].flatten(1)).view(1, -1, *one.shape[2:]))
+        results.append((own @ one.flatten(0, 1).flatten(1)).view(1, -1, *one.shape[2:]))
     return results
 
 
 def _proposals(maps: _Maps) -> Tensor:
     """The YOLO's best boxes of any class, however faint, the surest first."""
-    best, cells = F.pad(maps.logits[0].amax(0), (0, _PROPOSING), value=-_NEVER).topk(_PROPOSING)
-    boxes = maps.boxes[0][:, cells * (best > -_NEVER)].T
+    best, cells = F.pad(maps.logits.flatten(0, 1).amax(0), (0, _PROPOSING), value=-_NEVER).topk(
+        _PROPOSING
+    )
+    boxes = maps.boxes.flatten(0, 1)[:, cells * (best > -_NEVER)].T
     return boxes[nms(boxes, best.sigmoid(), _DISTINCT_IOU)]
 
 
 def _of_the_yolo(maps: _Maps) -> tuple[Tensor, Tensor, Tensor]:
     """There is always one box, since runtimes differ on empty arrays."""
-    best = maps.logits[0].amax(0).sigmoid()
+    best = maps.logits.flatten(0, 1).amax(0).sigmoid()
     cells = (best >= best.max().clamp(max=yolo_defaults.LOWEST_SCORE)).nonzero()[:, 0]
-    boxes, scores = maps.boxes[0].index_select(1, cells).T, best[cells]
-    outputs = maps.logits[0].index_select(1, cells).argmax(0)
+    boxes, scores = maps.boxes.flatten(0, 1).index_select(1, cells).T, best[cells]
+    outputs = maps.logits.flatten(0, 1).index_select(1, cells).argmax(0)
     kept = nms(boxes + _APART * outputs[:, None].float(), scores, yolo_defaults.SAME_OBJECT_IOU)
     kept = kept[: yolo_defaults.MOST_DETECTIONS]
     return boxes[kept], outputs[kept] + len(BACKGROUNDS), scores[kept]
@@ -261,9 +263,9 @@ def _of_the_dense_head(maps: _Maps, weights: _Weights) -> tuple[Tensor, Tensor, 
         (total,), place = _applied(rows[level], [maps.own[level]], start), level * count
         for part, theirs in zip(shared, STRIDES, strict=True):
             total = total + resampled(part[:, place : place + count], theirs, stride)
-        levels.append(total[0].flatten(1))
+        levels.append(total.flatten(0, 1).flatten(1))
     grid = grid_of(maps.shared)
-    codes = encoded(maps.level_boxes[0].T, grid)
+    codes = encoded(maps.level_boxes.flatten(0, 1).T, grid)
     extra = torch.cat([codes, torch.ones_like(codes[:, :1])], 1).T
     each = zip(rows[:, :, -EXTRA:].unbind(), STRIDES, strict=True)
     outputs = torch.cat(levels, 1) + sum(own @ extra * (grid.strides == s) for own, s in each)
