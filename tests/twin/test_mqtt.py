@@ -16,12 +16,12 @@ from paho.mqtt import publish
 from plants import LINE, events, ran, written
 
 from orthokeep import InputError
+from orthokeep.io.broker import PASSWORD_VARIABLE
 from orthokeep.plant.layout import read_layout
 from orthokeep.twin import Reading, Sample, serve
 from orthokeep.twin.messages import Message
 from orthokeep.twin.run.sources import Simulated
 from orthokeep.twin.transport import mqtt as wire
-from orthokeep.twin.transport.broker import PASSWORD_VARIABLE
 from orthokeep.twin.transport.remote import RemoteTwin
 
 pytestmark = needs_mosquitto

@@ -9,6 +9,7 @@ from orthokeep.core.memory import method_names
 from orthokeep.errors import InputError
 
 METHODS = ", ".join(["auto", *method_names.NAMES])
+MASS_USAGE = "--mass takes CLASS=KG, such as can=0.03"
 
 MODELS = (
     "Our own file or its ONNX export, an Ultralytics .pt, a timm or transformers folder, or a name "
@@ -60,6 +61,9 @@ Host = Annotated[
     Option("--host", metavar="HOST", help="Where to listen. Beyond loopback, it needs a token."),
 ]
 Port = Annotated[int, Option(metavar="N", help="With 0, any free one.")]
+CaFile = Annotated[
+    Path | None, Option(metavar="FILE", help="The certificate of the broker's authority.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Check = Annotated[
     Path | None, Option(metavar="DATA", help="Labelled images on which to score the old classes.")

@@ -36,10 +36,12 @@ def predict(
     limit: Annotated[int | None, Option(metavar="N", help="Stop after N images or frames.")] = None,
     mass: Annotated[
         list[str] | None,
-        Option(metavar="CLASS=KG", help="One object's mass. Print mass flow instead. Repeatable."),
+        Option(
+            metavar="CLASS=KG", help="One object's mass. Print the mean flow instead. Repeatable."
+        ),
     ] = None,
     crossing: Annotated[
-        float, Option(metavar="SECONDS", help="With --mass: an object's time across the frame.")
+        float, Option(metavar="SECONDS", help="With --mass: from one image to the next.")
     ] = 1.0,
     json: options.Json = False,
     device: options.Device = None,
@@ -48,9 +50,7 @@ def predict(
     from orthokeep.vision.data.live_names import is_live
     from orthokeep.vision.models.loading import open_model
 
-    masses = options.numbers_by_class(
-        mass or [], "--mass takes CLASS=KG, such as can=0.03", for_all=False
-    )
+    masses = options.numbers_by_class(mass or [], options.MASS_USAGE, for_all=False)
     scores = options.numbers_by_class(
         threshold or [], "--threshold takes T or CLASS=T, such as can=0.4"
     )

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option, Typer
 
-from orthokeep import twin
+from orthokeep import study, twin
 from orthokeep.cli import options
 from orthokeep.cli.printing import print_json, print_table, say
 from orthokeep.cli.stopping import until_interrupted
@@ -21,9 +21,6 @@ _ADVICE_SECONDS = 60
 _BROKER = "mqtt://[USER@]HOST[:PORT], or mqtts://. A password goes in ORTHOKEEP_BROKER_PASSWORD."
 
 Advisory = Annotated[bool, Option("--advisory", help="Only print the set-points.")]
-CaFile = Annotated[
-    Path | None, Option(metavar="FILE", help="The certificate of the broker's authority.")
-]
 
 
 @app.command()
@@ -45,7 +42,7 @@ def run(
     broker: Annotated[
         str | None, Option(metavar="URL", help=f"Play the plant for `twin node`s: {_BROKER}")
     ] = None,
-    ca_file: CaFile = None,
+    ca_file: options.CaFile = None,
     seed: options.Seed = 0,
 ) -> None:
     """Run all nodes against the simulator or recorded readings, and write a report."""
@@ -76,6 +73,33 @@ def run(
         f"Flagged: {', '.join(result['flagged']) or 'nothing'}",
         f"Report:  {out / 'report.html'}",
     )
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, Option(metavar="DIR", help="For the models and the report.")] = Path(
+        "twin-demo"
+    ),
+    model: Annotated[
+        Path | None,
+        Option("--model", metavar="MODEL", help="A detector of the simulated objects but cans."),
+    ] = None,
+    seed: options.Seed = 0,
+) -> None:
+    """Watch a camera count for the twin, miss a new material, and learn it from hand sorts."""
+    shown = study.twin_demo(
+        out, model=model, seed=seed, report=lambda at, own: _tell(f"{at:>6} s", own, advise=False)
+    )
+    if shown["errors"]:
+        header = ["kg/s of", "true flow", "error before the lesson", "error after it"]
+        rows = (
+            [e["material"], *(f"{e[k]:.4f}" for k in ("flow", "before", "after"))]
+            for e in shown["errors"]
+        )
+        print_table(header, rows)
+    else:
+        say("The camera learned nothing.")
+    say("", f"Report: {out / 'report.html'}")
 
 
 @app.command()
@@ -116,7 +140,7 @@ def live(
     quality: Annotated[
         Path | None, Option(metavar="FILE", help="Hand-sorted masses, read again as it changes.")
     ] = None,
-    ca_file: CaFile = None,
+    ca_file: options.CaFile = None,
     security: Annotated[
         str | None, Option(metavar="POLICY,MODE,CERT,KEY", help="To sign or encrypt OPC UA.")
     ] = None,
@@ -145,7 +169,7 @@ def node(
         "twin-state"
     ),
     advisory: Advisory = False,
-    ca_file: CaFile = None,
+    ca_file: options.CaFile = None,
 ) -> None:
     """Run one node over MQTT, until it is stopped."""
     _use_one_thread()

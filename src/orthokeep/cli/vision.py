@@ -7,6 +7,7 @@ from typer import Argument, Option, Typer
 
 from orthokeep import vision
 from orthokeep.cli import editing, noticing, options
+from orthokeep.cli.count import count
 from orthokeep.cli.evaluate import evaluate
 from orthokeep.cli.learn import learn
 from orthokeep.cli.predict import predict
@@ -94,6 +95,7 @@ def remember(
 
 app.command()(evaluate)
 app.command()(predict)
+app.command()(count)
 app.command()(noticing.discover)
 app.command()(noticing.serve)
 app.command()(noticing.answers)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from orthokeep.errors import InputError, listing
 from orthokeep.io import times
-from orthokeep.io.files import read_text, replacing, sized
+from orthokeep.io.files import check_writable, read_text, replacing, sized
 
 _DELIMITERS = ",;\t"
 _TITLE_ROWS = 20  # the most that may stand above the header
@@ -228,6 +228,27 @@ def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[objec
         temporary.open("w", newline="", encoding="utf-8-sig") as file,
     ):
         csv.writer(file).writerows([*map(_as_text, row)] for row in [header, *rows])
+
+
+def appending(
+    path: Path, header: Sequence[str], *, afresh: bool
+) -> Callable[[Iterable[Sequence[object]]], None]:
+    """Returns what adds rows at once. No table with another header is added to or replaced."""
+    check_writable(path)
+    first = ""
+    with suppress(FileNotFoundError), path.open(encoding="utf-8-sig", errors="replace") as file:
+        first = file.readline(1000).strip()
+    if first not in ("", ",".join(header)):
+        raise InputError(f"{path}: exists, and has other columns; choose another file")
+    missing = [header] if afresh or not first else []
+
+    def add(rows: Iterable[Sequence[object]]) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("w" if missing else "a", newline="", encoding="utf-8-sig") as file:
+            csv.writer(file).writerows([*map(_as_text, row)] for row in [*missing, *rows])
+        missing.clear()
+
+    return add
 
 
 def _as_text(cell: object) -> object:

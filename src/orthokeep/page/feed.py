@@ -12,6 +12,7 @@ from PIL import Image
 
 from orthokeep.errors import InputError, printable, warn
 from orthokeep.page.station import Station
+from orthokeep.vision.counting.counter import Counter
 from orthokeep.vision.data.images import images_in
 from orthokeep.vision.data.live_names import is_live, shown_name
 from orthokeep.vision.data.pictures import Still
@@ -31,15 +32,23 @@ class Feed:
         )  # the last two: of the source and the rest
         self._stop, self._ended, self._last = Event(), False, -_QUIET
         self._threads: list[Thread] = []
+        self._station: Station | None = None
+        self._counter: Counter | None = None
+        self.passed: dict[str, int] | None = None  # by class, for a video or a stream
         if not isinstance(source, str | int | os.PathLike):
             self.name, self._source = "camera", _numbered(source)
         elif isinstance(source, int) or is_live(source):
-            self.name, self._source = shown_name(str(source)), distinct_frames(source, self._stop)
+            self.name, self._source = (
+                shown_name(str(source)),
+                distinct_frames(source, self._stop, self._count),
+            )
         elif not (path := Path(source)).exists():
             raise InputError(f"{path}: no such file or folder")
         else:
             self.name = printable(path.resolve().name)
-            self._source = self._arrivals(path) if path.is_dir() else distinct_frames(path)
+            self._source = (
+                self._arrivals(path) if path.is_dir() else distinct_frames(path, None, self._count)
+            )
 
     @property
     def status(self) -> Literal["waiting", "running", "ended", "failed"]:
@@ -48,6 +57,7 @@ class Feed:
         return "running" if time.monotonic() - self._last < _QUIET else "waiting"
 
     def start(self, station: Station) -> None:
+        self._station = station
         for work in (self._feed, self._tidy):
             self._threads.append(Thread(target=work, args=(station,), daemon=True))
             self._threads[-1].start()
@@ -65,12 +75,25 @@ class Feed:
                 name = name if seconds is None else f"{name}, {_clock(seconds)}"
                 station.see(printable(name), picture.image)
                 self.frames, self._last, self._ended = self.frames + 1, time.monotonic(), False
+            if self._counter:
+                self._counter.finish()
+                self.passed = dict(self._counter.totals)
             self._ended = True
         except Exception as error:  # The page stays up, to say so and for the frames that it has.
             self.error = printable(error) or type(error).__name__
             if not isinstance(error, InputError | OSError):
                 raise
             warn(self.error)
+
+    def _count(self, frame: SourceFrame) -> None:
+        assert self._station
+        index = self._station.index
+        if frame.time is not None and index.model.adapter.traits.has_boxes:
+            counter = self._counter = self._counter or Counter(index.model)
+            with index.running:
+                counter.model = index.model
+                counter.see(frame.time, frame.picture)
+            self.passed = dict(counter.totals)
 
     def _tidy(self, station: Station) -> None:
         while not self._stop.is_set():

@@ -25,20 +25,20 @@ class Index:
         self.grouped: Collection[str] = ()  # the frames of that discovery
         self._features: dict[Answer, Floats] = {}
         self._metric: tuple[Metric, set[str]] | None = None  # and the frames of its time
-        self._running, self._fitting = Lock(), Lock()
+        self.running, self._fitting = Lock(), Lock()  # The first is for running the model.
 
     def in_frame(self, frame: str | KeptFrame) -> FrameProposals:
         id = frame if isinstance(frame, str) else frame.id
         if in_frame := self.proposals.get(id):
             return in_frame
         image = (self._frame_of(frame) if isinstance(frame, str) else frame).image()
-        with self._running:
+        with self.running:
             in_frame = self.proposals.get(id) or proposals_in(self.model.adapter, image)
             self.proposals = self.proposals | {id: in_frame}
         return in_frame
 
     def keep_only(self, frames: Collection[str]) -> None:
-        with self._running:
+        with self.running:
             self.proposals = {
                 id: in_frame for id, in_frame in self.proposals.items() if id in frames
             }
@@ -70,7 +70,7 @@ class Index:
     def _features_of(self, answer: Answer) -> Floats:
         if (features := self._features.get(answer)) is None:
             features = self.in_frame(answer.frame).features_of(answer.box)
-            with self._running:
+            with self.running:
                 if features is None:
                     image = self._frame_of(answer.frame).image()
                     features = features_in(self.model.adapter, image, answer.box)

@@ -38,6 +38,7 @@ def state_of(station: Station, feed: Feed) -> Json:
         "frame": frame_view(station, seen[-1]) if seen else None,
         "indexed": len(seen),
         "counts": Counter(name for id in seen for name in proposals[id].found.names),
+        "passed": feed.passed,
         "new": any(one.notable for one in groups or ()),
         "groups": groups and [_group(station, one) for one in groups[:_GROUPS]],
         "topics": [*_topics(station)],

@@ -22,6 +22,7 @@ from orthokeep.vision.discovery import answers as answering
 from orthokeep.vision.discovery.answers import NOTHING, Answer
 from orthokeep.vision.discovery.groups import LEAST_FRAMES, Group
 from orthokeep.vision.discovery.search import Match, matches
+from orthokeep.vision.models.following import version_of
 from orthokeep.vision.models.model import Model
 from orthokeep.vision.models.outputs import is_spare
 from orthokeep.vision.models.saving import storage
@@ -37,7 +38,7 @@ class Station(Answered):
 
     def __init__(self, path: Path, folder: Path, most_bytes: float, device: str | None) -> None:
         self.path, self._device = path, device
-        self._stamp = self._file_stamp()
+        self._stamp = version_of(self.path)
         super().__init__(path, folder, most_bytes, device)
         self.lessons = Lessons(folder, self.store)
         self._replacing = Lock()
@@ -210,15 +211,11 @@ class Station(Answered):
 
     def _replace(self, model: Model) -> None:
         model.save(self.path)
-        self._stamp, self.index = self._file_stamp(), Index(model, self.frame)
+        self._stamp, self.index = version_of(self.path), Index(model, self.frame)
 
     def _follow_the_file(self) -> None:
-        if (stamp := self._file_stamp()) != self._stamp:
+        if (stamp := version_of(self.path)) != self._stamp:
             self._stamp, self.index = stamp, Index(Model.load(self.path, self._device), self.frame)
-
-    def _file_stamp(self) -> tuple[int, int]:
-        status = self.path.stat()
-        return status.st_ino, status.st_mtime_ns
 
 
 def _as_sample(frame: KeptFrame, folder: Path) -> Sample:

@@ -44,6 +44,7 @@ class Message(BaseModel):
 
 def taught(request: Request) -> Result:
     old, samples = Model.load(request.model, request.device), request.samples
+    old.adapter.spare_ram()
     new = [name for name in class_names(samples) if name not in old.classes]
     root = samples[0].image.parent
     images = NewImages(choose_stream(samples, None, None, 0), new, request.unlabelled, root)

@@ -4,6 +4,7 @@ This is all that the twin is given. `layout` adds what only the simulator may kn
 """
 
 from collections.abc import Mapping
+from datetime import datetime
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from pathlib import Path
@@ -16,6 +17,7 @@ from pydantic import (
     Field,
     JsonValue,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     PrivateAttr,
@@ -187,14 +189,18 @@ class Siever(Separator):
 
 class Camera(Table):
     model: str | None = None  # a detector's file. Without one, it takes in flows by material.
+    source: NonNegativeInt | str | None = None  # a camera's number, a URL, or a recorded video
+    start: datetime | float | None = None  # of that video, on the readings' clock
+    classes: dict[str, Name] = {}  # the material of each of the model's classes
     noise: Annotated[float, Field(gt=0, le=1)] = 0.25  # the share of objects that it miscounts
     learn: bool = False  # new materials, from samples and residuals
     buffer: Annotated[int, Field(ge=60)] = 1800  # the frames that wait for a measurement
 
     @model_validator(mode="after")
-    def _has_something_to_learn(self) -> Self:
-        if self.learn and not self.model:
-            raise ValueError("learn: needs a model")
+    def _has_the_model_that_it_needs(self) -> Self:
+        given = {"learn": self.learn, "source": self.source is not None, "classes": self.classes}
+        if not self.model and (key := next(filter(given.get, given), None)):
+            raise ValueError(f"{key}: needs a model")
         return self
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import torch
+from pydantic import Field
 
 from orthokeep.errors import InputError, validating
 from orthokeep.io.files import read_text, write_text
@@ -134,7 +135,7 @@ class Checkpoint:
 
 
 class _StoredCamera(CameraSensorState, CameraLearningState):
-    pass
+    seen: object = Field(None, exclude=True)  # Up to version 2, the boxes of the last frames.
 
 
 class _File(
@@ -149,7 +150,7 @@ class _File(
     MaterialsState,
     Progress,
 ):
-    version: Literal[1, 2] = 2
+    version: Literal[1, 2, 3] = 3
     sight: _StoredCamera | None = None
     practice: ModelUpdateState | None = None
     lead: LeadState | None = None

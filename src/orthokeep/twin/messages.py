@@ -54,7 +54,7 @@ class Reading(Record):
     time: Time
     scale: Amount | None = None
     camera: dict[Name, Amount] | None = None  # by material, for one second
-    frame: bytes | None = None  # an image of one second of belt, for the camera's own detector
+    frame: bytes | None = None  # an image, for the camera's own detector; they should overlap
     set_points: dict[str, Amount] = {}  # as they really are
 
 
@@ -79,9 +79,12 @@ class Sample(Record):
 
 
 class Event(Record):
-    kind: Literal["flagged", "cleared", "material", "sample", "refused", "learned", "held"]
+    kind: Literal[
+        "flagged", "cleared", "material", "sample", "refused", "learned", "held", "outage"
+    ]
     text: str
     pictures: list[bytes] = []  # JPEG: frames before and after learning, in pairs
+    materials: list[str] = []  # that a camera has learned
 
 
 Report = Callable[[Event], None]  # how a part of a node tells what has happened

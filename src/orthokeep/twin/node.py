@@ -211,6 +211,7 @@ class Node:
         if self.updater:
             self.updater.learn_if_due(at.materials)
         if self.camera:
+            self.camera.watch(at.now)
             self.camera.learn_if_due(at)
         if self.lead:
             self.lead.take(*self.relay.collected())
@@ -278,12 +279,22 @@ class Node:
         from orthokeep.twin.camera.learning import LearningCamera  # only this node needs `vision`
 
         frames = self.folder / "frames"
+        self.materials.hear_of(spec.classes.values())
         camera = LearningCamera(
-            state.camera, state.unseen, self.plant, self.name, spec, frames, self.report
+            state.camera,
+            state.unseen,
+            self.plant,
+            self.name,
+            spec,
+            frames,
+            self._known,
+            self.report,
         )
         state.camera = camera.state
-        self.materials.hear_of(camera.classes_beyond(self.materials.names))
         return camera
+
+    def _known(self) -> list[str]:
+        return self.materials.names + self.materials.pending
 
     def _make_updater(self, state: Checkpoint) -> ModelUpdater | None:
         if not (isinstance(self.spec, Separator) and self.spec.learn and self.spec.weights):

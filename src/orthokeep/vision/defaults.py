@@ -12,3 +12,4 @@ LARGEST_TO_TRAIN, LARGEST_IMAGE_SIZE = 4096, 8192
 MOST_SAMPLES = 2000  # images from which a memory is made
 
 HOST, PORT, KEEP = "127.0.0.1", 8765, "200MB"  # of the operator's page
+PERIOD = 60.0  # seconds, for which `count` gives counts

@@ -189,12 +189,24 @@ def test_in_8_bits_it_still_learns(trained, scenes, beside_a_cross, tmp_path):
     assert vision.evaluate(path, scenes)["classes"]["cross"]["f1"] > 0.5
 
 
-def test_old_photos_stand_in_for_a_lost_memory(exported, scenes, beside_a_cross, tmp_path):
-    path = Path(shutil.copy(exported, tmp_path))
-    with pytest.raises(InputError, match="has no memory beside it"):
-        vision.learn(path, beside_a_cross, path)
-    vision.learn(path, beside_a_cross, path, limit=20, old=scenes / "test", force=True)
+def test_remember_adds_to_its_memory_and_makes_no_new_one(taught, scenes, tmp_path):
+    write_scenes(old := tmp_path / "old", 6, 0, new=None)
+    vision.remember(taught, old, path := tmp_path / "m.onnx")
+    vision.learn(path, old, path, force=True)
     assert vision.evaluate(path, scenes)["classes"]["cross"]["f1"] > 0.5
+    path_of(path).unlink()
+    with pytest.raises(InputError, match="cannot be made again"), pytest.warns(match="no history"):
+        vision.remember(path, old, path)
+
+
+def test_a_merged_class_is_corrected_as_a_whole(exported, scenes, tmp_path):
+    write_scenes(photos := tmp_path / "photos", 16, 0, new=None)
+    for label in photos.glob("*.xml"):
+        label.unlink()
+    vision.classes(exported, path := tmp_path / "m.onnx", rename={"disc": "bar"})
+    before = len(vision.predict(path, photos))
+    vision.learn(path, photos, path, absent=["bar"])
+    assert len(vision.predict(path, photos)) < 0.5 * before
 
 
 def test_a_devices_answers_come_home(run, trained, exported, beside_a_cross, scenes, tmp_path):

@@ -73,9 +73,11 @@ function stage(frame, model) {
 function counts() {
   const { classes } = state.model;
   const here = (name) => shown.objects.filter((one) => one.name === name).length;
-  const names = classes.length > MOST_ROWS ? classes.filter((one) => here(one) || state.counts[one]) : classes;
-  const rows = names.map((name) => [name, here(name), Object.hasOwn(state.counts, name) ? state.counts[name] : 0]);
-  write($("counted"), `Last ${plural(state.indexed, "frame")}`);
+  const counted = state.passed ?? state.counts;
+  const total = (name) => (Object.hasOwn(counted, name) ? counted[name] : 0);
+  const names = classes.length > MOST_ROWS ? classes.filter((one) => here(one) || total(one)) : classes;
+  const rows = names.map((name) => [name, here(name), total(name)]);
+  write($("counted"), state.passed ? "Passed since the start" : `Last ${plural(state.indexed, "frame")}`);
   fill($("counts").tBodies[0], rows, () =>
     rows.map(([name, ...numbers]) => element("tr", {},
       element("th", {}, element("span", { class: "swatch", colour: colourOf(name, classes) }), name),

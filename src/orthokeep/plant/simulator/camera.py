@@ -1,4 +1,4 @@
-"""The camera over a belt. Each frame holds one second of flow, and the next begins at its edge."""
+"""The camera over a belt. A frame is as long as the belt moves in a second."""
 
 import math
 from collections import defaultdict
@@ -28,7 +28,7 @@ Box = tuple[int, int, int, int]
 
 @dataclass(frozen=True)
 class Frame:
-    time: int
+    time: float
     image: Image.Image
     objects: list[tuple[str, Box]]
     masses: dict[str, float]  # kg by material, of the objects whose middle is in this frame
@@ -43,8 +43,7 @@ def frames(layout: Layout, seed: int) -> Iterator[Frame]:
     plant, renderer = Plant(layout, seed), Renderer(camera, seed)
     while True:
         second = plant.step()
-        if frame := renderer.film(second.landed[name], second.time):
-            yield frame
+        yield from renderer.film(second.landed[name], second.time)
 
 
 class Renderer:
@@ -56,14 +55,15 @@ class Renderer:
         self.belt = _belt_texture(camera, rng)
         self.grain = rng.normal(0, 2.5, (HEIGHT + 64, WIDTH + 64, 3)).astype(np.float32)
 
-    def film(self, landed: Sequence[Placed], time: int) -> Frame | None:
-        """The frame of the second before, since objects slide into neighbouring stretches."""
-        self.stretches = [*self.stretches[-2:], landed]
+    def film(self, landed: Sequence[Placed], time: int, fps: int = 1) -> list[Frame]:
+        """The frames up to the second before, since objects slide into neighbouring stretches."""
+        self.stretches = [*self.stretches[-3:], landed]
         nearby = [placed for stretch in self.stretches for placed in stretch]
-        return self.frame(nearby, time - 1) if time else None
+        times = (time - 1 - earlier / fps for earlier in reversed(range(fps)))
+        return [self.frame(nearby, one) for one in times if one >= 0]
 
-    def frame(self, nearby: Sequence[Placed], time: int) -> Frame:
-        left = time * WIDTH
+    def frame(self, nearby: Sequence[Placed], time: float) -> Frame:
+        left = round(time * WIDTH)
         pixels = self.belt[:, left % _BELT_LOOP :][:, :WIDTH].copy()
         periods = np.array([47, 113, 71, 29, 191, 83, 59])
         drift = np.sin(self.phases + time * math.tau / periods).tolist()

@@ -76,11 +76,11 @@ def _film(layout: Layout, root: Path, sizes: dict[str, int], seed: int) -> dict[
         table = csv.writer(file)
         table.writerow(["image", "second", *layout.materials])
         for split, frame in zip(track(splits, "Simulating"), frames(layout, seed), strict=False):
-            image = f"frame{frame.time:06}.jpg"
+            image = f"frame{frame.time:06.0f}.jpg"
             frame.image.save(root / "images" / split / image, quality=90)
             labels[split][image] = frame.objects
             masses = (f"{frame.masses.get(name, 0):.6f}" for name in layout.materials)
-            table.writerow([f"images/{split}/{image}", frame.time, *masses])
+            table.writerow([f"images/{split}/{image}", round(frame.time), *masses])
     return labels
 
 

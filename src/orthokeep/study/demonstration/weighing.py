@@ -1,19 +1,22 @@
 """The mass-flow sensor on a simulated recording, beside the truth."""
 
 import csv
+from collections import Counter as Tally
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TypedDict
 
 from orthokeep.study.comparison import runs
 from orthokeep.study.comparison.task import Task
-from orthokeep.vision.counting.mass_flow import Flow, Material, mass_flow
+from orthokeep.vision.counting.counter import Counter
 from orthokeep.vision.data import Sample
-from orthokeep.vision.models.outputs import named
+from orthokeep.vision.data.pictures import Still
+from orthokeep.vision.models.model import Model
 from orthokeep.vision.models.protocols import Predictor
 
 _SPREAD = 0.2  # of an object's mass, in the paper's plant
 _CALIBRATION_SECONDS = 300
+_LEAST_RECALL = 0.05
 
 
 class Weight(TypedDict):
@@ -36,27 +39,26 @@ def weigh_minutes(
     def true_mass(name: str, samples: Sequence[Sample]) -> float:
         return sum(float(rows[sample.image.name][name]) for sample in samples)
 
-    def sense(samples: Sequence[Sample], materials: dict[str, Material]) -> list[dict[str, Flow]]:
-        found = (adapter.confident(one) for one in runs.detections(adapter, samples))
-        each = (named(one, adapter.classes) for one in found)
-        frames = ([*zip(one.names, one.boxes.tolist(), strict=True)] for one in each)
-        return list(mass_flow(frames, samples[0].size[0], materials))
+    def counts(samples: Sequence[Sample]) -> Tally[str]:
+        counter = Counter(Model(adapter))
+        for second, sample in enumerate(samples):
+            counter.see(second, Still(sample.image))
+        counter.finish()
+        return counter.totals
 
-    weighed, materials = (task.stream + task.validation)[:_CALIBRATION_SECONDS], {}
-    counts = sense(weighed, dict.fromkeys(adapter.classes, Material(1)))
-    for name, scores in runs.validated(adapter, task)["classes"].items():
-        mass = true_mass(name, weighed) / max(sum(second[name].rate for second in counts), 1)
-        materials[name] = Material(mass, _SPREAD * mass, scores["precision"], scores["recall"])
+    weighed = (task.stream + task.validation)[:_CALIBRATION_SECONDS]
+    known, scores = counts(weighed), runs.validated(adapter, task)["classes"]
 
-    flows = sense(frames, materials)
+    def weight(name: str, count: int, samples: Sequence[Sample]) -> Weight:
+        """It is uncertain by the objects' masses, by false detections and by misses."""
+        mass, recall = true_mass(name, weighed) / max(known[name], 1), scores[name]["recall"]
+        missed = (count + len(samples)) * (1 - recall) / max(recall, _LEAST_RECALL)
+        wrong = count * (1 - scores[name]["precision"]) + missed
+        deviation = mass * (count * _SPREAD**2 + wrong * (1 + _SPREAD**2)) ** 0.5
+        return {"true": true_mass(name, samples), "measured": count * mass, "deviation": deviation}
+
+    minutes = [frames[start : start + 60] for start in range(0, len(frames), 60)]
     return [
-        {
-            name: {
-                "true": true_mass(name, frames[minute]),
-                "measured": sum(second[name].rate for second in flows[minute]),
-                "deviation": sum(second[name].deviation ** 2 for second in flows[minute]) ** 0.5,
-            }
-            for name in materials
-        }
-        for minute in (slice(start, start + 60) for start in range(0, len(frames), 60))
+        {name: weight(name, own[name], minute) for name in scores}
+        for minute, own in zip(minutes, map(counts, minutes), strict=True)
     ]

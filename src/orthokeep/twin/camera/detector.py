@@ -1,4 +1,4 @@
-"""A camera's object detector. This is the only file of the twin that uses `vision`."""
+"""A camera's object detector."""
 
 from collections.abc import Mapping, Sequence
 from io import BytesIO
@@ -9,13 +9,16 @@ import torch
 
 from orthokeep.errors import InputError
 from orthokeep.twin.messages import Band
-from orthokeep.vision.counting.mass_flow import Detected, Material, mass_flow
+from orthokeep.vision.counting.belt import BeltCounter
+from orthokeep.vision.counting.counter import Counter
+from orthokeep.vision.counting.tracks import objects_in
 from orthokeep.vision.data import Sample, class_names
-from orthokeep.vision.data.images import image_size, open_image
+from orthokeep.vision.data.images import decoded_image, image_size, open_image
+from orthokeep.vision.data.pictures import Picture, Still
 from orthokeep.vision.data.totals import Group, Total
 from orthokeep.vision.learning.lesson import teach
 from orthokeep.vision.learning.targets.new_classes import new_classes
-from orthokeep.vision.learning.targets.totals import assigned, required_statistics
+from orthokeep.vision.learning.targets.totals import assigned, check_learns_from_totals
 from orthokeep.vision.models.model import Model
 from orthokeep.vision.review.guard import Guard, Limits
 from orthokeep.vision.review.review import review
@@ -40,16 +43,16 @@ class Learned(NamedTuple):
 
 
 class BeltDetector:
-    """Finds and counts the objects in frames that each show one second of belt."""
+    """Finds the objects on a belt, and learns new ones."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
 
     @classmethod
     def load(cls, path: Path, *, learns: bool) -> "BeltDetector":
-        model = Model.load(path)
+        model = Model.load(path, with_memory=learns)
         if learns:
-            required_statistics(model)
+            check_learns_from_totals(model)
         if not model.adapter.traits.has_boxes:
             raise InputError("is a classifier, and the camera needs a detector")
         return cls(model)
@@ -61,23 +64,25 @@ class BeltDetector:
     def classes(self) -> Sequence[str]:
         return self.model.classes
 
-    def classes_beyond(self, materials: Sequence[str], source: str) -> list[str]:
-        """Its classes that are not among `materials`. One that is misspelt is an `InputError`."""
-        return new_classes(materials, self.classes, source)
+    def check_spelling(self, materials: Sequence[str], source: str) -> None:
+        new_classes(materials, self.classes, source)
 
-    def detect(self, frame: Path) -> Detected:
-        found = self.model(frame)
-        return list(zip(found.names, map(tuple, found.boxes.tolist()), strict=True))
+    def counter(self) -> Counter:
+        return Counter(self.model)
 
-    def count(self, frames: Sequence[Detected], like: Path) -> list[dict[str, float]]:
-        """The objects of each class in consecutive frames, which are as wide as the frame `like`.
+    @staticmethod
+    def found_by(counter: Counter) -> int:
+        """The objects in its last frame."""
+        assert isinstance(counter.tracker, BeltCounter)
+        return counter.tracker.found
 
-        An object that the edge between two frames cuts counts once.
-        """
-        ones = dict.fromkeys(self.classes, Material(1))
-        known = ([one for one in own if one[0] in ones] for own in frames)
-        flows = mass_flow(known, image_size(like)[0], ones)
-        return [{name: flow.rate for name, flow in second.items()} for second in flows]
+    @staticmethod
+    def picture(frame: bytes) -> Picture:
+        return Still(decoded_image(frame))
+
+    def names(self, frame: Path) -> list[str]:
+        """Of the objects in it."""
+        return objects_in(self.model(frame), (1, 1)).names
 
     def learn(self, stretches: Sequence[WeighedFrames]) -> Learned:
         """A copy that also knows the weighed materials for which this one has no class.

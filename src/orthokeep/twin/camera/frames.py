@@ -19,10 +19,10 @@ class FrameBuffer:
     def __init__(self, folder: Path, seconds: int) -> None:
         self.folder, self._seconds = folder, seconds
 
-    def add(self, second: int, image: bytes) -> Path:
-        with replacing(self._path(second)) as temporary:
-            temporary.write_bytes(image)
-        return self._path(second)
+    def add(self, second: int, image: bytes) -> None:
+        if self._seconds:
+            with replacing(self._path(second)) as temporary:
+                temporary.write_bytes(image)
 
     def between(self, start: float, end: float) -> list[Path]:
         paths = map(self._path, range(second_of(start), second_of(end)))
@@ -30,8 +30,6 @@ class FrameBuffer:
 
     def trim(self, now: int, needed: Sequence[Span]) -> None:
         """After the frame of `now`, remove those that are too old and lie in no `needed` span."""
-        if not self._seconds:
-            return self._path(now).unlink()
         for path in self.folder.glob("*.jpg") if now % 10 == 0 else ():
             second = int(path.stem) if path.stem.isdigit() else -1
             kept = any(span.start - 1 <= second <= span.end for span in needed)

@@ -1,9 +1,9 @@
 """A camera that learns new materials from the masses that samples and scales point to."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from orthokeep.errors import ForgettingError, InputError, listing
+from orthokeep.errors import ForgettingError, InputError, listing, warn
 from orthokeep.io.files import beside
 from orthokeep.plant.description import Camera, Description
 from orthokeep.twin.camera.detector import BeltDetector, WeighedFrames
@@ -17,8 +17,10 @@ from orthokeep.twin.estimate.history import HISTORY_SECONDS
 from orthokeep.twin.estimate.horizon import Horizon
 from orthokeep.twin.gaussians import Gaussian, Likelihood
 from orthokeep.twin.materials import catalogue
-from orthokeep.twin.messages import Event, Report
+from orthokeep.twin.messages import Band, Event, Report
+from orthokeep.vision.models.following import version_of
 
+_BLIND_SECONDS = 15
 _LESSONS = (150, 300, 600)  # frames. Each lesson starts afresh, with all of them so far.
 _QUIET_SECONDS = 300  # after the last span, until what there is gets learned
 _LEAST_FILMED = 0.9  # of a span
@@ -27,7 +29,8 @@ _LEAST_FILMED = 0.9  # of a span
 class LearningCamera:
     """The camera of the conveyor `node`. Without `learn`, it only flags what it cannot see.
 
-    With no `saved` state, it starts from the detector that the plant file names.
+    With no `saved` state, it starts from the detector that the plant file names. `known` gives
+    the node's materials.
     """
 
     def __init__(
@@ -38,6 +41,7 @@ class LearningCamera:
         node: str,
         camera: Camera,
         folder: Path,
+        known: Callable[[], list[str]],
         report: Report,
     ) -> None:
         assert camera.model
@@ -51,25 +55,72 @@ class LearningCamera:
             saved = CameraState(CameraSensorState(model=file), CameraLearningState(base=file))
         self.state, self._open = saved, saved.learning
         self._unseen = UnseenMaterials(unseen, node, report)
-        self.sensor = CameraSensor(saved.sensor, self._load(saved.sensor.model), self._declared)
+        self._version, detector = version_of(self._first), self._load(saved.sensor.model)
+        self.sensor = CameraSensor(saved.sensor, detector, self._declared, camera.classes, known)
         same = self._open.base == self.sensor.file
-        self._base = self.sensor.detector if same else self._load(self._open.base)
+        self._base = detector if same else self._load(self._open.base)
+        self._check_classes(camera.classes, known())
+        self._kept, self._is_blind = -1, False  # the last second that the buffer has
+        self._filmed: float | None = None
+        if self._first.stat().st_mtime > self._first.with_name(self.sensor.file).stat().st_mtime:
+            self._version = None  # It was replaced while the node did not run.
 
-    def classes_beyond(self, materials: Sequence[str]) -> list[str]:
-        return self.sensor.detector.classes_beyond(materials, self._key)
+    def _check_classes(self, classes: Mapping[str, str], known: Sequence[str]) -> None:
+        detector, key = self.sensor.detector, self._key.removesuffix("model")
+        if not classes:
+            detector.check_spelling(known, self._key)
+        if not self.sensor.materials():
+            raise InputError(
+                f"{key}classes: none of the model's classes, {listing(detector.classes)}, is a "
+                f"material; say which are {listing(known)}"
+            )
+        if unknown := classes.keys() - {*detector.classes}:
+            warn(f"{key}classes: the model has no {listing(sorted(unknown))} so far")
 
     def read(self, time: float, image: bytes) -> Mapping[float, dict[str, float]]:
         """Take in a frame, and give the flows that are now known, by time."""
-        second = second_of(time)
-        frame = self.frames.add(second, image)
         try:
-            flows = self.sensor.read(second, frame)
-        except InputError:
-            frame.unlink()
-            self._refuse(f"{self._name}: the frame at {second} s is not an image")
+            flows = self.sensor.read(time, image)
+        except InputError as error:
+            self._refuse(f"{self._name}: the frame at {time:.0f} s: {error}")
             return {}
-        self.frames.trim(second, self._open.spans)
+        self._filmed = time
+        if (second := second_of(time)) != self._kept:
+            self._kept = second
+            self.frames.add(second, image)
+            self.frames.trim(second, self._open.spans)
         return flows
+
+    def watch(self, now: float) -> None:
+        """Say when the frames stop or come again, and take up a model that has been replaced."""
+        self._filmed = now if self._filmed is None else self._filmed
+        if self._is_blind != (now - self._filmed > _BLIND_SECONDS):
+            self._is_blind = not self._is_blind
+            text = f"{self._name} gets {'no frames' if self._is_blind else 'frames again'}"
+            self._report(Event(kind="outage", text=text))
+        if (version := version_of(self._first)) in (None, self._version):
+            return
+        self._version, before = version, self.sensor.materials()
+        try:
+            detector = self._load(self._first.name)
+        except InputError as error:
+            return self._refuse(f"{self._name} goes on with its earlier model: {error}")
+        self.sensor.use(detector, self._first.name)
+        self._close_the_lesson()
+        added = sorted({*self.sensor.materials().values()} - {*before.values()})
+        for name in added:
+            self._unseen.forget(name)
+        text = f"{self._name} has taken up the new {self._first.name}"
+        self._report(
+            Event(
+                kind="learned",
+                text=text + f", with {listing(added)}" * bool(added),
+                materials=added,
+            )
+        )
+
+    def _seen_by(self, detector: BeltDetector) -> set[str]:
+        return {*self.sensor.materials(detector).values()}
 
     def take_sample(self, finding: Finding, at: Horizon) -> None:
         """A sample with nothing new only tells how much one detection weighs."""
@@ -79,10 +130,10 @@ class LearningCamera:
             for name, flow, precision in zip(at.names, *finding.target, strict=True)
             if precision > 0
         }
-        span, known = Span(start=start, end=end, masses=masses), self._base.classes
+        span, known = Span(start=start, end=end, masses=masses), self._seen_by(self._base)
         new = [n for n, (mass, doubt) in masses.items() if n not in known and mass > 2 * doubt]
         for name in new:
-            if name not in self.sensor.detector.classes:
+            if name not in self._seen_by(self.sensor.detector):
                 self._unseen.flag(name)
         if not self._learns:
             return
@@ -100,10 +151,10 @@ class LearningCamera:
         end = (at.final + 1) * at.window.seconds
         span = Span(start=end - SPAN_STEPS * at.window.seconds, end=end, masses={})
         for name, material in self._declared.items():
-            if name in self._base.classes:
+            if name in self._seen_by(self._base):
                 continue
             mass = mass_downstream(material, upstream, downstream, at)
-            wanted = name in self.sensor.detector.classes or self._unseen.observe(name, mass)
+            wanted = name in self._seen_by(self.sensor.detector) or self._unseen.observe(name, mass)
             if mass and wanted:
                 span.masses[name] = mass
         if span.masses and self._learns and self.frames.between(span.start, span.end):
@@ -122,12 +173,17 @@ class LearningCamera:
             except (InputError, ForgettingError) as error:
                 self._refuse(f"{self._name} learned nothing: {error}")
         if now >= _LESSONS[-1] or quiet > HISTORY_SECONDS:
-            state.base, state.spans, state.taught = self.sensor.file, [], 0
-            self._base = self.sensor.detector
+            self._close_the_lesson()
+
+    def _close_the_lesson(self) -> None:
+        self._open.base, self._open.spans, self._open.taught = self.sensor.file, [], 0
+        self._base = self.sensor.detector
 
     def _learn(self) -> None:
         filmed = [(span, self.frames.between(span.start, span.end)) for span in self._open.spans]
-        learned = self._base.learn([WeighedFrames(own, span.masses) for span, own in filmed])
+        learned = self._base.learn(
+            [WeighedFrames(own, self._by_class(span)) for span, own in filmed]
+        )
         learned.detector.save(path := beside(self._first))
         self.sensor.use(learned.detector, path.name)
         for span, frames in filmed:
@@ -138,7 +194,17 @@ class LearningCamera:
             f"{self._name} learned {listing(learned.classes)} from {learned.objects} objects in "
             f"{learned.frames} frames, and is saved as {path.name}"
         )
-        self._report(Event(kind="learned", text=text, pictures=learned.pictures))
+        self._report(
+            Event(kind="learned", text=text, pictures=learned.pictures, materials=learned.classes)
+        )
+
+    def _by_class(self, span: Span) -> dict[str, Band]:
+        """Without the materials that several classes share. A new one names its class."""
+        materials, masses = self.sensor.materials(self._base), {}
+        for material, mass in span.masses.items():
+            if len(own := [name for name, one in materials.items() if one == material]) < 2:
+                masses[own[0] if own else material] = mass
+        return masses
 
     def _keep(self, span: Span, at: Horizon) -> None:
         self._open.spans.append(span)

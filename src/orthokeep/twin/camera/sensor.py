@@ -1,6 +1,7 @@
 """A camera as a sensor: frames in, mass flows out."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 from orthokeep.twin.camera.detector import BeltDetector
@@ -8,50 +9,82 @@ from orthokeep.twin.camera.state import CameraSensorState, Span
 from orthokeep.twin.materials import Catalogue, properties_of
 
 _CATALOGUE_OBJECTS = 10  # as how many weighed objects a material's declared mass counts
+_LONGEST_PAUSE = 2.5  # seconds between two frames, beyond which there is a gap
+_FADING = 1 - 1 / 600  # in a second
 
 
 class CameraSensor:
-    """It counts each material's objects, and multiplies by the mass of one detection."""
+    """It counts each material's objects, and multiplies by the mass of one.
+
+    A class stands for the material that `classes` gives it, or else for a `known` one of its own
+    name. Any other class is ignored.
+    """
 
     def __init__(
-        self, state: CameraSensorState, detector: BeltDetector, declared: Catalogue
+        self,
+        state: CameraSensorState,
+        detector: BeltDetector,
+        declared: Catalogue,
+        classes: Mapping[str, str],
+        known: Callable[[], Collection[str]],
     ) -> None:
         self._state, self.detector, self._declared = state, detector, declared
+        self._classes, self._known, self._counter = classes, known, detector.counter()
+        self._counts, self._last = Counter[str](), -float("inf")  # of the second of the last frame
 
     @property
     def file(self) -> str:
         """The name of the detector's file."""
         return self._state.model
 
+    def materials(self, detector: BeltDetector | None = None) -> dict[str, str]:
+        """By class."""
+        own = {name: name for name in self._known()} | dict(self._classes)
+        return {name: own[name] for name in (detector or self.detector).classes if name in own}
+
     def use(self, detector: BeltDetector, file: str) -> None:
         """Change to another detector, for which the masses must be calibrated again."""
         self.detector, self._state.model, self._state.weighed = detector, file, {}
+        self._counter.model = detector.model
 
-    def read(self, second: int, frame: Path) -> Mapping[float, dict[str, float]]:
-        """The flows of the second before, whose objects at the edge are now whole."""
-        seen = self._state.seen | {second: list(self.detector.detect(frame))}
-        self._state.seen = seen = {at: one for at, one in seen.items() if abs(at - second) <= 2}
-        if second - 1 not in seen:
+    def read(self, time: float, frame: bytes) -> Mapping[float, dict[str, float]]:
+        """The flows of the seconds that this frame ends. An object passes when it is last seen."""
+        if time <= (last := self._last):
             return {}
-        around = [seen.get(at, []) for at in range(second - 2, second + 1)]
-        counts = self.detector.count(around, frame)[1]
-        return {second - 1: {name: count * self.mass(name) for name, count in counts.items()}}
+        names, materials = self._counter.see(time, self.detector.picture(frame)), self.materials()
+        counts, self._last = self._counts + Counter(names), time
+        if time - last > _LONGEST_PAUSE:
+            self._counts = Counter()
+            return {}
+        seconds, flows = range(int(last), int(time)), dict.fromkeys(materials.values(), 0.0)
+        self._counts = Counter() if seconds else counts
+        for name in counts.keys() & materials.keys():
+            flows[materials[name]] += (
+                counts[name] * self.mass(materials[name]) / max(len(seconds), 1)
+            )
+        if seconds:
+            passed, shown = (_FADING * one for one in self._state.turnover)
+            found = self.detector.found_by(self._counter) * len(seconds)
+            self._state.turnover = passed + counts.total(), shown + found
+        return dict.fromkeys(seconds, flows)
 
-    def mass(self, name: str) -> float:
-        """The kilograms that one detection stands for."""
-        given = properties_of(name, self._declared).mass
-        weight = _CATALOGUE_OBJECTS if name in self._declared else 1
-        kilograms, count = self._state.weighed.get(name, (0, 0))
+    def mass(self, material: str) -> float:
+        """The kilograms that one counted object stands for."""
+        given = properties_of(material, self._declared).mass
+        weight = _CATALOGUE_OBJECTS if material in self._declared else 1
+        kilograms, count = self._state.weighed.get(material, (0, 0))
         return max(kilograms + weight * given, 0) / (count + weight)
 
     def calibrate(self, span: Span, frames: Sequence[Path]) -> None:
-        """Correct the mass of one detection, from the frames of a span that was weighed."""
-        if not frames:
-            return
-        seconds = self.detector.count([*map(self.detector.detect, frames)], frames[0])
+        """Correct that mass, from a frame of each second of a span that was weighed.
+
+        Those are too few to count in. But each object in them stands for as many as lately.
+        """
+        materials, (passed, shown) = self.materials(), self._state.turnover
+        found = Counter(materials.get(name) for one in frames for name in self.detector.names(one))
         filmed, weighed = len(frames) / (span.end - span.start), self._state.weighed
-        for name in span.masses.keys() & seconds[0].keys():
-            (mass, deviation), count = span.masses[name], sum(one[name] for one in seconds)
+        for name in span.masses.keys() & materials.values() if frames else ():
+            (mass, deviation), count = span.masses[name], found[name] * (passed + 1) / (shown + 1)
             weight = (count + 1) / (count + 1 + (deviation / self.mass(name)) ** 2)
             kilograms, objects = weighed.get(name, (0, 0))
             weighed[name] = kilograms + weight * filmed * mass, objects + weight * count

@@ -15,8 +15,8 @@ class Span(Record):
 
 class CameraSensorState(Record):
     model: str  # the detector's file in use
-    weighed: dict[str, tuple[float, float]] = {}  # by class: kilograms, and the detections in them
-    seen: dict[int, list[tuple[str, tuple[float, float, float, float]]]] = {}  # the last frames
+    weighed: dict[str, tuple[float, float]] = {}  # by material: kilograms, and the objects in them
+    turnover: tuple[float, float] = (0, 0)  # objects lately: counted, and in a frame of each second
 
 
 class CameraLearningState(Record):

@@ -4,6 +4,8 @@ import re
 from datetime import datetime, timezone, tzinfo
 from typing import NamedTuple
 
+from orthokeep.errors import InputError
+
 
 class Clock(NamedTuple):
     origin: float | None = None  # the seconds since 1970 at which the run's are zero, if known
@@ -12,6 +14,16 @@ class Clock(NamedTuple):
     def at(self, time: float) -> datetime:
         when = datetime.fromtimestamp((self.origin or 0) + time, self.zone or timezone.utc)
         return when if self.zone else when.replace(tzinfo=None)
+
+    def seconds_at(self, when: datetime | float) -> float:
+        """A time that names no zone is in the clock's."""
+        if not isinstance(when, datetime):
+            return when
+        if self.origin is None:
+            raise InputError("its start is a date, but the readings count in seconds")
+        return (
+            when.replace(tzinfo=when.tzinfo or self.zone or timezone.utc).timestamp() - self.origin
+        )
 
     def stamp(self, time: float) -> str:
         """For a table."""

@@ -10,18 +10,19 @@ from threading import Event
 from urllib.parse import urlsplit
 
 from orthokeep.errors import InputError, extra, listing, warn
+from orthokeep.io.broker import PORTS
 from orthokeep.io.files import StrPath, locked
 from orthokeep.plant.description import Description
 from orthokeep.plant.layout import read_layout
 from orthokeep.twin.control.set_points import longest_move
 from orthokeep.twin.estimate.history import HISTORY_SECONDS
 from orthokeep.twin.messages import Reading, Sample, Status
+from orthokeep.twin.run.cameras import Streams
 from orthokeep.twin.run.clock import Clock
 from orthokeep.twin.run.logbook import Logbook, check_outputs
 from orthokeep.twin.run.recordings import doubts_about, read_samples
 from orthokeep.twin.run.report import write_report
 from orthokeep.twin.signals.base import Signals
-from orthokeep.twin.transport.broker import PORTS
 from orthokeep.twin.transport.local import Twin
 
 SHIFT_SECONDS = 8 * 3600  # that the report covers
@@ -61,6 +62,7 @@ def run_live(
     with ExitStack() as undo:
         undo.enter_context(locked(out / "state"))
         twin = undo.enter_context(closing(Twin(layout, advisory=True, state=out / "state")))
+        streams = undo.enter_context(closing(Streams(layout)))
         signals = undo.enter_context(closing(_connected(layout, url, ca_file, security)))
         watch = _Watch(layout, signals)
 
@@ -80,7 +82,7 @@ def run_live(
             if time.time() - period * step > HISTORY_SECONDS / 4:  # as after a sleep
                 period = int(time.time() // step)
             readings = signals.collect()
-            statuses = twin.step(period, [*readings, *sorts.new()])
+            statuses = twin.step(period, [*readings, *streams.collect(), *sorts.new()])
             book.add(statuses)
             watch.note(readings)
             if apply:

@@ -14,6 +14,7 @@ from orthokeep.errors import InputError, listing, validating, warn
 from orthokeep.io.tables import Row, Table, is_number, read_table
 from orthokeep.plant.description import KG_PER_SECOND, Description, Feed
 from orthokeep.twin.messages import Reading, Sample
+from orthokeep.twin.run.cameras import Videos
 from orthokeep.twin.run.clock import Clock
 from orthokeep.twin.run.sources import Truth
 
@@ -81,13 +82,14 @@ class Recorded:
         self.readings.sort(key=lambda reading: -reading.time)
         self.start, self.end = self.readings[-1].time, self.readings[0].time + 1
         self.truth: Truth = {}
+        self._videos = Videos(plant, self.clock, self.start)
 
     @property
     def origin(self) -> float | None:
         return self.clock.origin
 
     def until(self, time: int) -> list[Reading | Sample]:
-        due: list[Reading | Sample] = []
+        due: list[Reading | Sample] = [*self._videos.until(time)]
         while self.readings and self.readings[-1].time < time:
             due.append(self.readings.pop())
         return due

@@ -15,7 +15,7 @@ from orthokeep.twin.messages import Sample, Status
 from orthokeep.twin.run.logbook import Logbook, check_outputs
 from orthokeep.twin.run.recordings import Recorded, read_samples
 from orthokeep.twin.run.report import write_report
-from orthokeep.twin.run.shift import to_do
+from orthokeep.twin.run.shift import FlowError, flow_errors, to_do
 from orthokeep.twin.run.sources import Simulated
 from orthokeep.twin.transport.local import Twin
 from orthokeep.twin.transport.remote import RemoteTwin
@@ -27,6 +27,7 @@ class Operated(TypedDict):
     loss: list[float]  # the twin's forecast, over the first and the last tenth of the run
     flagged: list[str]  # at the end, as NODE.SENSOR
     to_do: list[str]  # what the report opens with, in sentences
+    flow_errors: list[FlowError]  # before and after a simulated camera's lesson
 
 
 def run_twin(
@@ -87,6 +88,7 @@ def run_twin(
         "loss": book.first_and_last_loss(),
         "flagged": book.flagged(),
         "to_do": [*to_do(book)],
+        "flow_errors": flow_errors(book),
     }
 
 

@@ -1,8 +1,9 @@
 """A run's figures as a shift report gives them: what to do, the outlets, and the balance."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from statistics import fmean
+from typing import NamedTuple, TypedDict
 
 from orthokeep.plant.description import Feed, Outlet
 from orthokeep.twin.messages import Outlook, Status
@@ -11,6 +12,7 @@ from orthokeep.twin.run.logbook import Logbook
 _WORTH_MOVING = 0.02  # of a set-point's range
 _WORTH_GAINING = 5e-4  # in the loss, from all set-points together
 _POSSIBLE = 0.3  # the chance of a fault
+_SPAN = 30  # seconds
 _BLIND = 0.035  # the resolution of a scale's gain, beyond which a fault of 15% goes unnoticed
 
 
@@ -38,6 +40,16 @@ class Product(NamedTuple):
     wants: list[str]
     below_limit: bool
     outlooks: list[Outlook]  # as run, and as advised
+
+
+class FlowError(TypedDict):
+    """Of the estimate at a simulated camera, as the root mean square over half minutes, in kg/s."""
+
+    node: str
+    material: str
+    flow: float  # the true mean
+    before: float  # from when the material came until its first lesson
+    after: float  # since then
 
 
 def advice(book: Logbook) -> list[Advice]:
@@ -126,6 +138,28 @@ def products(book: Logbook) -> list[Product]:
             recovery = wanted / given if given else None
             rows.append(Product(name, own.total(), purity, recovery, node.wants, low, outlooks))
     return rows
+
+
+def flow_errors(book: Logbook) -> list[FlowError]:
+    """For each material that a camera has learned."""
+    lessons = {
+        (node, name): time for time, node, one in book.events()[::-1] for name in one.materials
+    }
+    errors: list[FlowError] = []
+    for (node, name), learned in sorted(lessons.items()):
+        spans, flows = defaultdict[tuple[bool, float], list[float]](list), list[float]()
+        for status in book.estimates(node):
+            if (true := book.true_flows(status).get(name, 0)) or flows:
+                span = status.time >= learned, (status.time - learned) // _SPAN
+                spans[span].append(status.flows.get(name, (0, 0))[0] - true)
+                flows.append(true)
+        squares = [[fmean(own) ** 2 for key, own in spans.items() if key[0] == n] for n in (0, 1)]
+        if all(squares):
+            before, after = (fmean(own) ** 0.5 for own in squares)
+            errors.append(
+                FlowError(node=node, material=name, flow=fmean(flows), before=before, after=after)
+            )
+    return errors
 
 
 def to_do(book: Logbook) -> Iterator[str]:

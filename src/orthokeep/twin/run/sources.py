@@ -12,6 +12,8 @@ from orthokeep.plant.simulator.simulation import Plant, Second
 from orthokeep.twin.messages import Reading, Sample
 from orthokeep.twin.run.clock import Clock
 
+_FPS = 2
+
 Truth = dict[tuple[str, int], dict[str, float]]  # kg/s by material, for a node and a step
 
 
@@ -50,7 +52,7 @@ class Simulated:
                 for name, flows in self.counters.read(second)
             ]
             for name, renderer in self.renderers.items():
-                if frame := renderer.film(second.landed[name], second.time):
+                for frame in renderer.film(second.landed[name], second.time, _FPS):
                     frame.image.save(jpeg := BytesIO(), "JPEG", quality=90)
                     inputs.append(Reading(node=name, time=frame.time, frame=jpeg.getvalue()))
         return inputs

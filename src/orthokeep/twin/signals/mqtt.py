@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING
 
 from orthokeep.errors import InputError
+from orthokeep.io.broker import Broker, Outgoing
 from orthokeep.io.files import StrPath
 from orthokeep.plant.description import Description
 from orthokeep.twin.signals.base import Signals
-from orthokeep.twin.transport.broker import Broker, Outgoing
 
 if TYPE_CHECKING:
     from paho.mqtt.client import MQTTMessage

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from pydantic import Field
 
 from orthokeep.errors import InputError, validating, warn
+from orthokeep.io.broker import MOST_WAITING, Broker, Outgoing
 from orthokeep.io.files import StrPath
 from orthokeep.twin.messages import Message, Period, Reading, Record, Sample, Status
-from orthokeep.twin.transport.broker import MOST_WAITING, Broker, Outgoing
 
 if TYPE_CHECKING:
     from paho.mqtt.client import MQTTMessage

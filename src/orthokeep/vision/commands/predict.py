@@ -1,7 +1,6 @@
-"""`predict`: detections in images, a video or a live source, and the mass flow that they show."""
+"""`predict`: detections in images, a video or a live source."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
@@ -11,14 +10,13 @@ from typing import Any
 from PIL import Image
 from typing_extensions import NotRequired, TypedDict
 
-from orthokeep.errors import InputError, extra, listing
+from orthokeep.errors import InputError, extra
 from orthokeep.io.files import StrPath, beside, replacing
-from orthokeep.vision.counting.mass_flow import Detected, Material, mass_flow
 from orthokeep.vision.data.boxes import Detections
 from orthokeep.vision.data.images import USUAL_SUFFIXES
 from orthokeep.vision.data.live_names import is_live
-from orthokeep.vision.data.sources import Source, SourceFrame, frames_of, is_video
-from orthokeep.vision.models.loading import ModelSource, name_of, open_model
+from orthokeep.vision.data.sources import Source, SourceFrame, annotated_video, frames_of, is_video
+from orthokeep.vision.models.loading import ModelSource, open_model
 from orthokeep.vision.models.model import Model, Threshold
 
 Prediction = TypedDict(
@@ -69,48 +67,6 @@ def predict(
     return predictions
 
 
-def weigh(
-    model: ModelSource,
-    source: Source,
-    masses: Mapping[str, float],
-    *,
-    crossing: float = 1.0,
-    out: StrPath | None = None,
-    threshold: Threshold = None,
-    limit: int | None = None,
-    stop: Event | None = None,
-    device: str | None = None,
-) -> dict[str, float]:
-    """The mean flow in kg/s of each class in `masses`, on a belt that moves to the left.
-
-    Args:
-        masses: The kilograms of one object.
-        crossing: The seconds that an object takes to cross the frame. A folder's images must be
-            that far apart. Of a video or a stream, frames that far apart are counted.
-    """
-    loaded, name = open_model(model, device, with_memory=False), name_of(model)
-    if not loaded.adapter.traits.has_boxes:
-        raise InputError(f"{name}: is a classifier, and mass flow needs a detector")
-    if unknown := [one for one in masses if one not in loaded.classes]:
-        raise InputError(f"{name}: has no class {unknown[0]!r}, only {listing(loaded.classes)}")
-    if not all(0 < value < math.inf for value in (crossing, *masses.values())):
-        raise InputError("the masses and the crossing time must be numbers above zero")
-    if is_live(source) and not (limit or stop):
-        raise InputError("a camera or a stream has no end; give limit or stop")
-    counted: list[Detected] = []
-    due = 0.0
-    for frame, found in _detected(loaded, source, out, threshold, limit, stop):
-        if frame.time is None or frame.time + 1e-3 >= due:
-            due = ((frame.time or 0) + 1e-3) // crossing * crossing + crossing
-            shares = (found.boxes / frame.picture.image.width).tolist()
-            counted.append(
-                [one for one in zip(found.names, shares, strict=True) if one[0] in masses]
-            )
-    flows = list(mass_flow(counted, 1, {one: Material(mass) for one, mass in masses.items()}))
-    seconds = max(len(flows), 1) * crossing
-    return {name: sum(one[name].rate for one in flows) / seconds for name in masses}
-
-
 def frames(source: Source, *, stop: Event | None = None) -> Iterator[Image.Image]:
     """The frames of any source that `predict` takes, for a loop of your own.
 
@@ -130,7 +86,11 @@ def _detected(
     model.thresholds(threshold)  # a wrong one should not wait for the first frame
     if limit is not None and limit < 1:
         raise InputError(f"the limit must be at least 1, not {limit}")
-    film = None if out is None else _annotated_video(source, Path(out))
+    film = None if out is None else annotated_video(source, Path(out))
+    if film and is_live(source):
+        film = beside(film)  # A recording never replaces an earlier one.
+    elif film and not is_video(Path(str(source))):
+        film = None
     if film:
         with extra("video"):
             from orthokeep.vision.data.video import writing
@@ -147,20 +107,6 @@ def _detected(
                 else:
                     _save(drawn, Path(out) / frame.name)
             yield frame, found
-
-
-def _annotated_video(source: Source, out: Path) -> Path | None:
-    """Where it goes, if the source is one. A recording never replaces an earlier one."""
-    if isinstance(source, int) or is_live(source):
-        return beside(out / "live.mp4")
-    path = Path(source)
-    copies, images = out.resolve(), (path if path.is_dir() else path.parent).resolve()
-    inside = path.is_dir() and copies.is_relative_to(images) and any(copies.glob("*"))
-    # From a folder above, the copies of a subfolder can land on the images too.
-    above = images.is_relative_to(copies) and (images / images.relative_to(copies)).is_dir()
-    if inside or above:
-        raise InputError(f"{out}: annotated copies would replace the images; choose another folder")
-    return out / f"{path.stem}.mp4" if is_video(path) else None
 
 
 def _save(image: Image.Image, path: Path) -> None:

@@ -144,6 +144,7 @@ def _resumed(source: ModelSource, start: Model, out: Path) -> Model:
         record = start.watched or WatchRecord(origin)
         return replace(start, watched=record if in_place else replace(record, origin=origin))
     live = Model.load(out, adapter.device, like=adapter)
+    live.adapter.spare_ram()
     ancestors = {
         live.history.id_of(live.editable),
         *(one["parent"] for one in live.history.entries),

@@ -32,6 +32,8 @@ def rewriting(model: ModelSource, out: StrPath, device: str | None = None) -> It
     with locked(Path(out)):
         start = open_model(model, device)
         check_destination(start.editable, Path(out))
+        if path_of(model):
+            start.adapter.spare_ram()
         yield start
 
 

@@ -1,1 +1,1 @@
-"""From detections on a belt to mass flow."""
+"""Counting the objects that pass a camera."""

@@ -53,8 +53,8 @@ class Detections:
         )
 
 
-def as_boxes(boxes: ArrayLike) -> Floats:
-    return np.array(boxes, np.float32).reshape(-1, 4)
+def as_boxes(boxes: ArrayLike, dtype: type = np.float32) -> Floats:
+    return np.array(boxes, dtype).reshape(-1, 4)
 
 
 def areas(boxes: Floats) -> Floats:

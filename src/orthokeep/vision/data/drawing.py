@@ -1,6 +1,7 @@
 """Annotated images."""
 
 import colorsys
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
@@ -20,7 +21,9 @@ _GOLDEN = (5**0.5 - 1) / 2  # Steps of this round the circle of hues stay far fr
 _LIGHTNESSES = (0.62, 0.85, 0.73)
 
 
-def annotated(image: Image.Image, found: Detections) -> Image.Image:
+def annotated(image: Image.Image, found: Detections, notes: Sequence[str] = ()) -> Image.Image:
+    """Each box has its class, and its note or else its score."""
+    notes = notes or [f"{score:.2f}" for score in found.scores]
     unit, scene = max(*image.size, 400) / 400, image.copy()
     font_size, padding = max(round(7 * unit), 11), round(1.5 * unit)
     draw, names = ImageDraw.Draw(scene), found.names
@@ -30,7 +33,7 @@ def annotated(image: Image.Image, found: Detections) -> Image.Image:
         draw.rectangle(found.boxes[one].tolist(), outline=colour, width=max(round(unit), 2))
     for one in order:
         name, file = _drawable(names[one])
-        text, font = f"{name} {found.scores[one]:.2f}", _font(file, font_size)
+        text, font = f"{name} {notes[one]}", _font(file, font_size)
         width, height = font.getlength(text) + 2 * padding, 1.2 * font_size + 2 * padding
         # A label stands on its box, and moves in where the image ends.
         x, y = found.boxes[one, :2].tolist()
@@ -38,6 +41,19 @@ def annotated(image: Image.Image, found: Detections) -> Image.Image:
         draw.rectangle((x, y, x + width, y + height), colour_of(int(found.classes[one])))
         draw.text((x + padding, y + padding + 0.95 * font_size), text, "black", font, anchor="ls")
     return scene
+
+
+def with_legend(image: Image.Image, totals: Mapping[str, int]) -> Image.Image:
+    """In place. `totals` has every class in order, and those above zero are listed."""
+    draw, size, top = ImageDraw.Draw(image), max(round(max(image.size) / 40), 11), 0
+    for class_id, (name, total) in enumerate(totals.items()):
+        if total:
+            shown, file = _drawable(name)
+            text, font = f" {shown}: {total:,} ", _font(file, size)
+            draw.rectangle((0, top, font.getlength(text), top + 1.4 * size), "black")
+            draw.text((0, top + 1.05 * size), text, colour_of(class_id), font, anchor="ls")
+            top += round(1.4 * size)
+    return image
 
 
 def colour_of(class_id: int) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from importlib.util import find_spec
+from io import BytesIO
 from os import SEEK_CUR, PathLike
 from pathlib import Path
 
@@ -84,6 +85,13 @@ def open_image(path: Path, scale: float = 1) -> Image.Image:
         stored.draft(None, (math.ceil(scale * stored.width), math.ceil(scale * stored.height)))
         image = _upright_rgb(stored)
         return image.copy() if image.readonly else image  # Pillow maps some files into RAM.
+
+
+def decoded_image(content: bytes) -> Image.Image:
+    try:
+        return _upright_rgb(Image.open(BytesIO(content)))
+    except (*_DAMAGED, Image.DecompressionBombError) as error:
+        raise InputError("not an image") from error
 
 
 def as_image(frame: object) -> Image.Image:

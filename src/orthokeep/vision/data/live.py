@@ -27,6 +27,7 @@ _CAMERAS: dict[str, tuple[str, str, dict[str, str]]] = {
     "win32": ("vfwcap", "{}", {}),
 }
 _UNSTAMPED = ("mpjpeg", "mjpeg", "jpeg_pipe", "h264", "hevc")  # FFmpeg makes up their times.
+_ENDED = "it ended"
 _MOST_DRIFT = 5.0  # seconds between a stream's clock and ours
 
 
@@ -137,7 +138,9 @@ class _Reader(Thread):
         while not self.closed.is_set():
             try:
                 cause = self._read()
-                if (self.is_file and self.clock.started) or self.closed.is_set():
+                if (
+                    self.is_file and self.clock.started and cause == _ENDED
+                ) or self.closed.is_set():
                     return
             except av.FFmpegError as error:
                 cause = "no answer" if isinstance(error, av.ExitError) else str(error.strerror)
@@ -166,7 +169,7 @@ class _Reader(Thread):
                     last = time.monotonic()
                 if self.closed.is_set() or time.monotonic() - last > TIMEOUT_SECONDS:
                     return "no frame comes"
-        return "it ended"
+        return _ENDED
 
     def _opened(self) -> av.container.InputContainer:
         if self.source.isdigit():

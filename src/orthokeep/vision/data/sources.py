@@ -1,6 +1,6 @@
 """The frames of an image, a folder, a video, a camera or a stream."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from threading import Event
@@ -46,13 +46,16 @@ def frames_of(source: Source, stop: Event | None) -> Iterator[SourceFrame]:
         yield SourceFrame(path.name, None, Still(path))
 
 
-def film_of(source: Source, stop: Event | None) -> Iterator[tuple[float, Picture | None]]:
+def film_of(
+    source: Source, stop: Event | None, *, quiet: bool = False
+) -> Iterator[tuple[float, Picture | None]]:
     """The pictures of a video, a camera or a stream, by their seconds. A lost one gives None."""
     with extra("video"):
         from orthokeep.vision.data import live, video
     if isinstance(source, int) or is_live(source):
         return live.live_frames(str(source), stop)
-    return iter(track(video.frames_in(Path(source)), "Detecting"))
+    frames = video.frames_in(Path(source))
+    return frames if quiet else iter(track(frames, "Detecting"))
 
 
 def _in_folder(folder: Path) -> Iterator[SourceFrame]:
@@ -73,11 +76,27 @@ def is_video(path: Path) -> bool:
     return path.suffix.lower() in _VIDEOS and not path.is_dir()
 
 
-def distinct_frames(source: Source, stop: Event | None = None) -> Iterator[SourceFrame]:
+def annotated_video(source: Source, out: Path) -> Path:
+    """Its place in the folder `out`, which is refused if copies there could replace the source."""
+    if isinstance(source, int) or is_live(source):
+        return out / "live.mp4"
+    path = Path(source)
+    copies, images = out.resolve(), (path if path.is_dir() else path.parent).resolve()
+    inside = path.is_dir() and copies.is_relative_to(images) and any(copies.glob("*"))
+    # From a folder above, the copies of a subfolder can land on the images too.
+    above = images.is_relative_to(copies) and (images / images.relative_to(copies)).is_dir()
+    if inside or above:
+        raise InputError(f"{out}: annotated copies would replace the images; choose another folder")
+    return out / f"{path.resolve().stem if path.is_dir() else path.stem}.mp4"
+
+
+def distinct_frames(
+    source: Source, stop: Event | None = None, each: Callable[[SourceFrame], object] = id
+) -> Iterator[SourceFrame]:
     """Without the frames of a video or a stream that show little new.
 
     Those are the ones that follow within half a second, unless the video is short, and the ones in
-    which nothing has moved.
+    which nothing has moved. `each` is given all frames.
     """
     gap, due, last = _GAP, 0.0, None
     if not isinstance(source, int) and not is_live(source) and is_video(Path(source)):
@@ -85,6 +104,7 @@ def distinct_frames(source: Source, stop: Event | None = None) -> Iterator[Sourc
             from orthokeep.vision.data.video import seconds_of
         gap = min(gap, seconds_of(Path(source)) / _FROM_A_SHORT_VIDEO or gap)
     for frame in frames_of(source, stop):
+        each(frame)
         if frame.time is None:
             yield frame
         elif frame.time + 1e-3 >= due:

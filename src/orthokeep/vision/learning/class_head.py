@@ -99,4 +99,4 @@ def statistics_of(
     """Of a model that is already trained. With enough labels, solved rows are the better ones."""
     running = running_statistics(adapter, samples)
     few = bool(running.counts.min() < ENOUGH) and adapter.trained_elsewhere
-    return running.statistics(keeps_rows=(self_labelled or few) and adapter.names_every_object)
+    return running.statistics(keeps_rows=self_labelled or few)

@@ -64,8 +64,6 @@ class Lesson:
             named: All the classes that have labels, if `images` are only the first.
         """
         model = freed(model, class_names(images))  # A removed class may come back.
-        if isinstance(model.adapter, Solvable):
-            model.adapter.release()
         self._cache = (
             FeatureCache(_CACHE_BYTES, "float16") if model.schedule.epochs else nullcontext()
         )

@@ -146,12 +146,23 @@ def remembering(
     """With a new memory of these images."""
     adapter, statistics = model.adapter, None
     solvable = adapter if isinstance(adapter, Solvable) and adapter.frozen_key else None
-    if solvable and settings.method != "input":
+    if solvable and not solvable.names_every_object:  # Its statistics hold its lessons too.
+        statistics = class_head.updated(solvable, samples, _lasting_statistics(model))
+    elif solvable and settings.method != "input":
         warn_of_no_statistics(settings.method)
     elif solvable and class_names(samples):
         statistics = class_head.statistics_of(solvable, samples, self_labelled=self_labelled)
     memory = make_memory(adapter, samples, settings, statistics=statistics, named=named)
     return replace(model, memory=memory, rates=None)
+
+
+def _lasting_statistics(model: Model) -> Statistics:
+    if not model.statistics:
+        raise InputError(
+            "an ONNX YOLO's memory cannot be made again from photos; put its "
+            ".orthokeep.safetensors file beside it, or export the YOLO again with --learnable"
+        )
+    return model.statistics
 
 
 def remembering_too(
@@ -181,6 +192,8 @@ def ready_for_a_lesson(
         parameters = Steppable.of(adapter).model.named_parameters()
         free = [name for name, one in parameters if one.requires_grad]
         return model if model.memory else replace(model, memory=blank(settings, free))
+    if isinstance(adapter, Solvable) and not adapter.names_every_object:
+        _lasting_statistics(model)
     samples = pseudo_labelled(adapter, photos, adapter.classes)
     if model.memory and samples:
         return remembering_too(

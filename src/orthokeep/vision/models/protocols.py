@@ -86,6 +86,9 @@ class Predictor(ABC):
     def move_to(self, device: str | None) -> None:
         """Or to the best one that works."""
 
+    def spare_ram(self) -> None:  # noqa: B027
+        """It was opened only for a lesson, in which it may trade speed for RAM from now on."""
+
     def input_side(self, size: tuple[int, int]) -> int:
         """The longer side to which an image of this width and height is scaled."""
         return min(max(size), LONGEST_SIDE)
@@ -230,7 +233,7 @@ class Solvable(Editable, Embedder):
         return self.head().weight.shape[1]
 
     def release(self) -> None:
-        """A lesson is about to need RAM, so it may give up what it can get again."""
+        """No image follows for a while, so it may give up RAM that it can get again."""
 
 
 def names_every_object(model: Predictor) -> bool:

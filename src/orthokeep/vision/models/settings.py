@@ -9,6 +9,7 @@ class Traits:
     background: int = 1  # how many of the first outputs may be no class at all
     scales_frames: bool = False  # its `prepare_images` takes whole frames, and arrays too
     smooths: bool = True  # an image that it scales down
+    decodes_whole: bool = True  # a photo that is far larger than its input
     stride: int = 1  # the input's sides are multiples of this
     mirrors: tuple[int, ...] = (0,)  # the axes along which a view may be mirrored
     zoom: tuple[float, float] = (0.8, 1.2)  # the least and the most in a view

@@ -15,42 +15,44 @@ from numpy.typing import NDArray
 
 from orthokeep.arrays import Floats, Indices, double, softmax, with_zeros
 from orthokeep.core.memory.eigen import eigh
-from orthokeep.core.memory.statistics import Statistics
+from orthokeep.core.memory.statistics import RunningStatistics, Statistics
 from orthokeep.errors import InputError
 from orthokeep.progress import track
 from orthokeep.vision.data import Sample
+from orthokeep.vision.data.boxes import nms, overlaps
 from orthokeep.vision.data.totals import Group, Total
 from orthokeep.vision.models.inference.detection import detect_in
 from orthokeep.vision.models.inference.features import view_features
 from orthokeep.vision.models.inference.views import view_of
 from orthokeep.vision.models.model import Model
-from orthokeep.vision.models.protocols import Solvable
+from orthokeep.vision.models.protocols import Embedder, names_every_object
 from orthokeep.vision.runtime import inference
 
 _ROUNDS = 30
 _DAMPING = 0.01  # of the covariance
 _SCARCEST, _SCARCE_DAMPING = 3.0, 0.25  # features for each old object, and the damping for each
 _MISCOUNTED = 0.2  # the variance that each object adds to a count
-_REMEMBERED = 200  # as how many objects an old class's mean counts
+_REMEMBERED, _GUESSED = 200, 1  # objects, as which an old class's mean counts
 _FIRST_SHARE = 0.1  # of the detections, with which a cluster starts
 _AXES = 3
+_SAME_OBJECT_IOU = 0.7
 _LEAST_GROUPS, _LEAST_CORRELATION = 4, 0.4
 _SUREST = 20.0  # log-odds, which a total can still overrule
 
 
-def required_statistics(model: Model) -> Statistics:
-    """They are what tells a new object from the old ones."""
-    if statistics := model.statistics_of_every_class:
-        return statistics
-    raise InputError(
-        "learning from totals needs a model with class statistics: a pretrained backbone, and the "
-        "method auto or input"
-    )
+def check_learns_from_totals(model: Model) -> Embedder:
+    """A model that names its objects by class statistics needs those to tell a new object."""
+    if names_every_object(model.adapter) and not model.statistics:
+        raise InputError(
+            "learning from totals needs a model with class statistics: a pretrained backbone, and "
+            "the method auto or input"
+        )
+    return Embedder.of(model.editable)
 
 
 def assigned(model: Model, groups: Sequence[Group]) -> list[Sample]:
     """The images, with each detection as an object of the class that it most likely is."""
-    statistics, adapter = required_statistics(model), Solvable.of(model.adapter)
+    statistics, adapter = model.statistics_of_every_class, check_learns_from_totals(model)
     if not (groups := [group for group in groups if group.images]):
         raise InputError("the totals have no images")
     named = {name for group in groups for name, total in group.totals.items() if total.amount > 0}
@@ -63,10 +65,16 @@ def assigned(model: Model, groups: Sequence[Group]) -> list[Sample]:
     if sizes.sum() < 2:
         raise InputError("the model finds no objects in these images; draw boxes instead")
     said = np.array([classes.index(name) for sample in samples for name in sample.names])
-    points, means = _whitened(statistics, np.concatenate(features))
+    rows, remembered = np.concatenate(features), _REMEMBERED if statistics else _GUESSED
+    points, means = _whitened(statistics or _statistics_of(rows, said, len(adapter.classes)), rows)
     owners = np.array([index for index, _ in images]).repeat(sizes)
     mixture = _Mixture(
-        points, np.square(points).sum(1), means, said, _Totals.of(groups, classes, owners)
+        points,
+        np.square(points).sum(1),
+        means,
+        said,
+        _Totals.of(groups, classes, owners),
+        remembered,
     )
     fits = map(mixture.fitted, mixture.starts())
     alone, shares = min(fits, key=lambda fit: mixture.totals.misfit(fit[0]))
@@ -77,20 +85,31 @@ def assigned(model: Model, groups: Sequence[Group]) -> list[Sample]:
                 f"no kind of detection follows the totals of {classes[index]}; give more groups, "
                 "or draw boxes if the model does not find those objects at all"
             )
-    return [
+    labelled = [
         replace(sample, names=tuple(classes[index] for index in own))
         for sample, own in zip(samples, np.split(best, sizes.cumsum()[:-1]), strict=True)
     ]
+    new = classes[len(means) :]  # Labels of a known class would have its detector learn it anew.
+    return labelled if statistics or not new else [one.only(new) for one in labelled]
 
 
-def _detected(adapter: Solvable, image: Sample) -> tuple[Sample, Floats]:
+def _statistics_of(features: Floats, said: Indices, classes: int) -> Statistics:
+    """For a model that has none. Its means hold the new objects too, so they count for little."""
+    (running := RunningStatistics(classes, features.shape[1])).add(features, said)
+    return running.statistics()
+
+
+def _detected(adapter: Embedder, image: Sample) -> tuple[Sample, Floats]:
     with inference():
         inputs = view_features(adapter, [view_of(adapter, image)])
     found = adapter.confident(detect_in(adapter, inputs, image.size))
+    if not names_every_object(adapter):  # It may give one object several names.
+        found = found.at(nms(overlaps(found.boxes, found.boxes) > _SAME_OBJECT_IOU, found.scores))
     names = tuple(adapter.classes[index] for index in found.classes)
     sample = replace(image, names=names, boxes=tuple(map(tuple, found.boxes.tolist())))
     boxes = view_of(adapter, sample).labels(adapter.classes).boxes
-    return sample, adapter.embeddings(inputs, [boxes])
+    with inference():
+        return sample, adapter.embeddings(inputs, [boxes])
 
 
 def _whitened(statistics: Statistics, features: Floats) -> tuple[Floats, Floats]:
@@ -169,6 +188,7 @@ class _Mixture(NamedTuple):
     old_means: Floats
     said: Indices  # by the model as it is
     totals: _Totals
+    remembered: float  # as how many objects an old class's mean counts
 
     def starts(self) -> Iterator[Floats]:
         """First chances. The new classes take the detections that lie furthest some way."""
@@ -204,8 +224,8 @@ class _Mixture(NamedTuple):
     def _logits(self, shares: Floats) -> Floats:
         """A point is left out of each mean, or in many dimensions it would hold on to any."""
         points, more = self.points, shares.shape[1] - len(self.old_means)
-        weights = with_zeros(np.full(len(self.old_means), _REMEMBERED), more)
-        sums = shares.T @ points + with_zeros(_REMEMBERED * self.old_means, more, 0)
+        weights = with_zeros(np.full(len(self.old_means), self.remembered), more)
+        sums = shares.T @ points + with_zeros(self.remembered * self.old_means, more, 0)
         sizes = (shares.sum(0) + weights).clip(min=1e-6)
         rest = (sizes - shares).clip(min=0.5)
         means = sums / sizes[:, None]

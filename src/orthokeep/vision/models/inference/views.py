@@ -37,6 +37,7 @@ class View:
     hidden: tuple[Box, ...] = ()  # regions that are painted over
     spared: tuple[Box, ...] = ()  # within those
     smooth: bool = True
+    whole: bool = False  # decoded at its full size
 
     def without_crowds(self) -> "View":
         """No learner can then take an unlabelled object in one for the background."""
@@ -46,7 +47,7 @@ class View:
 
     def picture(self) -> Image.Image:
         side = self.longer_side if self.light else max(2 * self.longer_side, _DETAILED)
-        image = open_image(self.sample.image, side / max(self.sample.size))
+        image = open_image(self.sample.image, 1 if self.whole else side / max(self.sample.size))
         if self.light:
             image = ImageEnhance.Brightness(image).enhance(self.light)
         size = scaled(self.sample.size, self.longer_side)
@@ -85,7 +86,8 @@ def view_of(
     """
     canvas, smooth = canvas or canvas_for([sample.size], adapter), adapter.traits.smooths
     if number == 0:
-        return View(sample, adapter.input_side(sample.size), canvas, smooth=smooth)
+        side, whole = adapter.input_side(sample.size), adapter.traits.decodes_whole
+        return View(sample, side, canvas, smooth=smooth, whole=whole)
     rng = random.Random(f"{sample.image.name} {number}".encode(errors="replace"))
     longer_side = adapter.input_side(sample.size) * rng.uniform(*adapter.traits.zoom)
     size = scaled(sample.size, longer_side)

@@ -79,7 +79,10 @@ class Exported(Solvable, NativeFormat):
     def release(self) -> None:
         for session in (self._frozen, *self._graphs.values()):
             session.close()
+
+    def spare_ram(self) -> None:
         self.parts.frozen.to_disk()
+        self.traits = replace(self.traits, decodes_whole=False)
 
     @property
     def frozen_key(self) -> str:

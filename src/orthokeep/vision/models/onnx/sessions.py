@@ -46,8 +46,8 @@ class Session:
     ) -> None:
         """One that `keeps_ram` between its runs is faster. None does if its graph is on disk."""
         self.graph, self.device, self._providers = graph, device, providers(device)
-        self._keeps_ram, self._matrices = keeps_ram, Named()
-        self._session: Any = None
+        self._keeps_ram = keeps_ram
+        self._open: tuple[Any, Named] | None = None  # with the weights that it takes as inputs
 
     def on(self, device: str | None) -> "Session":
         same = device == self.device
@@ -56,18 +56,18 @@ class Session:
     def __call__(self, feeds: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
         """Feeds that the graph does not take are ignored."""
         with _explained():
-            session = self._session = self._session or self._started()
-            feeds = {**feeds, **self._matrices}
+            session, matrices = self._open = self._open or self._started()
+            feeds = {**feeds, **matrices}
             return session.run(None, {one.name: feeds[one.name] for one in session.get_inputs()})
 
     def close(self) -> None:
         """Free its RAM, until the next run."""
-        self._session, self._matrices = None, {}
+        self._open = None
 
-    def _started(self) -> Any:
-        graph, keeps_ram = self.graph, self._keeps_ram
+    def _started(self) -> tuple[Any, Named]:
+        graph, keeps_ram, matrices = self.graph, self._keeps_ram, Named()
         if isinstance(graph, FrozenGraph) and graph.on_disk and len(self._providers) == 1:
-            (graph, self._matrices), keeps_ram = graph.with_matrices_as_inputs(), False
+            (graph, matrices), keeps_ram = graph.with_matrices_as_inputs(), False
         elif isinstance(graph, FrozenGraph):
             graph = graph.content()
         options = onnxruntime.SessionOptions()
@@ -75,7 +75,7 @@ class Session:
         # Several sessions and numpy take turns, so none may hold on to a core.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.enable_cpu_mem_arena = options.enable_mem_pattern = keeps_ram
-        return onnxruntime.InferenceSession(graph, options, self._providers)
+        return onnxruntime.InferenceSession(graph, options, self._providers), matrices
 
 
 @contextmanager

@@ -123,5 +123,5 @@ def remove(path: Path, adapter: Predictor) -> None:
     if isinstance(adapter, NativeFormat):
         if not adapter.suffix:
             return shutil.rmtree(path, ignore_errors=True)
-        side_file.path_of(path).unlink(missing_ok=True)
+        side_file.path_of(path, whole_name=adapter.shares_its_stem).unlink(missing_ok=True)
     path.unlink(missing_ok=True)

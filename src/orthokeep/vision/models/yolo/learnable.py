@@ -294,9 +294,10 @@ def _ranked(maps: _Maps, *given: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     new_scores = new_scores * best_of_their_class(new_boxes, new_outputs, new_scores)
 
     # Only its corrections overrule one of the YOLO's, and what has no label if its class had them.
-    boxes, outputs, scores = found
-    taught = (outputs[:, None] == weights.taught.long()).float().sum(1, keepdim=True) > 0
-    rivals = weights.overrules.long()[solved] == outputs[:, None]
+    boxes, outputs, scores = found[0], goes_to[found[1]], found[2]
+    said = weights.overrules.long()[solved]
+    taught = (outputs[:, None] == goes_to[weights.taught.long()]).float().sum(1, keepdim=True) > 0
+    rivals = (goes_to[said.clamp(min=0)] == outputs[:, None]) & ~alike[:count]
     rivals = rivals | (taught & (solved == UNLABELLED))
     over_the_old = logits - logits[:, OLD_SCENES : OLD_SCENES + 1] - weights.margins[solved]
     against = leads.minimum(over_the_old)[:count].where(rivals, -_NEVER).amax(1)
@@ -304,7 +305,7 @@ def _ranked(maps: _Maps, *given: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
     # Where both see one object, the surer has it. A new class need not be quite as sure.
     overlaps = overlap(boxes[:, None], new_boxes)
-    same = (outputs[:, None] == new_outputs) & (overlaps > _SAME_CLASS_IOU)
+    same = (outputs[:, None] == goes_to[new_outputs]) & (overlaps > _SAME_CLASS_IOU)
     is_new = new_outputs >= len(BACKGROUNDS) + maps.logits.shape[1]
     renamed = is_new & (overlaps > yolo_defaults.SAME_OBJECT_IOU)
     surer = scores[:, None] >= new_scores
