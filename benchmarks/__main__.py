@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.bench import Bench
 from benchmarks.tables import fill
 
-NAMES = ("speed", "detector", "guard", "yolo", "edge", "detr", "twin", "mnist", "paper")
+NAMES = ("speed", "detector", "guard", "yolo", "edge", "counting", "detr", "twin", "mnist", "paper")
 
 
 def main() -> None:

@@ -6,18 +6,24 @@ import socket
 import subprocess
 import sys
 import time
+import wave
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from io import BytesIO
-from itertools import islice
+from itertools import islice, pairwise
 from threading import Event, Thread
 
 import av
 import pytest
+from belts import RtspCamera, detect, needs_mediamtx
+from brokers import until
 from PIL import Image
 
 from orthokeep import InputError, vision
 from orthokeep.vision.data import live, video
 from orthokeep.vision.data.live_names import is_live
+from orthokeep.vision.models.model import Model
 
 
 class Camera(ThreadingHTTPServer):
@@ -29,10 +35,12 @@ class Camera(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/video"
         self.sent, self.connections, self.picture, self.file = 0, 0, None, None
-        self.hang_up, self.stall = Event(), Event()
+        self.hang_up, self.stall, self.damaged = Event(), Event(), ()
 
     def frame(self):
         self.sent += 1
+        if self.sent in self.damaged:
+            return b"\xff\xd8" + bytes(500) + b"\xff\xd9"
         image = self.picture or Image.new("RGB", (96, 64), (min(self.sent, 255),) * 3)
         image.save(jpeg := BytesIO(), "JPEG", quality=95)
         return jpeg.getvalue()
@@ -101,6 +109,53 @@ def test_it_connects_again(camera, fault, monkeypatch, recwarn):
     assert ("trying again" in lost, "is back" in back, camera.connections) == (True, True, 2)
 
 
+def test_a_damaged_frame_does_not_drop_the_connection(camera):
+    camera.damaged = range(40, 2000, 10)
+    with pytest.warns(UserWarning, match="has damaged frames"):
+        next(one for one in vision.frames(camera.url) if camera.sent > 150)
+    assert camera.connections == 1
+
+
+def test_a_connection_that_has_only_sound_is_tried_again(camera, recwarn):
+    with wave.open(sound := BytesIO(), "w") as file:
+        file.setparams((1, 2, 8000, 0, "NONE", ""))
+        file.writeframes(bytes(8000))
+    frames = live.live_frames(camera.url)
+    next(frames)
+    camera.file = sound.getvalue()
+    camera.hang_up.set()
+    next(one for one in frames if camera.connections > 3)
+    camera.file = None
+    assert next(picture for _, picture in frames if picture).size == (96, 64)
+
+
+@needs_mediamtx
+def test_rtsp_is_counted_over_a_drop_and_a_return(base_model, tmp_path, monkeypatch, recwarn):
+    monkeypatch.setattr(live, "RETRY_SECONDS", (0.1, 0.2))
+    monkeypatch.setattr(Model, "__call__", lambda model, frame, **_: detect(frame, model.classes))
+    periods, stop = [], Event()
+
+    def counted():
+        return sum(periods[-1]["totals"].values()) if periods else 0
+
+    with closing(RtspCamera(tmp_path)) as camera, ThreadPoolExecutor(1) as pool:
+        job = pool.submit(
+            vision.count, base_model, camera.url, every=0.5, report=periods.append, stop=stop
+        )
+        try:
+            until(lambda: job.done() or counted() > 1)
+            camera.close()
+            until(lambda: job.done() or sum(one["counts"] is None for one in periods) > 2)
+            before = counted()
+            camera.start()
+            until(lambda: job.done() or counted() > before + 1)
+        finally:
+            stop.set()
+        job.result()
+    assert abs(periods[0]["start"] - time.time()) < 200
+    assert all(a["end"] == b["start"] for a, b in pairwise(periods))
+
+
 def test_predict_prints_a_line_for_each_detection(run, camera, base_model, scenes):
     camera.picture = Image.open(scenes / "test" / "scene0.png").convert("RGB")
     url = camera.url.replace("//", "//admin:secret@") + "?key=secret"
@@ -147,6 +202,34 @@ def test_a_cameras_number_opens_its_device(monkeypatch):
     monkeypatch.setattr(sys, "platform", "linux")
     assert next(vision.frames(2)).size == (64, 48)
     assert opened == [("/dev/video2", "v4l2")]
+
+
+def test_a_macs_camera_is_given_a_rate_and_is_waited_for(monkeypatch):
+    """Its driver says EAGAIN between any two frames."""
+    asked, real = [], av.open
+
+    class Driver:
+        def __init__(self, name, format, container_options, **_):
+            asked.append((name, format, container_options))
+            self.own = real("testsrc=size=64x48:rate=50,realtime", format="lavfi")
+
+        def __enter__(self):
+            return self
+
+        def __exit__(self, *_):
+            self.own.close()
+
+        def __getattr__(self, name):
+            return getattr(self.own, name)
+
+        def demux(self, stream):
+            yield next(self.own.demux(stream))
+            raise av.BlockingIOError(35, "Resource temporarily unavailable")
+
+    monkeypatch.setattr(av, "open", Driver)
+    monkeypatch.setattr(sys, "platform", "darwin")
+    assert len([*islice(vision.frames(0), 5)]) == 5
+    assert asked == [("0:none", "avfoundation", {"framerate": "30"})]
 
 
 def test_a_folder_with_a_number_for_a_name_is_no_camera(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""ONNX, video and mass flow."""
+"""ONNX and video."""
 
 import json
 
@@ -13,7 +13,6 @@ from scenes import write_class_folders
 from orthokeep import InputError, vision
 from orthokeep.vision import load_model
 from orthokeep.vision.data import video
-from orthokeep.vision.data.boxes import Detections
 
 
 @pytest.mark.parametrize("name", ["first_release", "edited"])
@@ -76,22 +75,10 @@ def test_a_video_is_annotated_and_weighed(run, base_model, scenes, tmp_path):
     times, frames = zip(*video.frames_in(tmp_path / "out" / "Belt.mp4"), strict=True)
     assert times == pytest.approx([index / 10 for index in range(20)])
     assert np.abs(frames[0].rgb.astype(int) - next(video.frames_in(path))[1].rgb).max() > 99
-    masses = "--mass", "bar=0.5", "--mass", "disc=0.5", "--json"
-    assert sum(json.loads(run("predict", base_model, path, *masses)[1]).values()) == 1
-    assert sum(vision.weigh(base_model, path, {"bar": 1, "disc": 1}, crossing=0.5).values()) == 4
+    with pytest.warns(UserWarning, match="nothing has passed"):
+        still = vision.weigh(base_model, path, {"bar": 1, "disc": 1}, limit=10)
+    assert still == {"bar": 0, "disc": 0}
     assert "no class 'Bar'" in run("predict", base_model, path, "--mass", "Bar=1")[2]
-
-
-def test_an_object_that_the_frames_edge_cuts_is_weighed_once(base_model, tmp_path, monkeypatch):
-    halves = iter([[70.0, 20, 96, 44], [0.0, 21, 9, 44]])
-
-    def detect(*_):
-        return Detections(np.array([next(halves)]), np.array([0]), np.array([1.0]))
-
-    monkeypatch.setattr("orthokeep.vision.models.model.detect", detect)
-    for name in ("1.png", "2.png"):
-        Image.new("RGB", (96, 64)).save(tmp_path / name)
-    assert vision.weigh(base_model, tmp_path, {"bar": 3.0}) == {"bar": 1.5}
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "b.mp4", "a.avi", "a.mkv"])

@@ -60,6 +60,7 @@ class BeltCounter:
         self._match(self._detect(picture) if found is None else found)
         self._has_run |= bool(abs(self._position - self._looks[0][1]).max() >= _LEAST_TRAVEL)
         inside = _in_view(self._boxes(self._in_view))
+        inside |= np.array([one.found_in[-1] == self._looks[-1][0] for one in self._in_view], bool)
         left = [one for one, stays in zip(self._in_view, inside, strict=True) if not stays]
         self._in_view = [one for one, stays in zip(self._in_view, inside, strict=True) if stays]
         self._gone += left
