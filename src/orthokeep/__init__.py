@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from orthokeep.core.remember import remember
     from orthokeep.core.signed import signed_sum
     from orthokeep.errors import ForgettingError, InputError
+    from orthokeep.io.files import text_encoding
 
 __all__ = [
     "ForgettingError",
@@ -32,6 +33,7 @@ __all__ = [
     "remember",
     "signed_sum",
     "stability",
+    "text_encoding",
     "unprotect",
 ]
 
@@ -39,6 +41,7 @@ __getattr__, __dir__ = lazy_names(
     __name__,
     {
         "errors": ["ForgettingError", "InputError"],
+        "io.files": ["text_encoding"],
         "core.memory.memory": ["Memory", "load"],
         "core.memory.summing": ["merge"],
         "core.metrics": ["accuracy_matrix", "forgetting", "plasticity", "stability"],

@@ -52,7 +52,7 @@ def validating(source: object) -> Iterator[None]:
         yield
     except ValidationError as error:
         first = error.errors()[0]
-        key = ".".join(map(str, first["loc"]))
+        key = ".".join(str(part) for part in first["loc"] if part != "[key]")
         cause = first["msg"].removeprefix("Value error, ")
         raise InputError(f"{source}: {key}: {cause}" if key else f"{source}: {cause}") from error
 

@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from orthokeep.core.memory import method_names
 from orthokeep.errors import InputError
+from orthokeep.io.files import text_encoding
 
 METHODS = ", ".join(["auto", *method_names.NAMES])
 MASS_USAGE = "--mass takes CLASS=KG, such as can=0.03"
@@ -15,6 +16,12 @@ MODELS = (
     "Our own file or its ONNX export, an Ultralytics .pt, a timm or transformers folder, or a name "
     "on the hub."
 )
+
+
+def _use_encoding(context: Context, name: str) -> None:
+    """For the whole command, which therefore need not pass it on."""
+    context.with_resource(text_encoding(name))
+
 
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help=MODELS)]
 Data = Annotated[
@@ -63,6 +70,15 @@ Host = Annotated[
 Port = Annotated[int, Option(metavar="N", help="With 0, any free one.")]
 CaFile = Annotated[
     Path | None, Option(metavar="FILE", help="The certificate of the broker's authority.")
+]
+Encoding = Annotated[
+    str,
+    Option(
+        "--encoding",
+        metavar="NAME",
+        help="Of labels and tables, such as cp1252 or gbk.",
+        callback=_use_encoding,
+    ),
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Check = Annotated[

@@ -10,6 +10,7 @@ from orthokeep import study, twin
 from orthokeep.cli import options
 from orthokeep.cli.printing import print_json, print_table, say
 from orthokeep.cli.stopping import until_interrupted
+from orthokeep.errors import printable
 from orthokeep.progress import console
 
 if TYPE_CHECKING:
@@ -19,8 +20,6 @@ app = Typer(help="Fuse a plant's measurements and optimise its set-points.", no_
 
 _ADVICE_SECONDS = 60
 _BROKER = "mqtt://[USER@]HOST[:PORT], or mqtts://. A password goes in ORTHOKEEP_BROKER_PASSWORD."
-
-Advisory = Annotated[bool, Option("--advisory", help="Only print the set-points.")]
 
 
 @app.command()
@@ -38,12 +37,13 @@ def run(
         Path | None, Option(metavar="FILE", help="Recorded readings, in place of the simulator.")
     ] = None,
     quality: Annotated[Path | None, Option(metavar="FILE", help="Hand-sorted masses.")] = None,
-    advisory: Advisory = False,
+    advisory: Annotated[bool, Option("--advisory", help="Only print the set-points.")] = False,
     broker: Annotated[
         str | None, Option(metavar="URL", help=f"Play the plant for `twin node`s: {_BROKER}")
     ] = None,
     ca_file: options.CaFile = None,
     seed: options.Seed = 0,
+    encoding: options.Encoding = "utf-8",
 ) -> None:
     """Run all nodes against the simulator or recorded readings, and write a report."""
     _use_one_thread()
@@ -111,6 +111,7 @@ def fit(
     out: Annotated[Path, Option(metavar="FITTED.toml", help="The plant file to write.")],
     quality: Annotated[Path | None, Option(metavar="FILE", help="Hand-sorted masses.")] = None,
     json: options.Json = False,
+    encoding: options.Encoding = "utf-8",
 ) -> None:
     """Learn each machine's splits from logs and hand sorts."""
     result = twin.fit_twin(plant, out, readings=readings, quality=quality)
@@ -134,6 +135,9 @@ def live(
         str, Argument(metavar="URL", help="opc.tcp://HOST:PORT, or mqtt:// or mqtts://HOST[:PORT].")
     ],
     apply: Annotated[bool, Option("--apply", help="Write the set-points to the plant.")] = False,
+    publish: Annotated[
+        bool, Option("--publish", help="Give the estimates, flags and advice to it as tags.")
+    ] = False,
     out: Annotated[Path, Option(metavar="DIR", help="For the report and the state.")] = Path(
         "twin"
     ),
@@ -144,6 +148,7 @@ def live(
     security: Annotated[
         str | None, Option(metavar="POLICY,MODE,CERT,KEY", help="To sign or encrypt OPC UA.")
     ] = None,
+    encoding: options.Encoding = "utf-8",
 ) -> None:
     """Follow a running plant, and keep its report current. By default it only advises."""
     _use_one_thread()
@@ -154,10 +159,20 @@ def live(
 
     say(f"The report will be {out / 'report.html'}. Stop with Ctrl-C.")
     with until_interrupted() as stop:
-        secure: dict[str, Any] = {"ca_file": ca_file, "security": security}
-        twin.run_live(
-            plant, url, out, apply=apply, quality=quality, report=tell, stop=stop, **secure
-        )
+        own: dict[str, Any] = {"ca_file": ca_file, "security": security, "quality": quality}
+        twin.run_live(plant, url, out, apply=apply, publish=publish, report=tell, stop=stop, **own)
+
+
+@app.command()
+def hand_back(
+    set_point: Annotated[str, Argument(metavar="NODE.KEY", help="One that someone has moved.")],
+    out: Annotated[
+        Path, Option("--out", "--state", metavar="DIR", help="As `live` or `node` was given.")
+    ] = Path("twin"),
+) -> None:
+    """Let the twin write a set-point again after an override."""
+    twin.hand_back(out, set_point)
+    say(f"Handed {set_point} back. The twin goes on from the value that it has now.")
 
 
 @app.command()
@@ -168,7 +183,9 @@ def node(
     state: Annotated[Path, Option(metavar="DIR", help="For what it resumes from.")] = Path(
         "twin-state"
     ),
-    advisory: Advisory = False,
+    apply: Annotated[
+        bool, Option("--apply/--advisory", help="Publish the set-points, or only print them.")
+    ] = False,
     ca_file: options.CaFile = None,
 ) -> None:
     """Run one node over MQTT, until it is stopped."""
@@ -178,9 +195,9 @@ def node(
         name,
         broker,
         state=state,
-        advisory=advisory,
+        advisory=not apply,
         ca_file=ca_file,
-        report=lambda status: _tell(f"period {status.period}", status, advise=advisory),
+        report=lambda status: _tell(f"period {status.period}", status, advise=not apply),
     )
 
 
@@ -193,6 +210,6 @@ def _use_one_thread() -> None:
 
 def _tell(when: str, status: "Status", *, advise: bool) -> None:
     for event in status.events:
-        console.out(f"{when}  {event.text}", highlight=False)
+        console.out(printable(f"{when}  {event.text}"), highlight=False)
     for key, value in status.set_points.items() if advise else ():
         say(f"{when}  advice: {status.node}.{key} = {value:.3f}")

@@ -16,6 +16,7 @@ from orthokeep.io.files import StrPath
 
 if TYPE_CHECKING:
     from paho.mqtt.client import Client, MQTTMessage
+    from paho.mqtt.properties import Properties
     from paho.mqtt.reasoncodes import ReasonCode
 
 PASSWORD_VARIABLE = "ORTHOKEEP_BROKER_PASSWORD"
@@ -26,16 +27,18 @@ _CONNECTING_SECONDS, _RETRY_SECONDS, _KEEP_ALIVE = 10, 1, 15
 _HEADER = 16  # bytes of a packet, besides its topic and its payload
 _SAFE = 100_000  # bytes that any broker takes
 _OLD_BROKER = "Unsupported protocol version"
+_NO_SUCH_WILL = "QoS not supported", "Retain not supported"
 
 
 class Outgoing(NamedTuple):
     topic: str
     payload: bytes
     retain: bool = False
+    expiry: int = 0  # seconds. A message that has one never waits for a link.
 
 
 class Broker:
-    """Messages are sent with QoS 1, and wait while the link is down.
+    """Messages wait while the link is down. They have QoS 1, or are retained, if it allows that.
 
     Each link has a client of its own. paho's would resend for ever a message over which the broker
     hangs up.
@@ -71,7 +74,7 @@ class Broker:
         self.name = f"the broker at {self._host}:{self._port}"
         self._ca_file, self._topics, self._arrived = ca_file, topics, arrived
         self._identity, self._will, self._greeting = identity, will, greeting
-        self._version_5, self._largest = True, float("inf")
+        self._version_5, self._largest, self._qos, self.retains = True, float("inf"), 1, True
         self._client: Client | None = None
         self._waiting = deque[Outgoing](maxlen=MOST_WAITING)
         self._sent: dict[int, Outgoing] = {}  # and not yet acknowledged
@@ -108,8 +111,10 @@ class Broker:
                 f"{message.topic} are dropped; raise its max_packet_size"
             )
         elif self._client and len(self._sent) < MOST_WAITING:
-            self._sent[self._client.publish(*message[:2], 1, message.retain).mid] = message
-        else:
+            retain, expiry = message.retain and self.retains, self._version_5 and message.expiry
+            sent = self._client.publish(*message[:2], self._qos, retain, _expiring(expiry))
+            self._sent[sent.mid] = message
+        elif not message.expiry:
             self._waiting.append(message)
 
     def _read_answers(self) -> None:
@@ -136,7 +141,8 @@ class Broker:
         """A broker that does not announce its limit hangs up over a message that is too large."""
         with self._lock:
             client, self._client, unanswered, self._sent = self._client, None, self._sent, {}
-            self._waiting.extend(one for one in unanswered.values() if len(one.payload) <= _SAFE)
+            lasting = (one for one in unanswered.values() if not one.expiry)
+            self._waiting.extend(one for one in lasting if len(one.payload) <= _SAFE)
         _end(client)
         large = sorted({one.topic for one in unanswered.values() if len(one.payload) > _SAFE})
         dropped = (
@@ -157,6 +163,9 @@ class Broker:
             if self._version_5 and str(error) == _OLD_BROKER:
                 warn(f"{self.name} has no MQTT 5, so it will not say when it refuses a message")
                 self._version_5 = False
+                return self._connect()
+            if self._will and (self._qos or self.retains) and str(error) in _NO_SUCH_WILL:
+                self._qos, self.retains = 0, False  # until it has said which of them it allows
                 return self._connect()
             raise InputError(f"{self.name}: {str(error) or 'it does not answer'}") from error
         with self._lock:
@@ -182,7 +191,10 @@ class Broker:
         self._answers = acknowledged = {}
 
         def connected(answer: "ReasonCode", properties: Any) -> None:
-            self._largest = getattr(properties, "MaximumPacketSize", float("inf"))
+            if not answer.is_failure:
+                self._largest = getattr(properties, "MaximumPacketSize", float("inf"))
+                self._qos = min(getattr(properties, "MaximumQoS", 1), 1)
+                self.retains = bool(getattr(properties, "RetainAvailable", True))
             if answer.is_failure or not self._topics:
                 answers.put(answer)
             else:
@@ -201,8 +213,8 @@ class Broker:
         client.on_message = lambda _, __, message: self._arrived(message)  # type: ignore[assignment]
         client.on_socket_open = lambda _, __, stream: _without_delay(stream)
         if self._will:
-            topic, payload, retain = self._will()
-            client.will_set(topic, payload, 1, retain)
+            will = self._will()
+            client.will_set(will.topic, will.payload, self._qos, will.retain and self.retains)
         if user := self._url.username:
             password = unquote(self._url.password or "") or os.environ.get(PASSWORD_VARIABLE)
             client.username_pw_set(unquote(user), password)
@@ -212,6 +224,18 @@ class Broker:
         except OSError as error:
             raise InputError(f"{self._ca_file}: not a certificate file: {error}") from error
         return client
+
+
+def _expiring(seconds: int) -> "Properties | None":
+    """So that the broker does not keep it for a subscriber that is away."""
+    from paho.mqtt.packettypes import PacketTypes
+    from paho.mqtt.properties import Properties
+
+    if not seconds:
+        return None
+    properties = Properties(PacketTypes.PUBLISH)
+    properties.MessageExpiryInterval = seconds
+    return properties
 
 
 def _end(client: "Client | None") -> None:

@@ -1,12 +1,14 @@
 """Reading text, and writing files so that a failure leaves the old file as it was."""
 
 import itertools
+import json
 import os
 import shutil
 import uuid
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from io import BytesIO, TextIOWrapper
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -17,6 +19,8 @@ StrPath = str | os.PathLike[str]
 
 LARGEST_FILE = 10**9  # bytes, of labels or a table
 LARGEST_SETTINGS = 10**7  # of YAML or TOML, whose parsers are slow
+
+_encodings = ["utf-8"]  # The last is in use, in all threads.
 
 
 def sized(path: Path, most: int = LARGEST_FILE) -> Path:
@@ -29,10 +33,42 @@ def sized(path: Path, most: int = LARGEST_FILE) -> Path:
 
 
 def read_text(path: Path, most: int = LARGEST_FILE) -> str:
+    """Of a format that is always UTF-8."""
     try:
         return sized(path, most).read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: not UTF-8 text; save it as UTF-8") from error
+
+
+@contextmanager
+def text_encoding(name: str) -> Iterator[None]:
+    """Within the block, labels and tables are read in this encoding, such as cp1252 or gbk.
+
+    A file that names its own, as with a byte order mark, is still read in that.
+    """
+    try:
+        TextIOWrapper(BytesIO(), name)
+    except LookupError:
+        raise InputError(f"no text encoding is named {name!r}; try cp1252 or gbk") from None
+    _encodings.append(name)
+    try:
+        yield
+    finally:
+        _encodings.pop()
+
+
+def read_data(path: Path, most: int = LARGEST_FILE) -> str:
+    """The text of labels or a table, which a user's tool may have saved in any encoding."""
+    content = sized(path, most).read_bytes()
+    marked = json.detect_encoding(content)
+    encoding = _encodings[-1] if marked == "utf-8" else marked
+    try:
+        return TextIOWrapper(BytesIO(content), encoding).read()
+    except UnicodeError as error:
+        raise InputError(
+            f"{path}: not {encoding.upper()} text; name its encoding, as with --encoding cp1252, "
+            "or save it as UTF-8"
+        ) from error
 
 
 def check_writable(path: Path) -> None:

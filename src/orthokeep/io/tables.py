@@ -15,7 +15,7 @@ from pathlib import Path
 
 from orthokeep.errors import InputError, listing
 from orthokeep.io import times
-from orthokeep.io.files import check_writable, read_text, replacing, sized
+from orthokeep.io.files import check_writable, read_data, replacing, sized
 
 _DELIMITERS = ",;\t"
 _TITLE_ROWS = 20  # the most that may stand above the header
@@ -30,6 +30,8 @@ _GROUPED = re.compile(
     r"((?!(?P=mark))[.,]\d+)?"
 )
 _DATE_AS_A_NUMBER = re.compile(r"[45]\d{4}[.,]\d{5,10}")  # days since 1900
+_MINUS = re.compile(r"(?:^|(?<=\d[eE]))\u2212(?=[.,]?\d)")  # a typesetter's, in a number
+_AMOUNT = re.compile(r"([+-]?[\d.,][\d.,'\u2019\s]*(?:[eE][+-]?\d+)?)\s*([^\d\s.,:+-][^\d]*)")
 _DAY = 86_400
 
 Lines = Iterator[tuple[int, list[str]]]  # each with its number
@@ -48,6 +50,7 @@ class Table:
     rows: list[Row]
     delimiter: str
     units: dict[str, str]  # of the columns that name one
+    day_first: tuple[bool, ...] = (True, False)  # what its dates may be
 
     def error(self, row: Row, cause: str) -> InputError:
         return InputError(f"{self.path}: line {row.line}: {cause}")
@@ -57,8 +60,15 @@ class Table:
             raise self.error(row, f"{column} is empty")
         return row.cells[column]
 
+    def amount(self, row: Row, column: str) -> tuple[float, str]:
+        """With the unit that its cell gives, or else its column, or else none."""
+        text, unit = _apart(self.text(row, column))
+        return self._number(row, column, text), unit or self.units.get(column, "")
+
     def number(self, row: Row, column: str) -> float:
-        text = self.text(row, column)
+        return self._number(row, column, self.text(row, column))
+
+    def _number(self, row: Row, column: str, text: str) -> float:
         if grouped := _GROUPED.fullmatch(text):
             return float(text.replace(grouped["mark"], "").replace(",", "."))
         if not _NUMBER.fullmatch(text) or not math.isfinite(float(text.replace(",", "."))):
@@ -85,7 +95,7 @@ class Table:
             tick = times.epoch_tick(min(map(min, numbers)))
             return [[one / (tick or 1) for one in row] for row in numbers], bool(tick)
         readings, errors = [], []
-        for day_first in (True, False):
+        for day_first in self.day_first:
             try:
                 readings.append(self._dates(columns, day_first, zone))
             except InputError as error:
@@ -105,10 +115,12 @@ class Table:
         return readings[0], True
 
     def own_zone(self, column: str, zone: tzinfo | None) -> tzinfo | None:
-        """That which its first time names, if any."""
-        for day_first in (True, False):
+        """That which its times name, if they do."""
+        for day_first in self.day_first:
             with suppress(ValueError):
-                return times.parsed(self.rows[0].cells[column], day_first, zone).tzinfo
+                own = (times.parsed(row.cells[column], day_first, zone) for row in self.rows)
+                if (first := next(own)).tzinfo:
+                    return times.LoggedZone([first, *(one for one in own if one.tzinfo)])
         return None
 
     def _dates(
@@ -129,13 +141,24 @@ class Table:
     @cached_property
     def _decimal_mark(self) -> str:
         """The one that other numbers show, or else the only one, or else the usual one."""
-        numbers = [t for row in self.rows for t in row.cells.values() if _NUMBER.fullmatch(t)]
+        cells = (_apart(text)[0] for row in self.rows for text in row.cells.values())
+        numbers = [*filter(_NUMBER.fullmatch, cells)]
         sure = {m for t in numbers for m in ".," if m in t and not _MAYBE_THOUSANDS.fullmatch(t)}
         return sure.pop() if len(sure) == 1 else "," if self.delimiter == ";" else "."
 
 
 def is_number(text: str) -> bool:
     return bool(_NUMBER.fullmatch(text) or _GROUPED.fullmatch(text))
+
+
+def is_amount(text: str) -> bool:
+    """A number, which a unit may follow."""
+    return is_number(_apart(text)[0])
+
+
+def _apart(text: str) -> tuple[str, str]:
+    found = _AMOUNT.fullmatch(text)
+    return (found[1].strip(), found[2].lower()) if found else (text, "")
 
 
 def read_table(
@@ -162,11 +185,15 @@ def read_table(
         for line, cells in lines:
             names = [*map(named, cells)]
             if set(required) <= {name for name, _ in names}:
-                below = [(number, [one.strip() for one in own]) for number, own in lines]
+                below = [(number, [*map(_plain, own)]) for number, own in lines]
                 return _table(path, names, below, delimiter)
             if line > _TITLE_ROWS:
                 break
     raise InputError(f"{path}: found no header row with the columns {listing(required)}")
+
+
+def _plain(cell: str) -> str:
+    return _MINUS.sub("-", cell.strip()) if "\u2212" in cell else cell.strip()
 
 
 def _parsings(path: Path) -> Iterator[tuple[str, Lines]]:
@@ -177,7 +204,7 @@ def _parsings(path: Path) -> Iterator[tuple[str, Lines]]:
         except csv.Error as error:
             raise InputError(f"{path}: line {reader.line_num}: {error}") from error
 
-    text = read_text(path)
+    text = read_data(path)
     return ((delimiter, lines(delimiter)) for delimiter in _DELIMITERS)
 
 

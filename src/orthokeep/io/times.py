@@ -1,6 +1,8 @@
 """Dates and clock times, as people and historians write them."""
 
 import re
+from bisect import bisect_right
+from collections.abc import Iterable
 from datetime import datetime, timedelta, timezone, tzinfo
 from functools import lru_cache
 
@@ -59,7 +61,42 @@ def _parsed(text: str, day_first: bool) -> tuple[datetime, str | None]:
     day_first = bool(_WITH_DOTS.match(text) or day_first) and not _YEAR_FIRST.match(text)
     when = dates.parse(text, default=_NO_DATE, dayfirst=day_first, tzinfos=zone_of)
     # dateutil swaps day and month where the order that it was given is impossible.
-    first = re.match(r"(\d{1,2})[/-]\d", text)
-    if first and int(first[1]) != (when.day if day_first else when.month):
+    first = re.match(r"(\d{1,2})[/ -]\d{1,2}[/ -]\d|(\d{1,2})[/-]\d", text)
+    if first and int(first[1] or first[2]) != (when.day if day_first else when.month):
         raise ValueError("day and month are in another order than above")
     return when, names[-1]
+
+
+class LoggedZone(tzinfo):
+    """The time zone that some times show by their offsets, with its changes of daylight saving."""
+
+    def __init__(self, times: Iterable[datetime]) -> None:
+        self._starts, self._zones = list[float](), list[timezone]()
+        for when in sorted(times):
+            zone = timezone(when.utcoffset() or timedelta(), when.tzname() or "")
+            if [zone] != self._zones[-1:]:
+                self._starts.append(when.timestamp())
+                self._zones.append(zone)
+
+    def utcoffset(self, when: datetime | None) -> timedelta:
+        return self._zone_of(when).utcoffset(None)
+
+    def tzname(self, when: datetime | None) -> str:
+        return self._zone_of(when).tzname(None)
+
+    def dst(self, when: datetime | None) -> None:
+        return None
+
+    def fromutc(self, when: datetime) -> datetime:
+        offset = self._at(when.replace(tzinfo=timezone.utc).timestamp()).utcoffset(None)
+        return (when + offset).replace(fold=int((when + offset).utcoffset() != offset))
+
+    def _at(self, seconds: float) -> timezone:
+        return self._zones[max(bisect_right(self._starts, seconds) - 1, 0)]
+
+    def _zone_of(self, when: datetime | None) -> timezone:
+        if when is None:
+            return self._zones[0]
+        guesses = [(zone, self._at(when.replace(tzinfo=zone).timestamp())) for zone in self._zones]
+        fitting = [zone for zone, then in guesses if zone == then] or [guesses[0][1]]
+        return fitting[-when.fold]

@@ -3,8 +3,9 @@
 This is all that the twin is given. `layout` adds what only the simulator may know.
 """
 
+import re
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import datetime, time
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 from zoneinfo import ZoneInfo, available_timezones
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
@@ -28,12 +30,28 @@ from typing_extensions import Self
 
 PAPER = Path(__file__).with_name("paper.toml")
 
-# Names become column headers and class names, so none may look like a formula or a path.
-Name = Annotated[str, Field(pattern=r"^\w([\w -]*\w)?$")]
+
+def _name(text: str) -> str:
+    """It becomes a folder, a topic and a part of a signal's name."""
+    if not re.fullmatch(r"\w([\w -]*\w)?", text):
+        raise ValueError(f"{text!r} must be letters and digits, with any spaces or hyphens inside")
+    return text
+
+
+def _material_name(text: str) -> str:
+    """It becomes a column's header, and so must not look like a formula."""
+    if not (re.match(r"\w", text) and text.isprintable() and text == text.strip()):
+        raise ValueError(f"{text!r} must start with a letter or a digit, and end with no space")
+    return text
+
+
+Name = Annotated[str, AfterValidator(_name)]
+MaterialName = Annotated[str, AfterValidator(_material_name)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Unit = Literal["kg/s", "kg/min", "kg/h", "t/h"]
 
 KG_PER_SECOND = {"kg/s": 1.0, "kg/min": 1 / 60, "kg/h": 1 / 3600, "t/h": 1 / 3.6}
+KILOGRAMS = {"kg": 1.0, "g": 1e-3, "t": 1e3}
 _ROUNDING = 0.011  # by which shares may miss 1
 
 
@@ -60,6 +78,8 @@ class SetPoint(Table):
     min: float
     max: float
     rate: PositiveFloat | None = None  # the most that it may move in a second
+    resolution: PositiveFloat | None = None  # of which the plant takes only multiples
+    permit: str | None = None  # a tag that must be true for the twin to write
 
     @model_validator(mode="after")
     def _within_bounds(self) -> Self:
@@ -77,6 +97,7 @@ class Scale(Table):
 
     noise: Annotated[float, Field(ge=1e-4)] | None = None  # of one reading; by default estimated
     every: PositiveInt = 1  # the seconds that a reading averages over
+    counter: Literal["kg", "t"] | None = None  # it gives a running total in this, and no flow
 
 
 class Node(Table):
@@ -110,6 +131,7 @@ class Separator(Node):
     splits: dict[str, dict[str, Fraction | list[Fraction]]] = {}
     over: Annotated[dict[str, list[float]], Field(max_length=1)] = {}  # by set-point
     model_error: PositiveFloat | None = None  # of its log-odds; by default estimated
+    selective: bool = True  # false for one that splits all materials alike, such as a flap
 
     @model_validator(mode="after")
     def _has_a_sound_table(self) -> Self:
@@ -120,8 +142,9 @@ class Separator(Node):
                 raise ValueError(f"over.{key}: needs splits, and a set-point of that name")
             if len(values) < 2 or any(a >= b for a, b in pairwise(values)):
                 raise ValueError(f"over.{key}: needs two or more values, which rise")
-        for material in self.splits:
-            self.shares(material)
+        tables = [*map(self.shares, self.splits)]
+        if not self.selective and any(one != tables[0] for one in tables):
+            raise ValueError("splits: differ by material, though selective is false")
         return self
 
     def shares(self, material: str) -> list[list[float]]:
@@ -191,7 +214,7 @@ class Camera(Table):
     model: str | None = None  # a detector's file. Without one, it takes in flows by material.
     source: NonNegativeInt | str | None = None  # a camera's number, a URL, or a recorded video
     start: datetime | float | None = None  # of that video, on the readings' clock
-    classes: dict[str, Name] = {}  # the material of each of the model's classes
+    classes: dict[str, MaterialName] = {}  # the material of each of the model's classes
     noise: Annotated[float, Field(gt=0, le=1)] = 0.25  # the share of objects that it miscounts
     learn: bool = False  # new materials, from samples and residuals
     buffer: Annotated[int, Field(ge=60)] = 1800  # the frames that wait for a measurement
@@ -275,11 +298,20 @@ AnyNode = Annotated[
 class TwinSettings(Table):
     step: PositiveInt = 5  # seconds, of a time step and of a period
     weighing_noise: Annotated[float, Field(gt=0, le=1)] = 0.05  # of a hand-sorted mass
-    topic: Annotated[str, Field(pattern=r"^[\w-]+(/[\w-]+)*$")] = "orthokeep"
+    topic: str = "orthokeep"
     timeout: PositiveFloat = 5  # seconds that a period may take over MQTT
     unit: Unit = "kg/s"  # of the plant file, of readings that name none, and of the report
     timezone: str | None = None  # of times that name none, and of the report
     currency: Annotated[str, Field(max_length=10)] = ""
+    heartbeat: str | None = None  # a tag in which the twin counts up while it may write
+    plant_heartbeat: str | None = None  # a tag that must keep changing for it to write
+
+    @field_validator("topic")
+    @classmethod
+    def _is_a_topic(cls, topic: str) -> str:
+        if not re.fullmatch(r"[\w-]+(/[\w-]+)*", topic):
+            raise ValueError(f"{topic!r} must be words with / between them, such as plant/line-2")
+        return topic
 
     @field_validator("timezone")
     @classmethod
@@ -294,10 +326,12 @@ class TwinSettings(Table):
 
 
 class Description(Table):
-    materials: Annotated[Mapping[Name, Material], Field(min_length=1)]
+    materials: Annotated[Mapping[MaterialName, Material], Field(min_length=1)]
     nodes: Mapping[Name, AnyNode]
     twin: TwinSettings = TwinSettings()
     tags: dict[str, str] = {}  # what the plant's own systems call each signal
+    publish: dict[str, str] = {}  # the same, for the twin's results
+    shifts: dict[Name, time] = {}  # when each begins, every day
     _path: Path = PrivateAttr(PAPER)
 
     @property
@@ -316,11 +350,31 @@ class Description(Table):
                 signals[f"{name}.camera.{material}"] = Signal(name, "camera", material)
         return signals
 
+    def scale_of(self, signal: str) -> Scale | None:
+        node, _, key = signal.partition(".")
+        return self.nodes[node].scale if key == "scale" and node in self.nodes else None
+
+    def points(self) -> dict[str, SetPoint]:
+        """By their signals' names."""
+        nodes = self.nodes.items()
+        return {f"{n}.{key}": one for n, node in nodes for key, one in node.points().items()}
+
+    def results(self) -> dict[str, tuple[str, ...]]:
+        """All that can be published, by names such as NODE.flow, with the parts of each name."""
+        results = list[tuple[str, ...]]()
+        for name, node in self.nodes.items():
+            results += [(name, "flow"), *((name, "flows", one) for one in self.materials)]
+            results += [(name, "flagged")]
+            if isinstance(node, Outlet) and node.wants:
+                results += [(name, "purity"), (name, "recovery")]
+            results += [(name, one, key) for key in node.points() for one in ("advice", "override")]
+        return {".".join(parts): parts for parts in results}
+
     def prices(self) -> dict[str, float]:
         outlets = ((name, one) for name, one in self.nodes.items() if isinstance(one, Outlet))
         return {name: one.price for name, one in outlets if one.price is not None}
 
-    @field_validator("tags", mode="before")
+    @field_validator("tags", "publish", mode="before")
     @classmethod
     def _with_dotted_keys(cls, tags: Any) -> Any:
         """TOML reads the key feed.scale as a table in a table."""
@@ -332,13 +386,28 @@ class Description(Table):
             }
         return tags
 
+    @field_validator("shifts")
+    @classmethod
+    def _begin_apart(cls, shifts: dict[str, time]) -> dict[str, time]:
+        if len({*shifts.values()}) < len(shifts) or any(one.tzinfo for one in shifts.values()):
+            raise ValueError('each needs its own time on the plant\'s clock, such as "06:00"')
+        return shifts
+
+    @field_validator("shifts", mode="before")
+    @classmethod
+    def _are_no_numbers(cls, shifts: Any) -> Any:
+        """pydantic would take 6 for six seconds after midnight."""
+        if isinstance(shifts, dict) and any(isinstance(t, int | float) for t in shifts.values()):
+            raise ValueError('give when each begins as a time, such as "06:00"')
+        return shifts
+
     @model_validator(mode="after")
     def _machines_know_the_materials(self) -> Self:
         sizeless = [name for name, one in self.materials.items() if not (one.length and one.width)]
         for name, node in self.nodes.items():
             if isinstance(node, Siever) and sizeless and not (node.model or node.splits):
                 raise ValueError(f"materials.{sizeless[0]}: {name} needs its length and width")
-            listed = node.splits if isinstance(node, Separator) else {}
+            listed = node.splits if isinstance(node, Separator) and node.selective else {}
             if listed and (missing := self.materials.keys() - listed.keys()):
                 raise ValueError(f"nodes.{name}.splits: lacks {min(missing)}")
         return self

@@ -24,7 +24,7 @@ from typing_extensions import Self
 from orthokeep.errors import InputError, listing, validating
 from orthokeep.io.files import LARGEST_SETTINGS, StrPath, read_text
 from orthokeep.plant import description
-from orthokeep.plant.description import PAPER, Description, Fraction, Name, Table
+from orthokeep.plant.description import PAPER, Description, Fraction, MaterialName, Name, Table
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -147,7 +147,7 @@ class TwinSettings(description.TwinSettings):
 
 
 class Layout(Description):
-    materials: Annotated[Mapping[Name, Material], Field(min_length=1)]
+    materials: Annotated[Mapping[MaterialName, Material], Field(min_length=1)]
     nodes: Mapping[Name, AnyNode]
     twin: TwinSettings = TwinSettings()
     samples: list[Sampling] = []
@@ -168,15 +168,24 @@ class Layout(Description):
                 raise ValueError(f"{key}: no material is named {min(unknown)!r}")
         if not self.materials.keys() - set(self.twin.unknown):
             raise ValueError("twin.unknown: leaves the twin no material")
-        for signal, tag in self.tags.items():
-            if signal not in self.signals():
-                raise ValueError(f"tags.{signal}: is not one of {listing(self.signals())}")
-            if [*self.tags.values()].count(tag) > 1:
-                raise ValueError(f"tags.{signal}: {tag!r} is given twice")
+        self._check_tags()
         for index, sampling in enumerate(self.samples):
             if sampling.node not in self.nodes:
                 raise ValueError(f"samples.{index}.node: no node is named {sampling.node!r}")
         return self
+
+    def _check_tags(self) -> None:
+        """What the twin writes must not be read as something else. Only a permit may be shared."""
+        tables = {"tags": (self.tags, self.signals()), "publish": (self.publish, self.results())}
+        tags = {f"twin.{key}": getattr(self.twin, key) for key in ("heartbeat", "plant_heartbeat")}
+        for table, (own, known) in tables.items():
+            if unknown := own.keys() - known.keys():
+                raise ValueError(f"{table}.{min(unknown)}: is not one of {listing(known)}")
+            tags |= {f"{table}.{name}": tag for name, tag in own.items()}
+        taken = [*tags.values(), *{one.permit for one in self.points().values()}]
+        for key, tag in tags.items():
+            if tag is not None and taken.count(tag) > 1:
+                raise ValueError(f"{key}: {tag!r} is given twice")
 
     def by_hand(self) -> dict[tuple[str, str], tuple[float, float]]:
         """The range of each set-point that an operator moves, by its node and its key."""

@@ -15,7 +15,7 @@ from pydantic import (
 from torch import Tensor
 from typing_extensions import Self
 
-from orthokeep.plant.description import Name
+from orthokeep.plant.description import MaterialName
 
 LARGEST_AMOUNT = 1e6
 _LARGEST = 1e18
@@ -53,9 +53,11 @@ class Reading(Record):
     node: str
     time: Time
     scale: Amount | None = None
-    camera: dict[Name, Amount] | None = None  # by material, for one second
+    camera: dict[MaterialName, Amount] | None = None  # by material, for one second
     frame: bytes | None = None  # an image, for the camera's own detector; they should overlap
     set_points: dict[str, Amount] = {}  # as they really are
+    permits: dict[str, bool] = {}  # of the set-points that name one
+    held: bool = False  # `scale` is an earlier value, which a historian did not store again
 
 
 class Sample(Record):
@@ -65,7 +67,9 @@ class Sample(Record):
     node: str
     start: Time
     end: Time
-    masses: Annotated[dict[Name, Annotated[float, Field(ge=0, le=1e9)]], Field(min_length=1)]
+    masses: Annotated[
+        dict[MaterialName, Annotated[float, Field(ge=0, le=1e9)]], Field(min_length=1)
+    ]
 
     @model_validator(mode="after")
     def _has_a_span(self) -> Self:
@@ -80,7 +84,18 @@ class Sample(Record):
 
 class Event(Record):
     kind: Literal[
-        "flagged", "cleared", "material", "sample", "refused", "learned", "held", "outage"
+        "flagged",
+        "cleared",
+        "material",
+        "sample",
+        "refused",
+        "learned",
+        "held",
+        "outage",
+        "stop",
+        "start",
+        "write",
+        "override",
     ]
     text: str
     pictures: list[bytes] = []  # JPEG: frames before and after learning, in pairs
@@ -127,6 +142,11 @@ class Status(Record):
     held: str | None = None  # why its advice does not move
     limited: str | None = None  # why it goes no further
     outlooks: list[Outlook] = []  # of an outlet: as run, and as advised
+    reading: Band | None = None  # of its scale in that step, with no correction
+    filmed: bool = False  # its camera gave flows for that step
+    zero: float | None = None  # what its scale read at the last stop
+    stopped: bool = False  # a feed, in that step
+    dead_scales: list[str] = []  # the silent and the stuck, if they are half of the plant's or more
 
 
 class Gradient(Record):
@@ -148,21 +168,23 @@ class Block(Record):
 
     node: str
     number: int
-    materials: list[Name]
+    materials: list[MaterialName]
     scale: Band | None = None
-    camera: dict[Name, Band] = {}
+    camera: dict[MaterialName, Band] = {}
     shares: Array | None = None  # (exits, materials): by its model alone
     basis: Array | None = None  # the gradient of its log-odds in their offsets' coefficients
     model: str = ""  # which changes when the model has learned
+    in_range: bool = True  # all its set-points, as they must be for the model to hold
 
 
 class Calibration(Record):
     """What the calibration has found for one node."""
 
-    materials: list[Name]
+    materials: list[MaterialName]
     mean: Array | None = None  # a feed's composition, or the coefficients of a model's offsets
     covariance: Array | None = None
     gain: Band = (1, 0)
+    zero: float | None = None
     faulty: bool = False  # its scale
     check: ScaleCheck | None = None
     suspects: list[str] = []
@@ -179,7 +201,7 @@ class Message(Record):
     source: str
     exit: str
     round: Annotated[int, Field(ge=0, le=2)]
-    materials: Annotated[list[Name], Field(min_length=1)]
+    materials: Annotated[list[MaterialName], Field(min_length=1)]
     vector: Array | None = None
     matrix: Array | None = None
     supply: dict[str, dict[str, Amount]] = {}  # each feed's levels
@@ -187,6 +209,7 @@ class Message(Record):
     idle: bool = False  # every feed upstream
     gradients: list[Gradient] = []
     complete: bool = True  # false if a node further on was not heard from
+    live: list[str] = []  # the nodes whose scales are known to be live
     # Any kind of message may pass these on, toward the lead or away from it.
     blocks: list[Block] = []
     samples: list[Sample] = []

@@ -1,7 +1,7 @@
 """One machine's node: it builds its parts, and hands what each gives to those that need it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -194,7 +194,9 @@ class Node:
         """`flows` come in the long run under the advice. `silent` names who was not heard from."""
         controller = self.controller
         controller.assess(path, loss)
-        if silent:
+        if outside := controller.leave_those_outside(model.horizon.period):
+            controller.hold(outside)
+        elif silent:
             controller.hold(f"nothing came from {silent}")
         elif self.estimator.idle:
             controller.hold("the feed has stopped")
@@ -203,8 +205,15 @@ class Node:
         else:
             controller.steer(path, partial(_exits, model, flows), loss)
 
-    def finish(self, at: Horizon, belief: Gaussian, steady: Tensor) -> Status:
-        """Give any lesson that is due, and report on the step that has become final."""
+    def finish(
+        self, at: Horizon, belief: Gaussian, steady: Tensor, live: Collection[str]
+    ) -> Status:
+        """Give any lesson that is due, and report on the step that has become final.
+
+        `live` has the nodes whose sensors are.
+        """
+        weighing = self.topology.weighing[self.name]
+        dead = [name for name in weighing if name not in live]
         as_run = self.controller.as_run(at.period)
         if not self.advisory:
             self.controller.assume_applied(at.period)
@@ -241,6 +250,11 @@ class Node:
             held=self.controller.state.held,
             limited=self.controller.state.limited,
             outlooks=objective.outlooks(steady[[0, -1]]) if objective else [],
+            reading=self.sensors.reading(at),
+            filmed=self.sensors.has_filmed(at),
+            zero=self.checkpoint.sensors.zero,
+            stopped=isinstance(self.parameters, FeedLevels) and self.parameters.stopped,
+            dead_scales=dead if 2 * len(dead) >= len(weighing) else [],
         )
 
     def _past(self, at: Horizon) -> dict[str, Tensor]:
@@ -261,6 +275,7 @@ class Node:
             flows = at.flows[(torch.arange(count) + first - at.first).clamp(0, len(at.flows) - 1)]
             block.shares = model.router.own_shares(flows, points).mean(0)
             block.basis = self.parameters.basis(points).mean(0)
+            block.in_range = not self.controller.outside(first, count)
             block.model = own.weights if (own := self.checkpoint.model_update) else ""
         return [block] if self.spec.scale or self._camera_spec or self._machine else []
 

@@ -40,11 +40,13 @@ class Period:
         self.sweep, self.last = 0, self.topology.rounds - 1
         self.unheard: set[str] = set()  # neighbours
         self.complete = True
+        self.live: set[str] = set()  # the nodes whose sensors are known to be
         self.slopes: dict[str, float] = {}  # of the whole plant's loss, in each advised set-point
 
     def run(self) -> Waiting[Status]:
         node, returns = self.node, self.topology.returns
         self.model = node.begin(self.number)
+        self.live |= {node.name} if node.sensors.is_live(self.model.horizon) else set()
         self.path = node.controller.path(self.number)
         for index in range(self.topology.rounds):
             fusion = yield from self._collect(index)
@@ -61,7 +63,7 @@ class Period:
         node.relay.end_period(self.unheard)
         silent = ", ".join(sorted(self.unheard)) or ("" if self.complete else "a node further on")
         node.steer(self.model, self.path, self.steady.detach()[-1:], sensitivity, silent)
-        return node.finish(self.model.horizon, belief, self.steady.detach())
+        return node.finish(self.model.horizon, belief, self.steady.detach(), self.live)
 
     def _collect(self, index: int) -> Waiting[Fusion]:
         evidence = []
@@ -159,10 +161,12 @@ class Period:
             self.unheard.add(edge.source if kind == "forecast" else edge.target)
             return None
         self.node.materials.hear_of(message.materials)
+        self.live.update(message.live)
         return aligned(self.node.relay.take(message), self.node.materials.names, self.window.steps)
 
     def _send(self, kind: str, edge: Edge, index: int, **content: object) -> None:
         address = {"kind": kind, "source": edge.source, "exit": edge.exit, "round": index}
-        content |= {"materials": self.node.materials.names} | self.node.relay.cargo(edge)
+        content |= {"materials": self.node.materials.names, "live": sorted(self.live)}
+        content |= self.node.relay.cargo(edge)
         message = Message.model_validate(address | content)
         self.send(edge.target if kind == "forecast" else edge.source, message)

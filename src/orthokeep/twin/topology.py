@@ -74,6 +74,13 @@ class Topology:
         for name in (name for name, node in plant.nodes.items() if isinstance(node, Feed)):
             if name not in self.leads:
                 self._span_from(name)
+        self.weighing = {name: self._weighing(plant, lead) for name, lead in self.leads.items()}
+
+    def _weighing(self, plant: Description, lead: str) -> list[str]:
+        """The nodes with a scale in its part of the plant, or else those with a camera."""
+        own = {name: node for name, node in plant.nodes.items() if self.leads[name] == lead}
+        cameras = [name for name, node in own.items() if getattr(node, "camera", None)]
+        return [name for name, node in own.items() if node.scale] or cameras or [lead]
 
     def _span_from(self, lead: str) -> None:
         """The first feed of each connected part leads its calibration, over a spanning tree."""

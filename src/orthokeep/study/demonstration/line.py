@@ -11,7 +11,7 @@ from orthokeep.io.files import StrPath, check_writable, write_text
 from orthokeep.study.demonstration.demo import base_model
 from orthokeep.twin.messages import Status
 from orthokeep.twin.run.run import run_twin
-from orthokeep.twin.run.shift import FlowError
+from orthokeep.twin.run.summary import FlowError
 from orthokeep.vision.models.loading import open_model
 from orthokeep.vision.models.saving.storage import file_name
 

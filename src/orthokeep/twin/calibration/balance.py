@@ -35,6 +35,7 @@ class Linear(NamedTuple):
     noise: Tensor
     wanders: dict[str, Tensor]  # what each adds to the covariance, at a deviation of 1
     shifts: Tensor  # (rows, ways): slopes in the log-odds of all materials at an exit together
+    unseen: Tensor  # (rows, outlets): slopes in a flow that cameras miss, as a share of the feed
 
 
 class Balance:
@@ -113,7 +114,7 @@ class Balance:
             exits = exits - (share * exits).sum(1, keepdim=True)  # (rows, exits, materials)
             by_odds, values = exits * share * own[:, None, :, place], self._values[name][rows.block]
             ways = torch.einsum("rk,ew,rem->rkwm", values, unknowns.bases[name].contrasts, by_odds)
-            slopes.append(ways.flatten(1, 2))
+            slopes.append(ways.flatten(1, 2) @ unknowns.bases[name].tie(len(self.materials)))
             shifts.append(by_odds.sum(2))
             chances += [exits * share.sqrt() * lumps[:, None, :, place], _UNMODELLED * by_odds]
         chances.append(self._mistimed(reach * own, reach * lumps))
@@ -127,7 +128,8 @@ class Balance:
             key: between * one[rows.block][:, rows.block] for key, one in self.kernels().items()
         }
         values = rows.value - expected + slope @ estimate + moved
-        return Linear(values, expected, slope, feed_slopes, noise, wanders, torch.cat(shifts, 1))
+        changes = torch.cat(shifts, 1), self._unseen(own, transfer)
+        return Linear(values, expected, slope, feed_slopes, noise, wanders, *changes)
 
     def kernels(self) -> dict[str, Tensor]:
         """The covariance between blocks of each kind of wander, at a deviation of 1."""
@@ -145,6 +147,17 @@ class Balance:
 
     def _expected(self, flows: Tensor) -> Tensor:
         return (flows[self.rows.block, :, self.rows.node] * self.rows.mask).sum(1)
+
+    def _unseen(self, flows: Tensor, transfer: Tensor) -> Tensor:
+        """It takes the ways to an outlet that the known materials take."""
+        rows, nodes = self.rows, [*self.unknowns.nodes.values()]
+        if not ((rows.scale < 0) & (rows.sort < 0)).any():
+            return zeros(len(flows), 0)
+        outlets = [place for place, node in enumerate(nodes) if not node.routes()]
+        here = flows[torch.arange(len(flows)), :, rows.node]
+        onward = transfer[rows.block, :, :, rows.node][:, :, outlets]
+        passes = (here[..., None] * onward).sum(1) / (flows[:, :, outlets].sum(1) + 1e-12)
+        return passes * (flows[:, :, outlets].sum((1, 2)) * (rows.scale >= 0))[:, None]
 
     def _mistimed(self, by_flows: Tensor, by_lumps: Tensor) -> Tensor:
         """What a block misses as material comes late or early: round a loop, or out of a drum."""

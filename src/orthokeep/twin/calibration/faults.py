@@ -2,7 +2,8 @@
 
 Each hypothesis is that one scale's gain has stepped or ramped from some block on, by an amount that
 is Gaussian. The readings give each its exact probability, beside that of no fault at all, and those
-that a machine has shifted instead. A scale that was named has a gain that wanders freely.
+that a machine has shifted or a camera misses something instead. A scale that was named has a gain
+that wanders freely.
 """
 
 from collections.abc import Mapping
@@ -31,6 +32,7 @@ class Verdict(NamedTuple):
     variances: Tensor
     onsets: Tensor  # for each scale, the likeliest block number
     resolutions: Tensor  # for each scale; see `ScaleCheck`
+    unseen: float  # the chance that the scales weigh something which the cameras miss
 
 
 def verdict(balance: Balance, linear: Linear, precision: Tensor, residuals: Tensor) -> Verdict:
@@ -43,9 +45,11 @@ def verdict(balance: Balance, linear: Linear, precision: Tensor, residuals: Tens
     by_scale = linear.expected[:, None] * (rows.scale[:, None] == torch.arange(count))
     of_scales = (by_scale[:, :, None] * shapes[rows.block, None]).flatten(1)
     of_machines = (linear.shifts[:, :, None] * steps[rows.block, None]).flatten(1)
-    signatures = torch.cat([_SIZE * of_scales, _SHIFT * of_machines], 1)
+    of_unseen = (linear.unseen[:, :, None] * steps[rows.block, None]).flatten(1)
+    signatures = torch.cat([_SIZE * of_scales, _SHIFT * of_machines, _SIZE * of_unseen], 1)
     priors = [_CHANCE / shapes.shape[1]] * of_scales.shape[1]
     priors += [_CHANCE_OF_A_SHIFT / len(onsets)] * of_machines.shape[1]
+    priors += [_CHANCE / len(onsets)] * of_unseen.shape[1]
 
     weighted = precision @ signatures
     slopes, curvatures = residuals @ weighted, (signatures * weighted).sum(0)
@@ -73,6 +77,7 @@ def verdict(balance: Balance, linear: Linear, precision: Tensor, residuals: Tens
         ((chance * square).sum(1) - mean.square()).clamp(min=0),
         onsets[chance.argmax(1) % len(onsets)],
         _SIZE * own(variances)[:, (ages[-1] - _RECENT).abs().argmin()].sqrt(),
+        float((chances * (sizes > 0))[len(chances) - of_unseen.shape[1] :].sum()),
     )
 
 

@@ -22,6 +22,7 @@ from orthokeep.twin.calibration.solving import (
     with_prior,
 )
 from orthokeep.twin.calibration.unknowns import Unknowns
+from orthokeep.twin.calibration.zeros import zeroed, zeros_in
 from orthokeep.twin.estimate.aligning import widened
 from orthokeep.twin.estimate.horizon import Horizon
 from orthokeep.twin.estimate.offsets import USUAL_ERROR
@@ -58,6 +59,8 @@ class LeadState(Record):
     onsets: dict[str, int] = {}  # of the scales that were named
     faulty: list[str] = []  # those of them that are off now
     suspects: list[str] = []
+    zeros: dict[str, float] = {}  # what each scale read at the last stop
+    unseen: bool = False  # the scales weigh more than the cameras count
 
 
 class Lead:
@@ -96,6 +99,7 @@ class Lead:
         if not due or (state.done is not None and max(due) <= state.done):
             return {}
         state.done = max(due)
+        state.zeros |= zeros_in({n: own for n, own in state.blocks.items() if n <= state.done})
         if (oldest := min(state.blocks)) <= state.done - _WINDOW - _LEAVING:
             self._let_leave(oldest, max(oldest + _LEAVING, state.done - 2 * _WINDOW), at.materials)
         if not (found := self._solved(min(state.blocks), state.done + 1, at.materials)):
@@ -159,7 +163,7 @@ class Lead:
     ) -> tuple[Balance, Solution] | None:
         state, unknowns, count = self._state, self._unknowns, len(materials)
         blocks = {number: own for number, own in state.blocks.items() if start <= number < end}
-        rows = readings_of(unknowns, materials, blocks, state.samples)
+        rows = readings_of(unknowns, materials, zeroed(blocks, state.zeros), state.samples)
         if not rows or unknowns.machines.keys() - {name for own in blocks.values() for name in own}:
             return None
         balance, prior = Balance(unknowns, materials, blocks, rows), self._prior(materials)
@@ -215,6 +219,13 @@ class Lead:
             )
         elif before and not (state.suspects or named):
             self._report(Event(kind="cleared", text="the scales agree again"))
+        missed, state.unseen = (
+            state.unseen,
+            verdict.unseen > (_CANDIDATE if state.unseen else _NAMED),
+        )
+        if state.unseen and not missed:
+            text = "camera and scales disagree: a material that it does not know may be passing"
+            self._report(Event(kind="flagged", text=text))
         return bool(named)
 
     def _adapt(self, solution: Solution, materials: Sequence[Properties]) -> None:
@@ -234,7 +245,8 @@ class Lead:
     ) -> dict[str, Calibration]:
         state, unknowns, verdict = self._state, self._unknowns, solution.verdict
         found = {
-            name: Calibration(materials=names, suspects=state.suspects) for name in unknowns.nodes
+            name: Calibration(materials=names, suspects=state.suspects, zero=state.zeros.get(name))
+            for name in unknowns.nodes
         }
         posterior = Gaussian(solution.point.estimate, solution.posterior.covariance)
         for name in unknowns.machines:

@@ -10,7 +10,7 @@ from torch import Tensor
 from orthokeep.twin.calibration.unknowns import Unknowns
 from orthokeep.twin.gaussians import identity, tensor
 from orthokeep.twin.materials import Properties, lumpiness
-from orthokeep.twin.messages import Block, Sample
+from orthokeep.twin.messages import Band, Block, Sample
 
 Blocks = Mapping[int, Mapping[str, Block]]  # by number and by node
 
@@ -77,13 +77,16 @@ def block_of(unknowns: Unknowns, sample: Sample) -> int:
     return math.floor(middle / unknowns.topology.block)
 
 
+def scales_in(blocks: Blocks) -> dict[int, dict[str, Band]]:
+    return {n: {k: one.scale for k, one in own.items() if one.scale} for n, own in blocks.items()}
+
+
 def _swings(blocks: Blocks) -> dict[int, float]:
     """Balances hold only while the flow is about steady, so stops and starts are left out."""
-    read = {n: {k: one.scale for k, one in own.items() if one.scale} for n, own in blocks.items()}
-    swings = {}
+    read, swings = scales_in(blocks), {}
     for number, own in sorted(read.items()):
         total, noise = sum(m for m, _ in own.values()), math.hypot(*(s for _, s in own.values()))
-        if own and total < _IDLE * noise:
+        if (own and total < _IDLE * noise) or not all(b.in_range for b in blocks[number].values()):
             continue
         changes = [_LEAST_SWING]
         for other in (read.get(number - 1, {}), read.get(number + 1, {})):

@@ -51,8 +51,6 @@ class Controller:
         self._points, self._window, self._kept = node.points(), window, kept
         self._known = _known_ranges(node)
         self.benefits: dict[str, float] = {}
-        for key, point in self._points.items():  # its bounds may have changed since it was saved
-            state.set_points[key] = bounded(point, state.set_points[key])
 
     @property
     def values(self) -> dict[str, float]:
@@ -62,8 +60,7 @@ class Controller:
         """Note the set-points that the plant reports. The `first` ones are where advice starts."""
         step = int(reading.time // self._window.seconds)
         for key in self._points.keys() & reading.set_points.keys():
-            value = bounded(self._points[key], reading.set_points[key])
-            self.state.applied.setdefault(step, {})[key] = value
+            self.state.applied.setdefault(step, {})[key] = value = reading.set_points[key]
             if first:
                 self.values[key] = value
 
@@ -72,29 +69,53 @@ class Controller:
 
     def forget_before(self, first: int) -> None:
         first -= self._kept
-        earlier = {key: float(own[0]) for key, own in self.over(first - 1, 1).items()}
+        (earlier,) = self._reported(first - 1, 1)
         later = {step: own for step, own in self.state.applied.items() if step >= first}
         self.state.applied = {first - 1: earlier} | later
 
     def over(self, first: int, steps: int) -> dict[str, Tensor]:
-        """As they were in these steps. One that was not reported has stayed as it was."""
+        """As they were in these steps, but within their ranges, beyond which no model holds."""
+        rows, points = self._reported(first, steps), self._points.items()
+        return {key: tensor([bounded(point, row[key]) for row in rows]) for key, point in points}
+
+    def outside(self, first: int, steps: int) -> dict[str, float]:
+        """Those that were beyond their ranges in any of these steps."""
+        own = (one for row in self._reported(first, steps) for one in row.items())
+        return {key: value for key, value in own if not is_within(self._points[key], value)}
+
+    def _reported(self, first: int, steps: int) -> list[dict[str, float]]:
+        """One that was not reported has stayed as it was."""
         applied, rows = self.state.applied, []
         now = {key: point.value for key, point in self._points.items()}
         for step in sorted(step for step in applied if step < first):
             now = now | applied[step]
         for step in range(first, first + steps):
             rows.append(now := now | applied.get(step, {}))
-        return {key: tensor([row[key] for row in rows]) for key in now}
+        return rows
 
     def as_run(self, period: int) -> dict[str, float]:
-        return {key: float(own[0]) for key, own in self.over(period - 1, 1).items()}
+        return self._reported(period - 1, 1)[0]
 
     def path(self, period: int) -> dict[str, Tensor]:
         """From the set-points as run to the advised ones. The loss is differentiated in these."""
-        return {
-            key: torch.linspace(now, self.values[key], PATH, dtype=torch.float64).requires_grad_()
-            for key, now in self.as_run(period).items()
-        }
+        path = {}
+        for key, now in self.over(period - 1, 1).items():
+            ends = float(now), bounded(self._points[key], self.values[key])
+            path[key] = torch.linspace(*ends, PATH, dtype=torch.float64).requires_grad_()
+        return path
+
+    def leave_those_outside(self, period: int) -> str | None:
+        """Their advice is to stay, and starts afresh once they are back. Returns what to say."""
+        outside, reasons = self.outside(period - 1, 1), []
+        for key, point in self._points.items():
+            if key in outside or not is_within(point, self.values[key]):
+                self.values[key] = self.as_run(period)[key]
+            if key not in outside:
+                self.values[key] = bounded(point, self.values[key])
+            else:
+                bounds = f"{point.min:g} to {point.max:g}"
+                reasons.append(f"{key} is {outside[key]:.4g}, outside its range of {bounds}")
+        return "; ".join(reasons) or None
 
     def hold(self, reason: str | None) -> None:
         if self._points and reason and reason != self.state.held:
@@ -168,3 +189,8 @@ def _known_ranges(node: Node) -> dict[str, tuple[float, float]]:
 
 def bounded(point: SetPoint, value: float) -> float:
     return min(max(value, point.min), point.max)
+
+
+def is_within(point: SetPoint, value: float) -> bool:
+    """But for the rounding of a controller's 32 bits."""
+    return math.isclose(bounded(point, value), value, rel_tol=1e-5)

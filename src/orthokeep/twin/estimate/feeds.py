@@ -34,6 +34,7 @@ class FeedLevels(Parameters):
     def __init__(self, state: ParametersState, feed: Feed) -> None:
         super().__init__(state)
         self._feed = feed
+        self.stopped = False  # in the final step
 
     def prior(self, materials: Sequence[Properties]) -> Gaussian:
         """A material that nobody announced starts at none."""
@@ -77,7 +78,7 @@ class FeedLevels(Parameters):
         """Take in a period's evidence about the flows in the window."""
         state, weight = self._state, at.window.reading_weight
         _, idle, unsettled = self._regimes(evidence, at)
-        state.idle = bool(idle.any())
+        state.idle, self.stopped = bool(idle.any()), bool(idle[at.window.lag])
         if state.idle or not evidence.precision.any():
             return
         noise = self._wander(at)

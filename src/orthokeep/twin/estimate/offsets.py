@@ -34,7 +34,7 @@ class Basis:
         varying = _VARYING_IN_A_TABLE if getattr(node, "splits", None) else _VARYING
         self._varying = varying * bool(self._points)
         self.size = 1 + (1 + bumps) * len(self._points)
-        self.contrasts = contrasts(exits)
+        self.contrasts, self._selective = contrasts(exits), getattr(node, "selective", True)
 
     @property
     def slots(self) -> int:
@@ -51,12 +51,15 @@ class Basis:
         constant = zeros(len(parts[0]) if parts else 1, 1) + (1 - self._varying) ** 0.5
         return torch.cat([constant, *parts], 1)
 
+    def tie(self, count: int) -> Tensor:
+        """From the materials' coefficients to their offsets, which may have to be all alike."""
+        return identity(count) if self._selective else zeros(count, count) + count**-0.5
+
     def offsets(self, coefficients: Tensor, values: Tensor) -> Tensor:
         """(rows, exits, materials), from (slots, materials) and the functions' `values`."""
         shape = len(values), self.contrasts.shape[1], coefficients.shape[1]
-        return self.contrasts @ (values @ coefficients.view(self.size, shape[1] * shape[2])).view(
-            shape
-        )
+        tied = (coefficients @ self.tie(shape[2])).view(self.size, shape[1] * shape[2])
+        return self.contrasts @ (values @ tied).view(shape)
 
 
 def deviations(error: float, materials: Sequence[Properties]) -> Tensor:
@@ -82,7 +85,7 @@ class ModelOffsets(Parameters):
         values = self.basis(set_points).mean(0, keepdim=True)
         ways = (self.basis.contrasts[:, None] * values.T).flatten(1)  # (exits, slots)
         return self.estimate.through(
-            torch.kron(ways.clone(memory_format=torch.contiguous_format), identity(count))
+            torch.kron(ways.clone(memory_format=torch.contiguous_format), self.basis.tie(count))
         )
 
     def _calibrate(self, found: Gaussian) -> None:

@@ -16,6 +16,7 @@ _MOST_READINGS = 10_000  # that wait for a period, of one sensor
 _LEAST_GAIN = 0.3  # below which a scale is of no use
 _FINEST = 1e-4  # kg/s
 _FIRST_NOISE = 0.05  # of the first reading
+_SILENT_READINGS = 3
 _LEAST_NOISE = 0.25  # of the readings' roughness
 
 
@@ -23,6 +24,8 @@ class SensorsState(CusumState):
     scale: dict[float, float] = {}  # readings, by time
     camera: dict[float, dict[str, float]] = {}
     gain: Band = (1, 0)  # of the scale, as are the rest
+    zero: float | None = None
+    held: bool = False  # its last reading
     faulty: bool = False
     check: ScaleCheck | None = None
     roughness: float | None = None  # the usual change from one reading to the next
@@ -67,7 +70,7 @@ class Sensors:
         """`counted` has the flows, by time, that the camera's detector found in the frame."""
         state = self._state
         if reading.scale is not None and self._scale:
-            state.scale[reading.time] = reading.scale
+            state.scale[reading.time], state.held = reading.scale, reading.held
         if reading.camera is not None and self._camera:
             state.camera[reading.time] = state.camera.get(reading.time, {}) | reading.camera
         state.camera.update(counted)
@@ -82,6 +85,7 @@ class Sensors:
             cause += "more" if gain > 1 else "less"
             self._report(Cusum(flagged=found.faulty).event(f"{self._node}.scale", cause))
         state.gain, state.faulty, state.check = found.gain, found.faulty, found.check
+        state.zero = found.zero
 
     def begin(self, at: Horizon) -> None:
         """Drop the readings that are too old, and turn the others into observations."""
@@ -92,7 +96,9 @@ class Sensors:
             oldest -= observations.STUCK_READINGS * self._scale.every
             state.scale = {time: one for time, one in state.scale.items() if time >= oldest}
             gain = max(state.gain[0], _LEAST_GAIN)
-            corrected = {time: one / gain for time, one in state.scale.items()}
+            corrected = {
+                time: (one - (state.zero or 0)) / gain for time, one in state.scale.items()
+            }
             rows = observations.scale_rows(
                 corrected, self._scale.every, (self.noise or 0) / gain, at
             )
@@ -109,6 +115,32 @@ class Sensors:
             one for name, one in self._evidence.items() if name != without and self._is_sound(name)
         )
         return Likelihood.flat(at.flows.numel()).times(*used)
+
+    def is_live(self, at: Horizon) -> bool:
+        """Whether its scale has read lately, and moves. Without a scale, its camera serves."""
+        state, every = self._state, self._scale.every if self._scale else 1
+        readings = sorted(state.scale if self._scale else state.camera)
+        silence = _SILENT_READINGS * max(every, at.window.seconds)
+        if not readings or readings[-1] + every < at.now - silence:
+            return False
+        if not self._scale:
+            return self._is_sound("camera")
+        values = {state.scale[time] for time in readings[-observations.STUCK_READINGS :]}
+        return state.gain[0] >= _LEAST_GAIN and (len(values) > 1 or values == {0})
+
+    def reading(self, at: Horizon) -> Band | None:
+        """Of a scale that is in use, in the final step, as it was read."""
+        if "scale" not in self._evidence or not self._is_sound("scale"):
+            return None
+        gain, zero = self._state.gain[0], self._state.zero or 0
+        for row in self._rows["scale"]:
+            if share := float(row.weights[at.window.lag, 0]):  # of a reading of several steps
+                return row.value * gain + zero, (row.variance / share) ** 0.5 * gain
+        return None
+
+    def has_filmed(self, at: Horizon) -> bool:
+        """In the final step."""
+        return any(row.last == at.window.lag for row in self._rows.get("camera", []))
 
     def scale_over(self, start: float, end: float) -> Band | None:
         """As it reads, with no correction."""
@@ -147,8 +179,9 @@ class Sensors:
     def _estimate_noise(self, residual: Band | None, at: Horizon) -> None:
         state, noise = self._state, self.noise or 0
         values = [value for _, value in sorted(state.scale.items())]
-        if len(values) > 3 and self._is_sound("scale"):
-            rough = median(abs(b - a) for a, b in pairwise(values)) / 0.95  # of Gaussian noise
+        changes = [abs(b - a) for a, b in pairwise(values) if a != b]
+        if len(changes) > 2 and self._is_sound("scale"):
+            rough = median(changes) / 0.95  # of Gaussian noise
             share = max(1 / at.age, at.window.seconds / 600)
             state.roughness = (1 - share) * (state.roughness or rough) + share * rough
         if residual and at.warmed_up and self._is_sound("scale"):
@@ -161,7 +194,8 @@ class Sensors:
         """An idle belt's scale may well show the same small tare all the time."""
         before = self._state.watches.get(sensor, Cusum())
         if sensor == "scale":
-            stuck = observations.is_stuck(self._state.scale) and (before.flagged or not idle)
+            stuck = observations.is_stuck(self._state.scale) and not self._state.held
+            stuck = stuck and (before.flagged or not idle)
             now, cause = Cusum(flagged=stuck), "is stuck"
         else:
             now = before.after(residual)

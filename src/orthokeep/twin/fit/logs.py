@@ -14,6 +14,8 @@ from torch import Tensor
 from orthokeep.arrays import Floats
 from orthokeep.plant.description import SetPoint
 from orthokeep.twin.calibration.unknowns import Unknowns
+from orthokeep.twin.calibration.zeros import zeroed, zeros_in
+from orthokeep.twin.control.set_points import is_within
 from orthokeep.twin.estimate.feeds import usual_flows
 from orthokeep.twin.estimate.observations import STUCK_READINGS, mean_over
 from orthokeep.twin.gaussians import tensor, zeros
@@ -30,7 +32,7 @@ _ROUNDS = 20  # of a loop
 
 
 class Logs(NamedTuple):
-    blocks: dict[int, dict[str, Block]]  # in which no set-point moved
+    blocks: dict[int, dict[str, Block]]  # in which no set-point moved, or was out of its range
     set_points: dict[str, dict[str, Tensor]]  # by machine, with a value for each block
     loads: dict[str, Tensor]  # the mean flows into each machine
 
@@ -45,7 +47,8 @@ def logs_of(unknowns: Unknowns, recorded: Recorded) -> Logs:
         for key, point in machine.points().items():
             own = _held(recorded.series.get(f"{name}.{key}", {}), point, times)
             steady &= np.ptp(own, axis=1) <= _MOVED * (point.max - point.min)
-            values[name][key] = tensor(own.mean(1))
+            steady &= [is_within(point, one) for one in own.mean(1)]
+            values[name][key] = tensor(own.mean(1).clip(point.min, point.max))
     set_points = {
         name: {key: one[steady] for key, one in own.items()} for name, own in values.items()
     }
@@ -53,7 +56,7 @@ def logs_of(unknowns: Unknowns, recorded: Recorded) -> Logs:
     shares, loads = _first_shares(unknowns, set_points, len(kept))
     names, blocks = [*plant.materials], {number: dict[str, Block]() for number in kept}
     for name, node in unknowns.nodes.items():
-        means = _means(unknowns, name, recorded.series.get(f"{name}.scale", {}), kept)
+        means = _means(unknowns, name, recorded, kept)
         basis = (
             unknowns.bases[name](set_points[name]).expand(len(kept), -1) if name in shares else None
         )
@@ -62,30 +65,31 @@ def logs_of(unknowns: Unknowns, recorded: Recorded) -> Logs:
             if basis is not None:
                 block.shares, block.basis = shares[name][place], basis[place]
             blocks[number][name] = block
-    return Logs(blocks, set_points, loads)
+    return Logs(zeroed(blocks, zeros_in(blocks)), set_points, loads)
 
 
 def _held(series: Mapping[float, float], point: SetPoint, times: Floats) -> Floats:
     """Each value holds until the next."""
     own, values = np.array(sorted(series.items()) or [(0, point.value)]).T
-    return values[(own.searchsorted(times, "right") - 1).clip(min=0)].clip(point.min, point.max)
+    return values[(own.searchsorted(times, "right") - 1).clip(min=0)]
 
 
 def _means(
-    unknowns: Unknowns, name: str, series: Mapping[float, float], numbers: list[int]
+    unknowns: Unknowns, name: str, recorded: Recorded, numbers: list[int]
 ) -> list[Band | None]:
     scale, seconds = unknowns.nodes[name].scale, unknowns.topology.block
+    series = recorded.series.get(f"{name}.scale", {})
     if not scale or len(times := sorted(series)) < 2:
         return [None] * len(numbers)
-    noise = (
-        scale.noise or 0.7 * median(abs(series[a] - series[b]) for a, b in pairwise(times)) + 1e-4
-    )
-    means = []
+    changes = [abs(series[a] - series[b]) for a, b in pairwise(times) if series[a] != series[b]]
+    noise, means = scale.noise or 0.7 * median(changes or [0]) + 1e-4, []
+    held = {one.time for one in recorded.readings if one.held and one.node == name}
     for number in numbers:
         start = number * seconds + unknowns.topology.arrivals[name]
         first, last = bisect_left(times, start - scale.every), bisect_left(times, start + seconds)
         recent = {series[time] for time in times[max(last - STUCK_READINGS, 0) : last]}
         stuck = last >= STUCK_READINGS and len(recent) == 1 and recent != {0}
+        stuck = stuck and times[last - 1] not in held
         own = {time: series[time] for time in times[first:last]}
         means.append(None if stuck else mean_over(own, scale.every, noise, start, start + seconds))
     return means

@@ -18,6 +18,7 @@ T = TypeVar("T")
 _GREEN, _RED = "#0b6e4f", "#d1495b"
 _SIZE = (3.8, 2.3)
 _MOST_POINTS = 400
+_SHORT = 180  # seconds
 
 
 def flow(book: Logbook, node: str, material: str | None = None) -> str:
@@ -29,9 +30,11 @@ def flow(book: Logbook, node: str, material: str | None = None) -> str:
     times = _times(book, [status.time for status in statuses])
     bands = [status.flows[material] if material else status.total for status in statuses]
     mean, deviation = np.array(bands).reshape(-1, 2).T / KG_PER_SECOND[unit]
+    breaks = np.searchsorted(times, _times(book, [start for start, _ in book.gaps()]))
+    at, mean, deviation = (np.insert(one, breaks, np.nan) for one in (times, mean, deviation))
     band = mean - 1.96 * deviation, mean + 1.96 * deviation
-    drawing.axes.fill_between(times, *band, color=_GREEN, alpha=0.2, lw=0)
-    drawing.axes.plot(times, mean, color=_GREEN, lw=0.8)
+    drawing.axes.fill_between(at, *band, color=_GREEN, alpha=0.2, lw=0)
+    drawing.axes.plot(at, mean, color=_GREEN, lw=0.8)
     if book.truth:
         true = [book.true_flows(status) for status in statuses]
         values = [one.get(material, 0) if material else sum(one.values()) for one in true]
@@ -48,7 +51,7 @@ def line(book: Logbook, series: Series, title: str) -> str:
 
 
 def gain(book: Logbook, node: str) -> str:
-    statuses = _thinned(book.statuses[node])
+    statuses = _thinned(book.advised(node))
     drawing = _drawing(book, f"{node}.scale", "% too much")
     times = _times(book, [status.period * book.step for status in statuses])
     mean, deviation = 100 * np.array([status.gain for status in statuses]).T
@@ -82,10 +85,13 @@ def _drawing(book: Logbook, title: str, unit: str) -> Drawing:
     axes: Axes = drawing.axes
     axes.set(xlabel="seconds" if book.clock.origin is None else "", ylabel=unit)
     if book.clock.origin is not None:
-        axes.xaxis.set_major_locator(AutoDateLocator(book.clock.zone, minticks=3, maxticks=6))
-        axes.xaxis.set_major_formatter(DateFormatter("%H:%M", book.clock.zone))
+        axes.xaxis.set_major_locator(AutoDateLocator(book.clock.zone, minticks=2, maxticks=6))
+        seconds = ":%S" * (book.end - book.start < _SHORT)
+        axes.xaxis.set_major_formatter(DateFormatter(f"%H:%M{seconds}", book.clock.zone))
     axes.set_title(title, loc="left", size=9, weight="bold")
-    for time, _, event in book.events():
+    for gap in book.gaps()[:_MOST_POINTS]:
+        axes.axvspan(*_times(book, gap), color="0.9", lw=0, zorder=0)
+    for time, _, event in book.logged:
         if event.kind == "learned":
             axes.axvline(_times(book, [time])[0], color="#2e86ab", lw=0.8, ls="--")
     return drawing

@@ -1,12 +1,11 @@
-"""All that a twin's nodes reported in a run."""
+"""All that a twin's nodes reported in a run, and the stops and the gaps that it shows."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
-from orthokeep.io.files import StrPath, check_apart, check_writable
-from orthokeep.io.tables import write_table
 from orthokeep.plant.layout import Layout
 from orthokeep.twin.messages import Event, Status
 from orthokeep.twin.run.clock import Clock
@@ -14,54 +13,162 @@ from orthokeep.twin.run.sources import Truth
 
 Series = list[tuple[float, float]]  # times and values
 
-_TABLES = "estimates", "totals", "scales", "residuals", "set-points", "loss", "events"
+_BRIDGED = 30  # seconds without readings, or one step, over which the estimates still count
+_SILENT_READINGS = 3
 
 
-def check_outputs(out: Path, *inputs: StrPath | None) -> None:
-    """Before a run that writes its tables and its report there."""
-    check_writable(out / "report.html")
-    check_apart([out / "report.html", *(out / f"{name}.csv" for name in _TABLES)], inputs)
+class Logged(NamedTuple):
+    time: float
+    node: str  # none for the whole plant
+    event: Event
 
 
 class Logbook:
-    def __init__(self, layout: Layout, truth: Truth, clock: Clock) -> None:
-        self.clock = clock
+    """It is about the time from `start` to `end`, and may hold a little on either side."""
+
+    def __init__(
+        self, layout: Layout, truth: Truth, clock: Clock, start: float, end: float = math.inf
+    ) -> None:
+        self.clock, self.start, self._end = clock, start, end
         self.layout, self.truth, self.step = layout, truth, layout.twin.step
         self.statuses: dict[str, list[Status]] = {name: [] for name in layout.nodes}
-        self.periods: list[int] = []
-        self.final = 0.0  # the time up to which there are estimates
+        self.logged: list[Logged] = []
+        self.final = start  # the time up to which there are estimates
+        self.measured: set[float] = set()  # the steps of which any sensor told
+        self._blind = not any(one.field != "set_points" for one in layout.signals().values())
+        self._since: dict[tuple[str, str], float] = {}  # of the silences and stops that go on
+        self._told: set[tuple[str, str]] = set()
 
-    def add(self, statuses: Mapping[str, Status]) -> None:
-        for name, status in statuses.items():
-            self.statuses[name].append(status)
-            self.final = max(self.final, status.time + self.step)
-        self.periods += {status.period for status in statuses.values()}
+    @property
+    def end(self) -> float:
+        return min(self._end, self.final)
 
-    def keep_last(self, seconds: float) -> None:
-        self.periods = [one for one in self.periods if one > self.periods[-1] - seconds / self.step]
-        for own in self.statuses.values():
-            own[:] = [status for status in own if status.period >= self.periods[0]]
+    @property
+    def bridged(self) -> float:
+        return max(_BRIDGED, self.step)
 
-    def last(self) -> dict[str, Status]:
-        return {name: own[-1] for name, own in self.statuses.items() if own}
+    def add(self, statuses: Mapping[str, Status]) -> list[Logged]:
+        """Returns what has happened. An outage or a stop joins its node's own events."""
+        if not statuses:
+            return []
+        last, found = self.final, list[Logged]()
+        for status in statuses.values():
+            found += (Logged(status.period * self.step, status.node, one) for one in status.events)
+            self.keep(status)
+        if self.start < self.final - self.step / 2 < self._end + self.step / 2:
+            for one in self._episodes(statuses, last):
+                statuses.get(one.node, status).events.append(one.event)
+                found.append(one)
+        self.logged += found
+        return found
+
+    def finish(self, statuses: Mapping[str, Status]) -> None:
+        """Of a period after the last readings, which only makes an earlier step final."""
+        for status in statuses.values():
+            status.events = [one for one in status.events if one.kind not in ("held", "outage")]
+        self.add(statuses)
+
+    def keep(self, status: Status) -> None:
+        self.statuses[status.node].append(status)
+        self.final = max(self.final, status.time + self.step)
+        if "scale" in status.residuals or status.reading or status.filmed or self._blind:
+            self.measured.add(status.time)
+
+    def between(self, start: float, end: float = math.inf) -> "Logbook":
+        part = Logbook(self.layout, self.truth, self.clock, start, min(end, self._end))
+        margin = max(node.lag() for node in self.layout.nodes.values()) + self.step
+        for status in self._all():
+            if start - margin <= status.time < end:
+                part.keep(status)
+        part.logged = [one for one in self.logged if start <= one.time < end]
+        part.final, part._since, part._told = self.final, self._since, self._told
+        return part
+
+    def _episodes(self, statuses: Mapping[str, Status], last: float) -> Iterator[Logged]:
+        time = self.final - self.step
+        if last > self.start and time - last > self.bridged:
+            yield Logged(
+                last, "", Event(kind="outage", text=f"the twin was away {_span(last, time)}")
+            )
+        gap = time not in self.measured
+        texts = "a gap begins: no readings come", "readings come again, after a gap"
+        yield from self._episode("", gap, self.bridged, ("outage", "outage"), texts)
+        for name, status in statuses.items() if not gap else ():
+            if scale := self.layout.nodes[name].scale:
+                patience = max(_SILENT_READINGS * max(scale.every, self.step), self.bridged)
+                texts = f"{name}.scale gives no readings", f"{name}.scale reads again, after none"
+                silent = not (status.reading or "scale" in status.residuals)
+                yield from self._episode(name, silent, patience, ("outage", "outage"), texts)
+            texts = f"{name} stands still", f"{name} runs again, after standing"
+            yield from self._episode(name, status.stopped, 0, ("stop", "start"), texts)
+
+    def _episode(
+        self,
+        node: str,
+        holds: bool,
+        patience: float,
+        kinds: tuple[str, str],
+        texts: tuple[str, str],
+    ) -> Iterator[Logged]:
+        """The events at the start and the end of something that lasts longer than `patience`."""
+        key, time = (node, kinds[0]), self.final - self.step
+        start = self._since.setdefault(key, time) if holds else self._since.pop(key, time)
+        if holds and key not in self._told and self.final - start > patience:
+            self._told.add(key)
+            yield Logged(start, node, Event.model_validate({"kind": kinds[0], "text": texts[0]}))
+        elif not holds and key in self._told:
+            self._told.remove(key)
+            text = f"{texts[1]} {_span(start, time)}"
+            yield Logged(time, node, Event.model_validate({"kind": kinds[1], "text": text}))
+
+    def runs(self) -> list[tuple[float, float]]:
+        """The spans of time that have readings. Between them are the gaps."""
+        runs: list[tuple[float, float]] = []
+        for time in sorted(one for one in self.measured if self.start - self.step < one < self.end):
+            start = max(time, self.start)
+            if start - (runs[-1][1] if runs else self.start) <= self.bridged:
+                start = runs.pop()[0] if runs else start
+            runs.append((start, min(time + self.step, self.end)))
+        return runs
+
+    def gaps(self) -> list[tuple[float, float]]:
+        edges = [self.start, *(time for run in self.runs() for time in run), self.end]
+        return [(a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if b - a > 1e-6]
 
     def estimates(self, node: str) -> list[Status]:
-        """Without those of the time before the run."""
-        return [s for s in self.statuses[node] if s.time >= (self.periods[0] - 1) * self.step]
+        """Of its time, without those in a gap, which are only guesses."""
+        runs, own = iter(self.runs()), []
+        start, end = next(runs, (math.inf, math.inf))
+        for status in self.statuses[node]:
+            while status.time >= end:
+                start, end = next(runs, (math.inf, math.inf))
+            own += [status] * (status.time + self.step > start)
+        return own
+
+    def seconds_of(self, status: Status) -> float:
+        """Of its step, that lie within the book's time."""
+        return min(status.time + self.step, self.end) - max(status.time, self.start)
+
+    def advised(self, node: str) -> list[Status]:
+        """Without the periods after a recording's end, which only finish its estimates."""
+        return [one for one in self.statuses[node] if (one.period - 1) * self.step < self._end]
+
+    def last(self) -> dict[str, Status]:
+        return {name: own[-1] for name in self.statuses if (own := self.advised(name))}
 
     def true_flows(self, status: Status) -> dict[str, float]:
         return self.truth.get((status.node, int(status.time // self.step)), {})
 
     def set_points(self) -> dict[str, Series]:
         series = defaultdict[str, Series](list)
-        for status in self._all():
+        for status in (one for node in self.statuses for one in self.advised(node)):
             for key, value in status.set_points.items():
                 series[f"{status.node}.{key}"].append((status.period * self.step, value))
         return series
 
     def losses(self) -> Series:
         sums = defaultdict[float, float](float)
-        for status in self._all():
+        for status in (one for node in self.statuses for one in self.advised(node)):
             if status.loss is not None:
                 sums[status.period * self.step] += status.loss
         return sorted(sums.items())
@@ -72,67 +179,14 @@ class Logbook:
         return [fmean(values[:tenth]), fmean(values[-tenth:])] if values else []
 
     def flagged(self) -> list[str]:
-        return [
-            f"{status.node}.{sensor}"
-            for status in self.last().values()
-            for sensor in status.flagged
-        ]
+        return [f"{one.node}.{sensor}" for one in self.last().values() for sensor in one.flagged]
 
-    def events(self) -> list[tuple[int, str, Event]]:
-        found = [(s.period * self.step, s.node, event) for s in self._all() for event in s.events]
-        return sorted(found, key=lambda one: one[0])
-
-    def write_tables(self, out: Path) -> None:
-        estimates = [status for node in self.statuses for status in self.estimates(node)]
-        write_table(
-            out / "estimates.csv",
-            ["time", "node", "material", "flow", "deviation", "true"],
-            (
-                [s.time, s.node, name, *_rounded(*band, self.true_flows(s).get(name))]
-                for s in estimates
-                for name, band in s.flows.items()
-            ),
-        )
-        write_table(
-            out / "totals.csv",
-            ["time", "clock", "node", "flow", "deviation", "low", "high"],
-            (
-                [s.time, self.clock.stamp(s.time), s.node, *_rounded(*s.total, *band_of(*s.total))]
-                for s in estimates
-            ),
-        )
-        write_table(
-            out / "scales.csv",
-            ["time", "clock", "node", "gain", "deviation", "noise"],
-            (
-                [s.time, self.clock.stamp(s.time), s.node, *_rounded(*s.gain, s.noise)]
-                for s in estimates
-                if s.gain
-            ),
-        )
-        write_table(
-            out / "residuals.csv",
-            ["time", "sensor", "residual", "deviation", "flagged"],
-            (
-                [s.time, f"{s.node}.{name}", *_rounded(*band), name in s.flagged]
-                for s in estimates
-                for name, band in s.residuals.items()
-            ),
-        )
-        rows = ([t, name, *_rounded(u)] for name, own in self.set_points().items() for t, u in own)
-        write_table(out / "set-points.csv", ["time", "set_point", "value"], rows)
-        write_table(out / "loss.csv", ["time", "loss"], (_rounded(*one) for one in self.losses()))
-        events = ([time, node, event.kind, event.text] for time, node, event in self.events())
-        write_table(out / "events.csv", ["time", "node", "kind", "text"], events)
+    def events(self) -> list[Logged]:
+        return sorted(self.logged, key=lambda one: one.time)
 
     def _all(self) -> Iterator[Status]:
         return (status for own in self.statuses.values() for status in own)
 
 
-def band_of(mean: float, deviation: float) -> tuple[float, float]:
-    """In which a flow lies with 95% probability."""
-    return max(mean - 1.96 * deviation, 0), mean + 1.96 * deviation
-
-
-def _rounded(*values: float | None) -> list[float | None]:
-    return [None if value is None else round(value, 6) for value in values]
+def _span(start: float, end: float) -> str:
+    return f"from {start:.0f} to {end:.0f} s"

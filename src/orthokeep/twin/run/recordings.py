@@ -2,34 +2,41 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from datetime import timezone, tzinfo
+from datetime import datetime, timedelta, timezone, tzinfo
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
 from orthokeep.errors import InputError, listing, validating, warn
-from orthokeep.io.tables import Row, Table, is_number, read_table
-from orthokeep.plant.description import KG_PER_SECOND, Description, Feed
+from orthokeep.io.tables import Row, Table, is_amount, is_number, read_table
+from orthokeep.io.times import LoggedZone
+from orthokeep.plant.description import KG_PER_SECOND, KILOGRAMS, Description, Feed
 from orthokeep.twin.messages import Reading, Sample
 from orthokeep.twin.run.cameras import Videos
 from orthokeep.twin.run.clock import Clock
+from orthokeep.twin.run.series import Flow, Values, counted_flows, flows_of
 from orthokeep.twin.run.sources import Truth
 
 _OTHER_NAMES = {
-    "time": ("timestamp", "time stamp", "datetime", "date time", "date/time", "date_time", "ts"),
-    "tag": ("tagname", "tag name", "tag_name", "signal", "name"),
-    "value": ("val",),
+    "time": (
+        *("timestamp", "time stamp", "datetime", "date time", "date/time", "date_time", "ts"),
+        *("t_stamp", "timestring", "zeit", "uhrzeit", "zeitstempel"),
+    ),
+    "date": ("datum",),
+    "tag": ("tagname", "tag name", "tag_name", "signal", "name", "varname", "tagpath"),
+    "value": ("val", "varvalue", "wert"),
     "quality": ("status",),
-    "unit": ("units", "uom"),
+    "unit": ("units", "uom", "einheit"),
 }
 _FLOWS = KG_PER_SECOND | dict.fromkeys(("tph", "t/hr", "tonnes/h"), KG_PER_SECOND["t/h"])
 _FLOWS |= {"kg/hr": KG_PER_SECOND["kg/h"], "g/s": 1e-3, "t/d": 1000 / 86_400}
-_MASSES = {"kg": 1, "g": 1e-3, "t": 1e3}
 _NO_VALUE = {-999, -999.9, -9999, -99999, 99999, 999999}  # which loggers write for "none"
 _FAR = 2.0  # times more or less than expected
+_WINCC_DAY, _WINCC_START = 1e6, datetime(1899, 12, 30)  # of its column Time_ms
 
 
 class _Cell(NamedTuple):
@@ -37,11 +44,15 @@ class _Cell(NamedTuple):
     time: float
     signal: str
     column: str
-    unit: str
+    is_good: bool = True
 
 
 class Recorded:
-    """A column for each signal, or a row for each value. Dates count from the first row's."""
+    """A column for each signal, or a row for each value. Dates count from the first row's.
+
+    Attributes:
+        series: The values by signal and time, with a scale's as a flow for each of its intervals.
+    """
 
     def __init__(self, path: Path, plant: Description) -> None:
         self._plant, signals = plant, plant.signals()
@@ -51,36 +62,32 @@ class Recorded:
         table = read_table(
             path, ["time"], lambda name: self._spellings.get(name, name), any_unit=True
         )
-        table = _with_whole_times(_with_its_row_of_units(table))
+        table = _with_whole_times(_with_its_row_of_units(_without_winccs_own(table)))
         times, self.clock = _times(table, plant)
-        self.series = defaultdict[str, dict[float, float]](dict)  # by signal and time
-        self.readings: list[Reading] = []
-        bad, cells = Counter[str](), self._long if "tag" in table.columns else self._wide
-        for row, time, signal, column, unit in cells(table, times):
-            if (
-                not is_number(text := row.cells[column])
-                or (value := table.number(row, column)) in _NO_VALUE
-            ):
-                bad[text[:20]] += 1
-                continue
+        self._counters: dict[str, bool] = {}  # whether a scale's values are kilograms, not flows
+        stored = self._values(table, times)
+        self.series, self.readings = dict[str, dict[float, float]](), list[Reading]()
+        for signal, values in stored.items():
             node, field, key = signals[signal]
-            value *= 1 if field == "set_points" else _factor(table, signal, unit or plant.twin.unit)
-            if self.series[signal].setdefault(time, value) != value:
-                raise table.error(row, f"{signal} has another value at the same time")
-            with validating(f"{path}: line {row.line}"):
-                content = {"node": node, "time": time, field: {key: value} if key else value}
-                self.readings.append(Reading.model_validate(content))
+            flows = self._flows(signal, values, max(times))
+            self.series[signal] = {time: one.value for time, one in flows.items()}
+            with validating(f"{path}: {signal}"):
+                for time, (value, held) in flows.items():
+                    content = {"node": node, "time": time, field: {key: value} if key else value}
+                    self.readings.append(Reading.model_validate(content | {"held": held}))
         if not self.readings:
             raise InputError(f"{path}: has no readings of {listing(signals)}")
-        if bad:
-            warn(
-                f"{path}: skipped values that are no readings: {bad.total()}, "
-                f"such as {listing(bad, 3)}"
-            )
-        for doubt in doubts_about(plant, self.series):
+        # A log of changes has no interval of its own. A regular one keeps its times.
+        regular = {name: own for name, own in stored.items() if _is_regular(own)}
+        judged = {
+            n: own for n, own in self.series.items() if n not in regular or self._counters.get(n)
+        }
+        given = {n: {t: v for t, v in own.items() if v is not None} for n, own in regular.items()}
+        for doubt in doubts_about(plant, given | judged):
             warn(f"{path}: {doubt}")
         self.readings.sort(key=lambda reading: -reading.time)
-        self.start, self.end = self.readings[-1].time, self.readings[0].time + 1
+        self.start = self.readings[-1].time
+        self.end = max(max(own) + self._every(name) for name, own in self.series.items() if own)
         self.truth: Truth = {}
         self._videos = Videos(plant, self.clock, self.start)
 
@@ -94,35 +101,77 @@ class Recorded:
             due.append(self.readings.pop())
         return due
 
+    def _every(self, signal: str) -> int:
+        return scale.every if (scale := self._plant.scale_of(signal)) else 1
+
+    def _flows(self, signal: str, values: Values, last: float) -> dict[float, Flow]:
+        good = {time: Flow(value) for time, value in values.items() if value is not None}
+        if not (good and self._plant.scale_of(signal)):
+            return good
+        if self._counters[signal]:
+            return counted_flows(values, self._every(signal))
+        return flows_of(values, self._every(signal), last + self._every(signal))
+
+    def _values(self, table: Table, times: Sequence[float]) -> dict[str, dict[float, float | None]]:
+        """In kg/s, or for a counter in kg."""
+        values, bad = defaultdict[str, dict[float, float | None]](dict), Counter[str]()
+        for cell in (self._long if "tag" in table.columns else self._wide)(table, times):
+            own, value = values[cell.signal], self._value(table, cell) if cell.is_good else None
+            if cell.is_good and value is None:
+                bad[cell.row.cells[cell.column][:20]] += 1
+            if own.get(cell.time) is None:
+                own[cell.time] = value
+            elif value not in (None, own[cell.time]):
+                hint = "; if the clocks went back, set twin.timezone" * (not self.clock.zone)
+                raise table.error(
+                    cell.row, f"{cell.signal} has another value at the same time{hint}"
+                )
+        if bad:
+            skipped = f"{bad.total()}, such as {listing(bad, 3)}"
+            warn(f"{table.path}: skipped values that are no readings: {skipped}")
+        return values
+
+    def _value(self, table: Table, cell: _Cell) -> float | None:
+        if not is_amount(cell.row.cells[cell.column]):
+            return None
+        value, unit = table.amount(cell.row, cell.column)
+        if not (scale := self._plant.scale_of(cell.signal)) and ".camera." not in cell.signal:
+            return None if value in _NO_VALUE else value
+        usual = (scale and scale.counter) or self._plant.twin.unit
+        unit = (cell.row.cells.get("unit") or unit or usual).lower().replace(" ", "")
+        if unit not in (known := _FLOWS | KILOGRAMS if scale else _FLOWS):
+            cause = f"{cell.signal} is in {unit}, which is not one of {listing(known, 20)}"
+            raise InputError(f"{table.path}: {cause}")
+        if self._counters.setdefault(cell.signal, unit in KILOGRAMS) != (unit in KILOGRAMS):
+            raise table.error(cell.row, f"{cell.signal} has both flows and running totals")
+        return None if value in _NO_VALUE else value * known[unit]
+
     def _wide(self, table: Table, times: Sequence[float]) -> Iterator[_Cell]:
         signals = self._plant.signals()
         known = [name for name in table.columns if name in signals]
         self._say_skipped(table, "columns", [n for n in table.columns if n not in {"time", *known}])
         for row, time in zip(table.rows, times, strict=True):
-            for name in (name for name in known if row.cells.get(name)):
-                yield _Cell(row, time, name, name, table.units.get(name, ""))
+            yield from (_Cell(row, time, name, name) for name in known if row.cells.get(name))
 
     def _long(self, table: Table, times: Sequence[float]) -> Iterator[_Cell]:
         if "value" not in table.columns:
             raise InputError(f"{table.path}: has a column of tags, and needs one named value")
         signals, others, doubtful = self._plant.signals(), dict[str, None](), 0
         qualities = {row.cells.get("quality", "") for row in table.rows}
-        # OPC's classic codes call 192 good and 0 bad. In OPC UA, 0 is good.
+        # OPC's classic codes call 192 good and 0 bad. In OPC UA, 0 is good. WinCC's valid is 1.
         good = re.compile(r"(good.*|ok|192|)" if "192" in qualities else r"(good.*|ok|0|)", re.I)
         for row, time in zip(table.rows, times, strict=True):
-            tag = table.text(row, "tag")
-            if (signal := self._spellings.get(tag.lower(), "")) not in signals:
+            if (tag := table.text(row, "tag")) == "$RT_OFF$":  # Nothing holds beyond it.
+                yield from (_Cell(row, time, name, "value", False) for name in signals)
+            elif (signal := self._spellings.get(tag.lower(), "")) not in signals:
                 others[tag] = None
-            elif not good.fullmatch(row.cells.get("quality", "")):
+            elif row.cells.get("validity", "1") != "1" or not good.fullmatch(
+                row.cells.get("quality", "")
+            ):
                 doubtful += 1
+                yield _Cell(row, time, signal, "value", False)
             elif row.cells.get("value"):
-                yield _Cell(
-                    row,
-                    time,
-                    signal,
-                    "value",
-                    row.cells.get("unit") or table.units.get("value", ""),
-                )
+                yield _Cell(row, time, signal, "value")
         self._say_skipped(table, "tags", [*others])
         if doubtful:
             warn(f"{table.path}: skipped values whose quality is not good: {doubtful}")
@@ -135,7 +184,12 @@ class Recorded:
             )
 
 
-def doubts_about(plant: Description, series: dict[str, dict[float, float]]) -> Iterator[str]:
+def _is_regular(values: Values) -> bool:
+    waits = Counter(round(b - a, 1) for a, b in pairwise(sorted(values)))
+    return 2 * max(waits.values(), default=1) > waits.total()
+
+
+def doubts_about(plant: Description, series: Mapping[str, Mapping[float, float]]) -> Iterator[str]:
     """What suggests that the plant file does not fit these readings."""
     unit, step = plant.twin.unit, plant.twin.step
     unread = [
@@ -166,6 +220,19 @@ def doubts_about(plant: Description, series: dict[str, dict[float, float]]) -> I
             f"its readings are {least:.3g} s apart, so a step of {step} s only costs time; "
             "raise twin.step"
         )
+
+
+def _without_winccs_own(table: Table) -> Table:
+    """Its rows of notes go. Its count of days settles whether the day or the month comes first."""
+    rows = [r for r in table.rows if not re.fullmatch(r"\$RT_(?!OFF)\w+\$", r.cells.get("tag", ""))]
+    if not rows:
+        raise InputError(f"{table.path}: has no rows below its header")
+    if is_number(count := rows[0].cells.get("time_ms", "")) and len(count) > 9:
+        with suppress(OverflowError):
+            day = (_WINCC_START + timedelta(table.number(rows[0], "time_ms") / _WINCC_DAY)).day
+            if first := re.match(r"\d\d?(?=\D)", table.text(rows[0], "time")):
+                table = replace(table, day_first=(int(first[0]) == day,))
+    return replace(table, rows=rows)
 
 
 def _with_its_row_of_units(table: Table) -> Table:
@@ -205,14 +272,6 @@ def _times(table: Table, plant: Description) -> tuple[list[float], Clock]:
     return [time - origin for time in times], Clock(origin, zone or table.own_zone("time", zone))
 
 
-def _factor(table: Table, signal: str, unit: str) -> float:
-    if (factor := _FLOWS.get(unit.lower().replace(" ", ""))) is None:
-        raise InputError(
-            f"{table.path}: {signal} is in {unit}, which is not one of {listing(_FLOWS)}"
-        )
-    return factor
-
-
 def read_samples(path: Path, layout: Description, origin: float | Clock | None) -> list[Sample]:
     """`origin` is the run's clock, or only the date at which its time is zero.
 
@@ -220,13 +279,16 @@ def read_samples(path: Path, layout: Description, origin: float | Clock | None) 
     """
     clock = origin if isinstance(origin, Clock) else Clock(origin, layout.twin.zone)
     table = read_table(path, ["node", "start", "end", "material", "mass"], any_unit=True)
-    if (kilograms := _MASSES.get(table.units.get("mass", "kg"))) is None:
-        raise InputError(f"{path}: mass is in {table.units['mass']}, not {listing(_MASSES)}")
     spans, dated = table.seconds(["start", "end"], clock.zone)
     if dated and clock.origin is None:
         raise InputError(f"{path}: has dates or clock times, but the run counts in seconds")
     if dated and isinstance(origin, Clock) and not clock.zone and table.own_zone("start", None):
         raise InputError(f"{path}: names a time zone, and the readings do not; set twin.timezone")
+    local = not (layout.twin.zone or is_number(table.rows[0].cells["start"]))
+    if dated and local and _is_utc(clock) and not table.own_zone("start", None):
+        raise InputError(
+            f"{path}: names no time zone, and the readings are in UTC; set twin.timezone"
+        )
     samples: dict[str, Sample] = {}
     for row, span in zip(table.rows, spans, strict=True):
         node, material = table.text(row, "node"), table.text(row, "material")
@@ -235,11 +297,19 @@ def read_samples(path: Path, layout: Description, origin: float | Clock | None) 
         start, end = (time - (clock.origin or 0) * dated for time in span)
         if start < 0:
             raise table.error(row, "it starts before the readings do")
+        mass, unit = table.amount(row, "mass")
+        if (kilograms := KILOGRAMS.get(unit or "kg")) is None:
+            raise table.error(row, f"mass is in {unit}, not {listing(KILOGRAMS)}")
         with validating(f"{path}: line {row.line}"):
-            masses = {material: kilograms * table.number(row, "mass")}
+            masses = {material: kilograms * mass}
             one = Sample(node=node, start=start, end=end, masses=masses)
         if (first := samples.setdefault(one.name, one)) is not one:
             if material in first.masses:
                 raise table.error(row, f"{one.name} lists {material} twice")
             first.masses |= one.masses
     return sorted(samples.values(), key=lambda sample: sample.end)
+
+
+def _is_utc(clock: Clock) -> bool:
+    """By a log's word, and not because this machine's clock is."""
+    return isinstance(clock.zone, timezone | LoggedZone) and not clock.at(0).utcoffset()

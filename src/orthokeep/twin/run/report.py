@@ -1,27 +1,27 @@
 """One self-contained HTML page for a twin's run."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from orthokeep.io import html
 from orthokeep.io.figures import style
-from orthokeep.io.files import write_text
 from orthokeep.plant.description import KG_PER_SECOND
 from orthokeep.plant.layout import Feed, Layout, MagneticSorter, describe
 from orthokeep.twin.messages import Event
-from orthokeep.twin.run import figures, flow_sheet, shift
+from orthokeep.twin.run import figures, flow_sheet, summary
 from orthokeep.twin.run.logbook import Logbook
+from orthokeep.twin.run.totals import Totals
 from orthokeep.twin.topology import Topology
 
-_MOST_OF_A_KIND = {"sample": 4, "held": 8}  # events in the story
+_MOST_OF_A_KIND = {"sample": 4, "held": 8, "write": 8}  # events in the story
 
 
-def write_report(book: Logbook, path: Path, *, advisory: bool, refresh: int = 0) -> None:
+def report_page(
+    book: Logbook, totals: Totals, *, advisory: bool, shift: str = "", refresh: int = 0
+) -> str:
     """With `refresh`, a browser loads it again every so many seconds."""
-    end = book.periods[-1] * book.step
-    story = [(time, "simulated", text) for time, text in _changes(book.layout) if time <= end]
+    story = [(time, "simulated", text) for time, text in _changes(book.layout) if time <= book.end]
     story = story if book.truth else []
-    events: list[tuple[int, Event]] = [(time, event) for time, _, event in book.events()]
+    events: list[tuple[float, Event]] = [(time, event) for time, _, event in book.events()]
     for kind in {event.kind for _, event in events}:
         own = [(time, kind, event.text) for time, event in events if event.kind == kind]
         story += own[-_MOST_OF_A_KIND.get(kind, 40) :]
@@ -29,10 +29,12 @@ def write_report(book: Logbook, path: Path, *, advisory: bool, refresh: int = 0)
     by_material = cameras or [n for n, node in book.layout.nodes.items() if isinstance(node, Feed)]
     with style():
         template = html.templates(__package__).get_template("twin.html.jinja")
-        page = template.render(
+        return template.render(
             book=book,
             figures=figures,
+            totals=totals,
             shift=shift,
+            summary=summary,
             sheet=flow_sheet.flow_sheet(Topology(describe(book.layout))),
             box=(flow_sheet.WIDTH, flow_sheet.HEIGHT),
             per_unit=KG_PER_SECOND[book.layout.twin.unit],
@@ -51,7 +53,6 @@ def write_report(book: Logbook, path: Path, *, advisory: bool, refresh: int = 0)
                 for material in status.flows
             ],
         )
-    write_text(path, page)
 
 
 def _changes(layout: Layout) -> Iterator[tuple[float, str]]:

@@ -12,11 +12,13 @@ from orthokeep.io.files import StrPath
 from orthokeep.plant.layout import Layout, describe, read_layout
 from orthokeep.progress import track
 from orthokeep.twin.messages import Sample, Status
-from orthokeep.twin.run.logbook import Logbook, check_outputs
+from orthokeep.twin.run.logbook import Logbook
 from orthokeep.twin.run.recordings import Recorded, read_samples
-from orthokeep.twin.run.report import write_report
-from orthokeep.twin.run.shift import FlowError, flow_errors, to_do
+from orthokeep.twin.run.shifts import write_outputs
 from orthokeep.twin.run.sources import Simulated
+from orthokeep.twin.run.summary import FlowError, flow_errors, to_do
+from orthokeep.twin.run.tables import check_outputs
+from orthokeep.twin.topology import Topology
 from orthokeep.twin.transport.local import Twin
 from orthokeep.twin.transport.remote import RemoteTwin
 
@@ -57,33 +59,38 @@ def run_twin(
     check_outputs(out, plant, readings, quality)
     source = Simulated(layout, seed) if readings is None else Recorded(Path(readings), layout)
     samples = [] if quality is None else read_samples(Path(quality), layout, source.clock)
+    step = layout.twin.step
     if seconds is None:
-        seconds = layout.twin.seconds if readings is None else math.ceil(source.end - source.start)
-    if seconds < layout.twin.step:
-        raise InputError(f"the run must last a step, {layout.twin.step} s, not {seconds} s")
-    advisory = advisory or readings is not None
-    known = describe(layout)
+        whole = max(math.ceil(source.end - source.start), step) if readings else 0
+        seconds = whole or layout.twin.seconds
+    if seconds < step:
+        raise InputError(f"the run must last a step, {step} s, not {seconds} s")
+    advisory, applied = advisory or readings is not None, False
+    known, end = describe(layout), min(source.start + seconds, source.end)
     twin = RemoteTwin(known, broker, ca_file) if broker else Twin(known, advisory=advisory)
-    book = Logbook(layout, source.truth, source.clock)
+    book, periods = Logbook(layout, source.truth, source.clock, source.start, end), 0
     try:
         with closing(twin):
             if isinstance(twin, RemoteTwin):
                 twin.wait_for_nodes()
             for statuses in operate(layout, twin, source, seconds, samples, advisory=advisory):
                 book.add(statuses)
+                periods += bool(statuses)
+                applied |= bool(twin.set_points) if isinstance(twin, RemoteTwin) else not advisory
                 for status in statuses.values() if report else ():
-                    report(status.period * layout.twin.step, status)  # type: ignore[misc]
+                    report(status.period * step, status)  # type: ignore[misc]
+            last = math.ceil(end / step)
+            for period in range(last, last + Topology(known).window.lag):
+                book.finish(twin.step(period + 1))
     finally:
-        if book.periods:
-            book.write_tables(out)
-            write_report(book, out / "report.html", advisory=advisory)
-    if not book.periods:
+        if book.end > book.start:
+            write_outputs(book, out, advisory=not applied)
+    if not periods:
         raise InputError("no node answered")
-    end = book.periods[-1] * layout.twin.step
-    if late := [one for one in samples if one.end > book.final]:
-        warn(f"{quality}: skipped samples that end too near or after {end} s: {len(late)}")
+    if late := [one for one in samples if one.end > last * step]:
+        warn(f"{quality}: skipped samples that end after {end:.0f} s: {len(late)}")
     return {
-        "seconds": len(book.periods) * layout.twin.step,
+        "seconds": periods * step,
         "set_points": {name: values[-1][1] for name, values in book.set_points().items()},
         "loss": book.first_and_last_loss(),
         "flagged": book.flagged(),
@@ -111,9 +118,7 @@ def operate(
         statuses = twin.step(period, [*source.until(now), *due])
         wanted = {name: status.set_points for name, status in statuses.items()}
         if advisory and isinstance(twin, RemoteTwin) and twin.set_points:
-            raise InputError(
-                f"start `twin node` for {listing(twin.set_points)} with --advisory too"
-            )
+            raise InputError(f"start `twin node` for {listing(twin.set_points)} without --apply")
         if isinstance(source, Simulated) and not advisory:
             for name, own in (twin.set_points if isinstance(twin, RemoteTwin) else wanted).items():
                 source.adjust(name, own)

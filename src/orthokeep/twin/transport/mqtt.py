@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 LARGEST_MESSAGE = 16 * 10**6  # bytes
 
+_GREETING, _EXPIRY = 2, 5  # seconds
+
 
 class Tick(Record):
     """The envelope's period has ended, and its readings have been sent."""
@@ -78,7 +80,7 @@ class Connection:
         listens: Sequence[tuple[type, str]],
         node: str | None = None,
     ) -> None:
-        self.root, self.node = root, node
+        self.root, self.node, self._greeted = root, node, time.monotonic()
         self._topics = {topic_of(root, *one) for one in listens}
         self._sequence = itertools.count(time.time_ns() // 1000)  # so it rises across restarts
         self._inbox = queue.Queue["MQTTMessage"](MOST_WAITING)
@@ -92,6 +94,17 @@ class Connection:
             will=partial(self._sealed, node, Online(online=False), "", 0) if node else None,
             greeting=partial(self._sealed, node, Online(online=True), "", 0) if node else None,
         )
+
+    @property
+    def is_up(self) -> bool:
+        return self._broker.is_up
+
+    def greet(self) -> None:
+        """A broker that retains nothing has to be told again and again that the node is online."""
+        due = time.monotonic() > self._greeted + _GREETING
+        if self.node and due and self.is_up and not self._broker.retains:
+            self._greeted = time.monotonic()
+            self.send(self.node, Online(online=True), "", 0)
 
     def send(self, node: str, body: Body, run: str, period: int) -> None:
         message = self._sealed(node, body, run, period)
@@ -124,9 +137,8 @@ class Connection:
         text = Envelope(
             version=1, run=run, sender=sender, period=period, sequence=sequence, body=body
         ).model_dump_json()
-        return Outgoing(
-            topic_of(self.root, type(body), node), text.encode(), isinstance(body, Online)
-        )
+        topic, expiry = topic_of(self.root, type(body), node), isinstance(body, SetPoints) * _EXPIRY
+        return Outgoing(topic, text.encode(), isinstance(body, Online), expiry)
 
     def _opened(self, message: "MQTTMessage") -> Envelope | None:
         if not message.payload:

@@ -55,7 +55,7 @@ class RemoteTwin:
             (self.online.add if body.online else self.online.discard)(sender)
         elif (envelope.run, envelope.period) == (self.run, period):
             known = self.plant.nodes[sender].points().keys()
-            if isinstance(body, SetPoints) and body.values.keys() == known:
+            if isinstance(body, SetPoints) and body.values.keys() <= known:
                 self.set_points[sender] = body.values
             elif isinstance(body, Status) and body.set_points.keys() == known:
                 statuses[sender] = body

@@ -1,17 +1,24 @@
 """A run's figures as a shift report gives them: what to do, the outlets, and the balance."""
 
-from collections import Counter, defaultdict
+import math
+from collections import defaultdict
 from collections.abc import Iterator
 from statistics import fmean
 from typing import NamedTuple, TypedDict
 
-from orthokeep.plant.description import Feed, Outlet
-from orthokeep.twin.messages import Outlook, Status
+import numpy as np
+
+from orthokeep.arrays import Floats
+from orthokeep.plant.description import KG_PER_SECOND, Feed, Outlet
+from orthokeep.twin.control.set_points import is_within
+from orthokeep.twin.messages import Band, Outlook, Status
 from orthokeep.twin.run.logbook import Logbook
+from orthokeep.twin.run.totals import Totals
 
 _WORTH_MOVING = 0.02  # of a set-point's range
 _WORTH_GAINING = 5e-4  # in the loss, from all set-points together
 _POSSIBLE = 0.3  # the chance of a fault
+_OFF_ZERO = 0.01  # of a scale's largest flow
 _SPAN = 30  # seconds
 _BLIND = 0.035  # the resolution of a scale's gain, beyond which a fault of 15% goes unnoticed
 
@@ -34,9 +41,8 @@ class ScaleState(NamedTuple):
 
 class Product(NamedTuple):
     name: str
-    tonnes: float
-    purity: float | None
-    recovery: float | None
+    purity: Band | None
+    recovery: Band | None
     wants: list[str]
     below_limit: bool
     outlooks: list[Outlook]  # as run, and as advised
@@ -60,7 +66,9 @@ def advice(book: Logbook) -> list[Advice]:
     for name, status in last.items():
         for key, advised in status.set_points.items():
             now, point = status.as_run.get(key, advised), book.layout.nodes[name].points()[key]
-            far = abs(advised - now) > _WORTH_MOVING * (point.max - point.min)
+            far = is_within(point, now) and abs(advised - now) > _WORTH_MOVING * (
+                point.max - point.min
+            )
             moves, own = far and benefits > _WORTH_GAINING, status.benefits.get(key, 0)
             if money is None:
                 gain = f"{100 * own:+.1f} points"
@@ -102,8 +110,14 @@ def _scale_state(book: Logbook, status: Status) -> ScaleState:
     if status.node in status.suspects or (check and check.chance > _POSSIBLE):
         chance = f"; the chance is {check.chance:.0%}" if check else ""
         return ScaleState(name, f"may be faulty{chance}", "fair", True)
+    own, unit = book.advised(status.node), book.layout.twin.unit
     if not any("scale" in one.residuals for one in book.statuses[status.node][-20:]):
-        return ScaleState(name, "has given no readings lately", "fair", len(book.periods) > 20)
+        return ScaleState(name, "has given no readings lately", "fair", len(own) > 20)
+    if status.zero and abs(status.zero) > max(
+        _OFF_ZERO * max(one.total[0] for one in own), (status.noise or 0) / 2
+    ):
+        text = f"reads {status.zero / KG_PER_SECOND[unit]:.2g} {unit} on an empty belt"
+        return ScaleState(name, f"{text}; that is taken off its readings", "fair", True)
     if not check:
         return ScaleState(name, "has not been checked yet", "", False)
     if check.resolution > _BLIND:
@@ -113,31 +127,54 @@ def _scale_state(book: Logbook, status: Status) -> ScaleState:
     return ScaleState(name, "agrees with the plant", "good", False)
 
 
-def tonnes(book: Logbook, node: str) -> Counter[str]:
-    """By material."""
-    masses = Counter[str]()
-    for status in book.estimates(node):
-        masses.update({name: flow * book.step / 1000 for name, (flow, _) in status.flows.items()})
-    return masses
+def band_of(mean: float, deviation: float, most: float = math.inf) -> tuple[float, float]:
+    """In which it lies with 95% probability."""
+    return max(mean - 1.96 * deviation, 0), min(mean + 1.96 * deviation, most)
 
 
-def fed(book: Logbook) -> Counter[str]:
-    feeds = (name for name, node in book.layout.nodes.items() if isinstance(node, Feed))
-    return sum((tonnes(book, name) for name in feeds), Counter())
+def feeds(book: Logbook) -> list[str]:
+    return [name for name, node in book.layout.nodes.items() if isinstance(node, Feed)]
 
 
-def products(book: Logbook) -> list[Product]:
-    supply, rows = fed(book), []
-    for name, node in book.layout.nodes.items():
-        if isinstance(node, Outlet):
-            own = tonnes(book, name)
-            wanted, given = (sum(masses[one] for one in node.wants) for masses in (own, supply))
-            purity = wanted / own.total() if node.wants and own.total() else None
-            low = purity is not None and purity < (node.min_purity or 0)
-            outlooks = [one for status in book.statuses[name][-1:] for one in status.outlooks]
-            recovery = wanted / given if given else None
-            rows.append(Product(name, own.total(), purity, recovery, node.wants, low, outlooks))
+def downtime(book: Logbook) -> float:
+    """The seconds in which every feed stood still."""
+    first, *others = ({one.time: one for one in _stopped(book, name)} for name in feeds(book))
+    return sum(book.seconds_of(one) for t, one in first.items() if all(t in own for own in others))
+
+
+def _stopped(book: Logbook, feed: str) -> Iterator[Status]:
+    """With the steps before the stop had shown what its scale reads of nothing."""
+    own = book.estimates(feed)
+    zero = next((one.zero for one in own if one.zero is not None), math.nan)
+    nothing = _OFF_ZERO * max((one.total[0] for one in own), default=0)
+    return (s for s in own if s.stopped or (s.reading and abs(s.reading[0] - zero) < nothing))
+
+
+def products(book: Logbook, totals: Totals) -> list[Product]:
+    outlets = {n: node for n, node in book.layout.nodes.items() if isinstance(node, Outlet)}
+    rows, last = [], book.last()
+
+    def mass(nodes: list[str], materials: Floats) -> Band:
+        parts = np.reshape([totals[one][:2] for one in nodes], (-1, 2, len(materials) + 1))
+        own = parts[..., :-1] * materials
+        return float(own[:, 0].sum()), float(np.linalg.norm(own[:, 1]))
+
+    for name, node in outlets.items():
+        wanted = 1.0 * np.isin(totals.materials, node.wants)
+        good, purity, recovery = mass([name], wanted), None, None
+        if node.wants:
+            purity = _share(good, mass([name], 1 - wanted))
+            recovery = _share(good, mass([one for one in outlets if one != name], wanted))
+        low = purity is not None and purity[0] < (node.min_purity or 0)
+        outlooks = last[name].outlooks if name in last else []
+        rows.append(Product(name, purity, recovery, node.wants, low, outlooks))
     return rows
+
+
+def _share(part: Band, rest: Band) -> Band | None:
+    if not (whole := part[0] + rest[0]):
+        return None
+    return part[0] / whole, math.hypot(rest[0] * part[1], part[0] * rest[1]) / whole**2
 
 
 def flow_errors(book: Logbook) -> list[FlowError]:
@@ -168,6 +205,9 @@ def to_do(book: Logbook) -> Iterator[str]:
             note = f" ({one.note})" if one.note else ""
             change = f"from {one.now:.3g} to {one.advised:.3g}"
             yield f"Change {one.name} {change}, for {one.gain}{note}."
+        elif not is_within(point := book.layout.points()[one.name], one.now):
+            bounds = f"{point.min:g} to {point.max:g}"
+            yield f"Check {one.name}: it is {one.now:.4g}, outside its range of {bounds}."
     yield from (f"Check {one.name}: it {one.text}." for one in scales(book) if one.to_check)
     yield from (f"Check {name}: it disagrees with the plant." for name in other_flags(book))
 
