@@ -58,3 +58,11 @@ def test_thousands_that_are_set_apart_beyond_doubt_are_read(tmp_path, written):
     (tmp_path / "t.csv").write_text(f"mass;other\n{written};x", "utf-8")
     table = read_table(tmp_path / "t.csv", ["mass"])
     assert table.number(table.rows[0], "mass") == 1_250_000.5
+
+
+def test_a_unicode_minus_a_unit_and_dates_with_spaces_are_read(tmp_path):
+    text = "time;mass\n12 03 2026 23:59;\u22120,5 kg\n13 03 2026 00:00;1,5e\u22122\n"
+    (tmp_path / "t.csv").write_text(text, "utf-8")
+    table = read_table(tmp_path / "t.csv", ["time", "mass"])
+    assert [table.amount(row, "mass") for row in table.rows] == [(-0.5, "kg"), (0.015, "")]
+    assert table.seconds(["time"])[0] == [[1773359940], [1773360000]]

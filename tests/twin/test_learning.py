@@ -105,7 +105,8 @@ def test_the_camera_learns_a_class_with_no_boxes(
     scores = vision.evaluate(tmp_path / "colour-blind-1.safetensors", peas)["classes"]
     assert min(one["f1"] for one in scores.values()) > 0.7
     camera = twin._nodes["belt"].camera
-    assert camera.sensor.mass("pea") == pytest.approx(0.05, rel=0.3)
+    kilograms, found = camera.state.sensor.weighed["pea"]
+    assert kilograms / found == pytest.approx(0.05, rel=0.3)
     assert len([*camera.frames.folder.iterdir()]) <= 70 + 90  # the buffer, and what the lesson held
     (node := twin._nodes["belt"]).save()
     assert Checkpoint.load(node.path, node.checkpoint).camera == camera.state

@@ -3,7 +3,7 @@
 import csv
 import json
 import re
-from datetime import timedelta, timezone
+from datetime import datetime, timedelta, timezone
 
 import openpyxl
 import pytest
@@ -34,6 +34,10 @@ def long(*more):
     return [[row[0], *cell, *more] for row, own in zip(ROWS, cells, strict=True) for cell in own]
 
 
+def wincc(when):
+    return f"{(when - datetime(1899, 12, 30)) / timedelta(1) * 1e6:.4f}"
+
+
 EXPORTS = {
     "another name for the time": [["Timestamp", *HEADER[1:]], *ROWS],
     "units in the header": [
@@ -43,6 +47,20 @@ EXPORTS = {
     "a row of units": [HEADER, ["", *["kg/h"] * 5, "bar"], *in_unit(3600)],
     "tags": [["time", "WT[101].PV", *HEADER[2:]], *ROWS],
     "long": [["DateTime", "TagName", "Value", "Quality"], *long("Good")],
+    "Ignition": [["t_stamp", *HEADER[1:]], *ROWS],
+    "WinCC": [
+        ["VarName", "TimeString", "VarValue", "Validity", "Time_ms"],
+        *([tag, f"{t:%m/%d/%Y %I:%M:%S %p}", value, 1, wincc(t)] for t, tag, value in long()),
+        ["$RT_OFF$", "3/2/2026 6:05:00 AM", 0, 2, wincc(stamp(300))],
+        ["$RT_COUNT$", 181, "", "", ""],
+    ],
+    "units in the cells": [
+        HEADER,
+        *(
+            [r[0], *(f"{one} t/h".replace("-", "\u2212") for one in r[1:-1]), f"{r[-1]}bar"]
+            for r in in_unit(3.6)
+        ),
+    ],
     "date and time apart": [["date", *HEADER], *([r[0].date(), r[0].time(), *r[1:]] for r in ROWS)],
     "an abbreviation": at(lambda when: f"{when:%F %T} CET"),
     "UTC": at(lambda when: f"{when.astimezone(timezone.utc):%FT%TZ}"),
@@ -117,11 +135,31 @@ def test_what_is_ambiguous_is_refused(tmp_path, plant, rows, message):
 def test_the_hour_that_comes_twice_and_local_hand_sorts_land_right(tmp_path, plant):
     night = [[f"2026-10-25 {time}", 2] for time in ("01:30", "02:30", "02:00", "02:30", "03:00")]
     recorded = Recorded(saved(tmp_path / "log.csv", [HEADER[:2], *night]), plant)
-    assert [*recorded.series["feed.scale"]] == [0, 3600, 5400, 7200, 9000]
+    assert [one.time for one in recorded.readings[::-1] if not one.held] == [
+        0,
+        3600,
+        5400,
+        7200,
+        9000,
+    ]
     zoneless = read_layout(written(tmp_path, PLANT))
     clock = Recorded(saved(tmp_path / "log.csv", at(str)), zoneless).clock
     (sample,) = read_samples(saved(tmp_path / "sorts.csv", sorts_as_rows(INPUTS)), zoneless, clock)
     assert (sample.start, sample.end) == (150, 210)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_log_in_another_encoding_is_read_or_names_the_option(run, tmp_path, encoding):
+    path = written(
+        tmp_path, PLANT, ("[materials]", '[tags]\nfeed.scale = "Förderband"\n[materials]')
+    )
+    log = saved(tmp_path / "log.csv", [["Zeit", "Förderband", *HEADER[2:]], *ROWS[:6]])
+    log.write_text(log.read_text("utf-8"), encoding)
+    command = "twin", "run", path, "--readings", log, "--out", tmp_path / "out"
+    if encoding == "cp1252":
+        assert "log.csv: not UTF-8 text; name its encoding, as with --encoding" in run(*command)[2]
+    assert "no text encoding is named 'zip'" in run(*command, "--encoding", "zip")[2]
+    assert run(*command, "--encoding", "cp1252")[::2] == (0, "")
 
 
 def test_a_change_that_gains_nothing_is_not_advised(tmp_path):
@@ -151,11 +189,11 @@ def test_the_report_opens_with_what_to_do_in_the_plants_own_units(tmp_path):
     assert titles[:4] == ["What to do", "Outlets", "Mass balance", "Flow sheet"]
     assert "2 March 2026, 06:00 to 06:20" in page
     tonnes, rate, pure = map(
-        float, re.search(r"<td>product<.*\s*<td>(.*)<td>(.*)\s*<td>(.*?)%", page).groups()
+        float, re.search(r"<td>product<.*\s*<td>(\S*) .*<td>(.*)\s*<td>(.*?)%", page).groups()
     )
-    true = sum(own["product"].sum() for *_, own in truth[:-6]) / 100
+    true = sum(own["product"].sum() for *_, own in truth) / 100
     assert (tonnes, rate, pure) == pytest.approx(
-        (true, true * 3600 / 1140, 100 * purity(2)), rel=0.03
+        (true, true * 3600 / 1200, 100 * purity(2)), rel=0.03
     )
     with (tmp_path / "totals.csv").open(encoding="utf-8-sig") as file:
         row = [one for one in csv.DictReader(file) if one["node"] == "feed"][10]

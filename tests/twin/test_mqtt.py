@@ -18,7 +18,7 @@ from plants import LINE, events, ran, written
 from orthokeep import InputError
 from orthokeep.io.broker import PASSWORD_VARIABLE
 from orthokeep.plant.layout import read_layout
-from orthokeep.twin import Reading, Sample, serve
+from orthokeep.twin import Reading, Sample, hand_back, serve
 from orthokeep.twin.messages import Message
 from orthokeep.twin.run.sources import Simulated
 from orthokeep.twin.transport import mqtt as wire
@@ -30,18 +30,21 @@ pytestmark = needs_mosquitto
 class Site:
     """A broker, a plant, and its nodes, each with a connection of its own."""
 
-    def __init__(self, folder, stack, timeout):
+    def __init__(self, folder, stack, timeout, settings):
         self.folder, self.stack = folder, stack
         self.path = written(folder, LINE, ("timeout = 5", f"timeout = {timeout}"))
-        self.broker = stack.enter_context(closing(Broker(folder)))
+        self.broker = stack.enter_context(
+            closing(Broker(folder, f"allow_anonymous true\n{settings}"))
+        )
         layout = read_layout(self.path)
         self.source, self.period = Simulated(layout, 0), 0
         self.twin = stack.enter_context(closing(RemoteTwin(layout, self.broker.url)))
 
-    def threads(self, *names):
+    def threads(self, *names, **options):
         stop, pool = Event(), self.stack.enter_context(ThreadPoolExecutor(len(names)))
         for name in names:
-            job = pool.submit(serve, self.path, name, self.broker.url, state=self.folder, stop=stop)
+            options |= {"state": self.folder, "stop": stop}
+            job = pool.submit(serve, self.path, name, self.broker.url, **options)
             self.stack.callback(job.result)
         self.stack.callback(stop.set)
 
@@ -63,9 +66,35 @@ class Site:
 
 
 @contextmanager
-def site(folder, timeout=20):
+def site(folder, timeout=20, settings=""):
     with ExitStack() as stack:
-        yield Site(folder, stack, timeout)
+        yield Site(folder, stack, timeout, settings)
+
+
+def test_a_node_that_applies_keeps_its_rate_and_yields_to_the_operator(tmp_path):
+    with site(tmp_path) as plant:
+        plant.threads("feed", "magnet", "metal", "rest", advisory=False)
+        plant.twin.wait_for_nodes()
+        fields = [one["magnet"].as_run["field"] for one in plant.run(14)]
+        assert fields == pytest.approx([0.15] * 10 + [0.172, 0.194, 0.216, 0.238])
+        plant.source.plant.adjust("magnet", "field", 0.11)
+        periods = plant.run(4)
+        assert (len(events(periods, "override")), events(periods, "write")) == (1, [])
+        hand_back(tmp_path, "magnet.field")
+        assert plant.run(3)[-1]["magnet"].as_run["field"] > 0.13
+
+
+@pytest.mark.parametrize("settings", ["max_qos 0", "retain_available false"])
+def test_a_broker_that_offers_less_serves_too(tmp_path, settings, recwarn):
+    with site(tmp_path, settings=settings) as plant:
+        plant.twin.close()
+        plant.threads("feed", "magnet", "metal", "rest")
+        time.sleep(1)  # so that the plant misses their first greetings
+        late = RemoteTwin(read_layout(plant.path), plant.broker.url)
+        plant.twin = plant.stack.enter_context(closing(late))
+        plant.twin.wait_for_nodes()
+        assert len(plant.run(2)[-1]) == 4
+    assert "lost" not in said(recwarn)
 
 
 def test_processes_give_the_single_process_result_across_a_kill(tmp_path):
@@ -82,7 +111,7 @@ def test_processes_give_the_single_process_result_across_a_kill(tmp_path):
         plant.process("magnet")
         plant.twin.wait_for_nodes()
         periods += plant.run(6)
-    assert periods == ran(plant.path, 60)[0]
+    assert periods == ran(plant.path, 60, advisory=True)[0]
 
 
 @pytest.mark.filterwarnings("ignore:ignored a message")
@@ -118,7 +147,7 @@ def test_repeated_late_malformed_and_oversized_messages_change_nothing(tmp_path,
         messages = [(f"orthokeep/{topic}", one, 1, False) for topic in topics for one in junk]
         publish.multiple(messages, "127.0.0.1", plant.broker.port)
         periods += plant.run(3)
-    assert periods == ran(plant.path, 30)[0]
+    assert periods == ran(plant.path, 30, advisory=True)[0]
 
 
 def test_a_node_cut_off_holds_and_goes_on_after_a_broker_restart(tmp_path, monkeypatch):

@@ -186,7 +186,8 @@ def test_a_recording_as_a_spreadsheet_saves_it_gives_the_clean_result(tmp_path):
         for file, text in zip((readings, quality), texts, strict=True):
             file.write_bytes(text.encode())
         run_twin(path, tmp_path / name, readings=readings, quality=quality)
-    assert [row["kind"] for row in rows_of(tmp_path / "saved/events.csv")] == ["sample"]
+    kinds = [row["kind"] for row in rows_of(tmp_path / "saved/events.csv")]
+    assert kinds == ["outage", "outage", "sample"]  # The outlets' scales are silent.
     assert rows_of(tmp_path / "saved/estimates.csv") == rows_of(tmp_path / "clean/estimates.csv")
 
 

@@ -58,6 +58,7 @@ class Reading(Record):
     set_points: dict[str, Amount] = {}  # as they really are
     permits: dict[str, bool] = {}  # of the set-points that name one
     held: bool = False  # `scale` is an earlier value, which a historian did not store again
+    deadband: Amount = 0  # by which the scale had to change for that historian to store it
 
 
 class Sample(Record):

@@ -122,7 +122,7 @@ class Node:
             self.sensors.calibrate(found)
             self.controller.state.suspects = found.suspects
         at = self.estimator.advance(period, elapsed, progress.age, self.materials.properties)
-        self.sensors.begin(at)
+        self.sensors.begin(at, self.camera.sensor.coarseness() if self.camera else {})
         self.controller.forget_before(at.first)
         model = self.estimator.linearise(self._machine, self.spec.lag(), at, self._past(at))
         if due := self.relay.due_block(at.now):

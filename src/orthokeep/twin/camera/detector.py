@@ -71,8 +71,8 @@ class BeltDetector:
         return Counter(self.model)
 
     @staticmethod
-    def found_by(counter: Counter) -> int:
-        """The objects in its last frame."""
+    def found_by(counter: Counter) -> list[str]:
+        """The classes of the objects in its last frame."""
         assert isinstance(counter.tracker, BeltCounter)
         return counter.tracker.found
 

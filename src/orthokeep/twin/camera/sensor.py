@@ -63,28 +63,46 @@ class CameraSensor:
                 counts[name] * self.mass(materials[name]) / max(len(seconds), 1)
             )
         if seconds:
-            passed, shown = (_FADING * one for one in self._state.turnover)
-            found = self.detector.found_by(self._counter) * len(seconds)
-            self._state.turnover = passed + counts.total(), shown + found
+            found, turnover = Counter(self.detector.found_by(self._counter)), self._state.turnover
+            for material in flows:
+                passed, shown = (_FADING * one for one in turnover.get(material, (0, 0)))
+                own = [name for name in materials if materials[name] == material]
+                turnover[material] = (
+                    passed + sum(counts[name] for name in own),
+                    shown + sum(found[name] for name in own) * len(seconds),
+                )
         return dict.fromkeys(seconds, flows)
 
     def mass(self, material: str) -> float:
         """The kilograms that one counted object stands for."""
         given = properties_of(material, self._declared).mass
         weight = _CATALOGUE_OBJECTS if material in self._declared else 1
-        kilograms, count = self._state.weighed.get(material, (0, 0))
-        return max(kilograms + weight * given, 0) / (count + weight)
+        kilograms, found = self._state.weighed.get(material, (0, 0))
+        return max(kilograms + weight * given, 0) / (found * self._turnover(material) + weight)
+
+    def coarseness(self) -> dict[str, float]:
+        """For each material, how many objects besides itself a counted one stands for."""
+        return {
+            name: max(self.mass(name) / properties_of(name, self._declared).mass - 1, 0)
+            for name in self.materials().values()
+        }
 
     def calibrate(self, span: Span, frames: Sequence[Path]) -> None:
-        """Correct that mass, from a frame of each second of a span that was weighed.
-
-        Those are too few to count in. But each object in them stands for as many as lately.
-        """
-        materials, (passed, shown) = self.materials(), self._state.turnover
+        """Correct that mass, from a frame of each second of a span that was weighed."""
+        materials, weighed = self.materials(), self._state.weighed
         found = Counter(materials.get(name) for one in frames for name in self.detector.names(one))
-        filmed, weighed = len(frames) / (span.end - span.start), self._state.weighed
+        filmed = len(frames) / (span.end - span.start)
         for name in span.masses.keys() & materials.values() if frames else ():
-            (mass, deviation), count = span.masses[name], found[name] * (passed + 1) / (shown + 1)
+            (mass, deviation), count = span.masses[name], found[name] * self._turnover(name)
             weight = (count + 1) / (count + 1 + (deviation / self.mass(name)) ** 2)
             kilograms, objects = weighed.get(name, (0, 0))
-            weighed[name] = kilograms + weight * filmed * mass, objects + weight * count
+            weighed[name] = kilograms + weight * filmed * mass, objects + weight * found[name]
+
+    def _turnover(self, material: str) -> float:
+        """The objects counted for each one in those frames, which are too few to count in.
+
+        A class that the model is unsure of is outvoted more often. At first it is taken as usual.
+        """
+        passed, shown = map(sum, zip((1, 1), *self._state.turnover.values(), strict=True))
+        own = self._state.turnover.get(material, (0, 0))
+        return (own[0] + _CATALOGUE_OBJECTS * passed / shown) / (own[1] + _CATALOGUE_OBJECTS)

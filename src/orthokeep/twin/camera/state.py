@@ -15,8 +15,9 @@ class Span(Record):
 
 class CameraSensorState(Record):
     model: str  # the detector's file in use
-    weighed: dict[str, tuple[float, float]] = {}  # by material: kilograms, and the objects in them
-    turnover: tuple[float, float] = (0, 0)  # objects lately: counted, and in a frame of each second
+    # Both are by material, and have last the objects that were found in a frame of each second.
+    weighed: dict[str, tuple[float, float]] = {}  # with their kilograms
+    turnover: dict[str, tuple[float, float]] = {}  # with the objects that were counted, lately
 
 
 class CameraLearningState(Record):

@@ -8,7 +8,6 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from orthokeep.plant.description import Camera
 from orthokeep.twin.estimate.horizon import Horizon
 from orthokeep.twin.gaussians import Gaussian, Likelihood, tensor, zeros
 from orthokeep.twin.messages import Band
@@ -55,7 +54,7 @@ def scale_rows(readings: Mapping[float, float], every: int, noise: float, at: Ho
 
 
 def camera_rows(
-    readings: Mapping[float, Mapping[str, float]], camera: Camera, at: Horizon
+    readings: Mapping[float, Mapping[str, float]], miscounted: Mapping[str, float], at: Horizon
 ) -> list[Row]:
     rows, lumps = [], at.lumps()
     for steps, seconds in _by_steps(readings, 1, at):
@@ -63,7 +62,9 @@ def camera_rows(
             if values := [one[material.name] for one in seconds if material.name in one]:
                 weights = zeros(*at.flows.shape)
                 weights[steps, index] = 1
-                share = (1 + camera.noise) * max(at.window.seconds / len(values), 1) - 1
+                share = (1 + miscounted[material.name]) * max(
+                    at.window.seconds / len(values), 1
+                ) - 1
                 variance = share * float(lumps[steps.start, index])
                 rows.append(Row(weights, fmean(values), variance, steps.start))
     return rows

@@ -1,5 +1,6 @@
 """A node's scale and camera: their recent readings, and the detection of their faults."""
 
+import math
 from collections.abc import Mapping
 from itertools import pairwise
 from statistics import median
@@ -25,7 +26,8 @@ class SensorsState(CusumState):
     camera: dict[float, dict[str, float]] = {}
     gain: Band = (1, 0)  # of the scale, as are the rest
     zero: float | None = None
-    held: bool = False  # its last reading
+    repeated: bool = False  # as in its last reading, as is the next
+    deadband: float = 0
     faulty: bool = False
     check: ScaleCheck | None = None
     roughness: float | None = None  # the usual change from one reading to the next
@@ -52,6 +54,7 @@ class Sensors:
         self._rows: dict[str, list[observations.Row]] = {}  # this period's, by sensor
         self._evidence: dict[str, Likelihood] = {}  # the same
         self.residuals: dict[str, Band] = {}  # the same
+        self._miscounted: dict[str, float] = {}  # by the camera, as a share of each material
 
     @property
     def gain(self) -> Band | None:
@@ -70,7 +73,8 @@ class Sensors:
         """`counted` has the flows, by time, that the camera's detector found in the frame."""
         state = self._state
         if reading.scale is not None and self._scale:
-            state.scale[reading.time], state.held = reading.scale, reading.held
+            state.scale[reading.time] = reading.scale
+            state.repeated, state.deadband = reading.held, reading.deadband
         if reading.camera is not None and self._camera:
             state.camera[reading.time] = state.camera.get(reading.time, {}) | reading.camera
         state.camera.update(counted)
@@ -87,8 +91,11 @@ class Sensors:
         state.gain, state.faulty, state.check = found.gain, found.faulty, found.check
         state.zero = found.zero
 
-    def begin(self, at: Horizon) -> None:
-        """Drop the readings that are too old, and turn the others into observations."""
+    def begin(self, at: Horizon, coarseness: Mapping[str, float]) -> None:
+        """Drop the readings that are too old, and turn the others into observations.
+
+        A camera that counts one object for several has that `coarseness` as further noise.
+        """
         state, oldest = self._state, at.first * at.window.seconds - self._kept
         state.camera = {time: one for time, one in state.camera.items() if time >= oldest}
         self._rows, self._evidence = {}, {}
@@ -106,7 +113,8 @@ class Sensors:
             if state.gain[0] >= _LEAST_GAIN:
                 self._evidence["scale"] = observations.likelihood(rows, at, state.gain[1] / gain)
         if self._camera:
-            self._rows["camera"] = observations.camera_rows(state.camera, self._camera, at)
+            self._miscounted = {n: self._camera.noise + coarseness.get(n, 0) for n in at.names}
+            self._rows["camera"] = observations.camera_rows(state.camera, self._miscounted, at)
             self._evidence["camera"] = observations.likelihood(self._rows["camera"], at)
 
     def evidence(self, at: Horizon, without: str = "") -> Likelihood:
@@ -147,14 +155,15 @@ class Sensors:
         if not (self._scale and self._is_sound("scale")):
             return None
         readings, every = self._state.scale, self._scale.every
-        return observations.mean_over(readings, every, self.noise or 0, start, end)
+        mean = observations.mean_over(readings, every, self.noise or 0, start, end)
+        return mean and (mean[0], math.hypot(mean[1], self._state.deadband))
 
     def camera_over(self, start: float, end: float, at: Horizon) -> dict[str, Band]:
         means = {}
         for name, lumps in zip(at.names, at.lumps().mean(0).tolist(), strict=True):
             own = {time: one[name] for time, one in self._state.camera.items() if name in one}
             if self._camera and self._is_sound("camera"):
-                noise = (self._camera.noise * lumps * at.window.seconds) ** 0.5
+                noise = (self._miscounted[name] * lumps * at.window.seconds) ** 0.5
                 if mean := observations.mean_over(own, 1, noise, start, end):
                     means[name] = mean
         return means
@@ -194,7 +203,7 @@ class Sensors:
         """An idle belt's scale may well show the same small tare all the time."""
         before = self._state.watches.get(sensor, Cusum())
         if sensor == "scale":
-            stuck = observations.is_stuck(self._state.scale) and not self._state.held
+            stuck = observations.is_stuck(self._state.scale) and not self._state.repeated
             stuck = stuck and (before.flagged or not idle)
             now, cause = Cusum(flagged=stuck), "is stuck"
         else:

@@ -72,9 +72,10 @@ class Recorded:
             flows = self._flows(signal, values, max(times))
             self.series[signal] = {time: one.value for time, one in flows.items()}
             with validating(f"{path}: {signal}"):
-                for time, (value, held) in flows.items():
+                for time, (value, held, deadband) in flows.items():
                     content = {"node": node, "time": time, field: {key: value} if key else value}
-                    self.readings.append(Reading.model_validate(content | {"held": held}))
+                    content |= {"held": held, "deadband": deadband}
+                    self.readings.append(Reading.model_validate(content))
         if not self.readings:
             raise InputError(f"{path}: has no readings of {listing(signals)}")
         # A log of changes has no interval of its own. A regular one keeps its times.

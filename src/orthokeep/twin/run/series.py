@@ -23,6 +23,7 @@ Values = Mapping[float, float | None]  # by time. None is a bad one.
 class Flow(NamedTuple):
     value: float
     held: bool = False
+    deadband: float = 0
 
 
 def flows_of(values: Values, every: int, end: float) -> dict[float, Flow]:
@@ -36,14 +37,18 @@ def flows_of(values: Values, every: int, end: float) -> dict[float, Flow]:
         before = slice(max(index + 1 - _REGULAR, 0), index)
         small = sizes[before] <= _NOTHING * np.nanquantile(sizes, 0.9)
         holds[index] = (small & ~late[before]).sum() < _REGULAR - 1
-    between = late[:-1]
+    between, deadband = late[:-1], 0.0
     if between.sum() > _OFTEN * len(between) and between.sum() >= min(_SEVERAL, len(between)):
         holds |= late & (waits <= _LONGEST_HOLD * np.median(waits[:-1]))
+        changes = abs(np.diff(flows))
+        least = changes[changes > 0].min(initial=np.inf)
+        deadband = float(least) if least < np.nanmax(sizes) / 2 else 0  # or it shows only stops
     if not holds.any():
         return {time: Flow(value) for time, value in sorted(values.items()) if value is not None}
     ends = times + np.where(late & ~holds, every, waits)
     good = np.isfinite(flows)
-    return _on_a_grid(map(Span, times[good], ends[good], flows[good]), every)
+    grid = _on_a_grid(map(Span, times[good], ends[good], flows[good]), every)
+    return {time: one._replace(deadband=deadband) for time, one in grid.items()}
 
 
 def counted_flows(kilograms: Values, every: int) -> dict[float, Flow]:

@@ -38,11 +38,11 @@ class _Object(Track):
 
 
 class BeltCounter:
-    """`found` is the number of objects in the last frame that the model was shown."""
+    """`found` has the classes of the objects in the last frame that the model was shown."""
 
     def __init__(self, detect: Callable[[Picture], Detections]) -> None:
         self._detect, self._belt, self._numbers = detect, Belt(), count(1)
-        self._position, self._time, self.found = np.zeros(2), 0.0, 0
+        self._position, self._time, self.found = np.zeros(2), 0.0, list[str]()
         self._looks = deque[tuple[int, Floats]](maxlen=_LOOKS)  # with the belt's position
         self._in_view, self._gone = list[_Object](), list[_Object]()
         self._has_run = False
@@ -128,7 +128,7 @@ class BeltCounter:
                 one.box, one.window = box, _FRAME - offset
             one.vote(name, float(score), 0.3 if cut[index] else 1)
             one.found_in.append(look)
-        self.found = len(found)
+        self.found = found.names
 
     def _counted(self, objects: list[_Object]) -> list[str]:
         """A look weighs as much as it shows of an object, and more if that is in its middle."""
