@@ -12,7 +12,19 @@ from pathlib import Path
 from benchmarks.bench import Bench
 from benchmarks.tables import fill
 
-NAMES = ("speed", "detector", "guard", "yolo", "edge", "counting", "detr", "twin", "mnist", "paper")
+NAMES = (
+    "speed",
+    "detector",
+    "guard",
+    "yolo",
+    "edge",
+    "counting",
+    "page",
+    "detr",
+    "twin",
+    "mnist",
+    "paper",
+)
 
 
 def main() -> None:

@@ -16,7 +16,8 @@ YOLO_EPOCHS = 8  # which take at least as long as `train --quick`
 def scores(bench: Bench, model: Path) -> dict[str, float]:
     found = vision.evaluate(model, bench.data(BELT))
     each = {name: own["f1"] for name, own in found["classes"].items()}
-    return {"new": each.pop(NEW), "old": fmean(each.values()), "map50": found["map50"]}
+    map50 = found["map50"] * (1 - len(found["unknown_classes"]) / len(each))  # of all classes
+    return {"new": each.pop(NEW), "old": fmean(each.values()), "map50": map50}
 
 
 def as_trained(bench: Bench, _: Path, with_the_class: bool) -> dict[str, float]:

@@ -10,6 +10,7 @@ from typer import Option
 from orthokeep import vision
 from orthokeep.cli import options
 from orthokeep.cli.printing import FEW_CLASSES, WIDTH, print_json, print_table, say
+from orthokeep.errors import listing
 
 if TYPE_CHECKING:
     from orthokeep.vision.scoring import Evaluation
@@ -46,19 +47,22 @@ def _print_scores(scores: "Evaluation") -> None:
     if len(classes) > FEW_CLASSES:
         detected = [*map(any, zip(*counts, strict=True))]
         classes = [one for one in classes if any(counts[one]) or detected[one]]
-    own = [(labels[one], scores["classes"][labels[one]]) for one in classes]
+    unknown = scores["unknown_classes"]
+    own = [(labels[n], scores["classes"][labels[n]]) for n in classes if labels[n] not in unknown]
     if len(own) > _MOST_ROWS:
         own = sorted(own, key=lambda one: one[1]["f1"])[:_MOST_ROWS]
     print_table(
         ["class", "precision", "recall", "F1"],
         ([name, s["precision"], s["recall"], s["f1"]] for name, s in own),
     )
-    if better := len(classes) - len(own):
+    if better := len(classes) - len(own) - len(unknown):
         say(f"These are the weakest. --json also has the {better} better ones.")
     if left_out := background - len(classes):
         say(f"{left_out} more classes are neither labelled nor detected.")
     totals = {"F1": "f1", "mAP50": "map50", "mAP75": "map75", "mAP": "map"}
     say("", "   ".join(f"{title} {dict(scores)[key]:.3f}" for title, key in totals.items()), "")
+    if unknown:
+        say(f"Labelled, but not in the model, and so not in these means: {listing(unknown)}", "")
     _print_confusion(labels, counts, [*classes, background])
 
 

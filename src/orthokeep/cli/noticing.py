@@ -70,12 +70,25 @@ def serve(
             metavar="SIZE", help="The most for recent frames in RAM, and answered ones on disk."
         ),
     ] = defaults.KEEP,
+    ssl_certfile: Annotated[
+        Path | None, Option(metavar="FILE", help="A certificate in PEM, to serve over HTTPS.")
+    ] = None,
+    ssl_keyfile: Annotated[Path | None, Option(metavar="FILE", help="Its private key.")] = None,
     device: options.Device = None,
 ) -> None:
     """Serve a page on which an operator sees what is new, and teaches it."""
     with until_interrupted() as stop:
         page.serve(
-            model, source, host=host, port=port, keep=keep, report=say_url, stop=stop, device=device
+            model,
+            source,
+            host=host,
+            port=port,
+            keep=keep,
+            ssl_certfile=ssl_certfile,
+            ssl_keyfile=ssl_keyfile,
+            report=say_url,
+            stop=stop,
+            device=device,
         )
 
 

@@ -69,7 +69,8 @@ class Gate:
         cookie = f"orthokeep-{request.scope['server'][1]}"  # Cookies know no ports.
         if self._token and self._is_the_token(request.query_params.get("token")):
             response = RedirectResponse("./", 303)  # which takes it out of the address bar
-            response.set_cookie(cookie, self._token, _YEAR, httponly=True, samesite="lax")
+            secure = request.scope["scheme"] == "https"
+            response.set_cookie(cookie, self._token, _YEAR, httponly=True, secure=secure)
             return response
         given = (
             request.cookies.get(cookie),

@@ -16,6 +16,7 @@ from orthokeep.vision.discovery.answers import NOTHING, Answer
 from orthokeep.vision.models.model import Model
 
 _LONGEST_NAME = 60  # letters of a file
+_UNSAFE = re.compile(r'^\.|[<>:"/\\|?*]')  # in its name, on any system
 
 
 class Answered:
@@ -32,31 +33,40 @@ class Answered:
             return frame
         raise GoneError("That frame is no longer kept.")
 
-    def samples(self, answers: list[Answer], folder: Path) -> list[Sample]:
-        """Their frames, written to `folder`, with all that has been said of them.
+    def history(self) -> set[str]:
+        return {one["id"] for one in self.index.model.history.entries}
+
+    def answers(self) -> dict[int, Answer]:
+        """Without those that are set aside."""
+        return self.store.answers(self.history())
+
+    def samples(
+        self, answers: list[Answer], everything: list[Answer], folder: Path
+    ) -> dict[str, Sample]:
+        """Their frames by id, written to `folder`, with `everything` that has been said of them.
 
         Those that teach nothing are left out.
         """
-        index, everything = self.index, [*self.store.answers().values()]
-        frames = dict.fromkeys(one.frame for one in answers)
+        index, frames = self.index, dict.fromkeys(one.frame for one in answers)
         for id in frames:  # The likenesses are measured among the frames that have proposals.
             index.in_frame(id)
         names = {one.name for one in everything if one.frame in frames} - {NOTHING}
         likenesses = {n: own for n in sorted(names) if (own := index.likeness(everything, n))}
-        samples, taken = [], set[str]()
+        samples, taken = {}, set[str]()
         for frame in sorted(map(self.frame, frames), key=lambda one: (one.name, one.id)):
-            stem = re.sub(r"[^\w-]+", "_", re.sub(r"\.\w+$", "", frame.name))[:_LONGEST_NAME]
+            stem = _UNSAFE.sub("_", re.sub(r"\.\w+$", "", frame.name))[:_LONGEST_NAME]
             stem += f"-{frame.id}" * (stem.casefold() in taken)
             taken.add(stem.casefold())
             said = [one for one in everything if one.frame == frame.id]
             path = written(frame, folder / f"{stem}.jpg")
-            samples.append(answering.sample_of(path, index.in_frame(frame), said, likenesses))
-        return [one for one in samples if one.names or one.refuted]
+            samples[frame.id] = answering.sample_of(path, index.in_frame(frame), said, likenesses)
+        return {id: one for id, one in samples.items() if one.names or one.refuted}
 
     def write_answers(self, path: Path) -> list[Sample]:
         """As a data set, from which `learn` gives the lesson that the page would."""
         with TemporaryDirectory() as folder:
-            if not (samples := self.samples([*self.store.answers().values()], Path(folder))):
+            answers = [*self.answers().values()]
+            if not (samples := [*self.samples(answers, answers, Path(folder)).values()]):
                 raise GoneError("There are no answers yet that teach anything.")
             with replacing(path) as temporary:
                 write_coco_archive(temporary, samples, "Answers on the page")

@@ -13,42 +13,38 @@ from PIL import Image
 from orthokeep.errors import InputError, printable, warn
 from orthokeep.page.station import Station
 from orthokeep.vision.counting.counter import Counter
+from orthokeep.vision.data.directories import subfolders
 from orthokeep.vision.data.images import images_in
 from orthokeep.vision.data.live_names import is_live, shown_name
 from orthokeep.vision.data.pictures import Still
 from orthokeep.vision.data.sources import Source, SourceFrame, distinct_frames
+from orthokeep.vision.models.following import version_of
 
-_PAUSE = 0.5  # seconds
+_PAUSE, _RETRY = 0.5, 3.0  # seconds
 _QUIET = 10.0  # seconds without a frame, after which the source counts as waiting
-_SETTLING = 1.0  # seconds for which an image file must be unchanged
+_SETTLING = 1.0  # seconds for which a file must be unchanged
 
 
 class Feed:
+    """Whatever is wrong with its source is its `error`, until the source has recovered."""
+
     def __init__(self, source: Source | Iterable[Image.Image]) -> None:
-        self.frames, self.error, self.trouble = (
-            0,
-            "",
-            "",
-        )  # the last two: of the source and the rest
+        self.frames, self.error = 0, ""
+        self.trouble = ""  # with the model or the store
         self._stop, self._ended, self._last = Event(), False, -_QUIET
         self._threads: list[Thread] = []
         self._station: Station | None = None
         self._counter: Counter | None = None
         self.passed: dict[str, int] | None = None  # by class, for a video or a stream
         if not isinstance(source, str | int | os.PathLike):
-            self.name, self._source = "camera", _numbered(source)
+            self.name, self._source = "camera", self._guarded(_numbered(source))
         elif isinstance(source, int) or is_live(source):
-            self.name, self._source = (
-                shown_name(str(source)),
-                distinct_frames(source, self._stop, self._count),
-            )
+            self.name, self._source = shown_name(str(source)), self._camera(source)
         elif not (path := Path(source)).exists():
             raise InputError(f"{path}: no such file or folder")
         else:
             self.name = printable(path.resolve().name)
-            self._source = (
-                self._arrivals(path) if path.is_dir() else distinct_frames(path, None, self._count)
-            )
+            self._source = self._arrivals(path) if path.is_dir() else self._versions(path)
 
     @property
     def status(self) -> Literal["waiting", "running", "ended", "failed"]:
@@ -74,18 +70,48 @@ class Feed:
                     return
                 name = name if seconds is None else f"{name}, {_clock(seconds)}"
                 station.see(printable(name), picture.image)
-                self.frames, self._last, self._ended = self.frames + 1, time.monotonic(), False
-            if self._counter:
-                self._counter.finish()
-                self.passed = dict(self._counter.totals)
-            self._ended = True
+                self.frames, self._last = self.frames + 1, time.monotonic()
+                self._ended, self.error = False, ""
         except Exception as error:  # The page stays up, to say so and for the frames that it has.
-            self.error = printable(error) or type(error).__name__
-            if not isinstance(error, InputError | OSError):
-                raise
-            warn(self.error)
+            self._fail(error)
+            raise
+
+    def _fail(self, error: object) -> None:
+        if (text := printable(error) or type(error).__name__) != self.error:
+            warn(text)
+        self.error = text
+
+    def _guarded(self, frames: Iterator[SourceFrame]) -> Iterator[SourceFrame]:
+        try:
+            yield from frames
+            self._ended = True
+        except (InputError, OSError) as error:
+            self._fail(error)
+        if self._counter:
+            self._counter.finish()
+            self.passed = dict(self._counter.totals)
+
+    def _camera(self, source: Source) -> Iterator[SourceFrame]:
+        """One that cannot be opened yet is tried again."""
+        while not (self._ended or self._stop.is_set()):
+            yield from self._guarded(distinct_frames(source, self._stop, self._count))
+            self._stop.wait(_RETRY)
+
+    def _versions(self, path: Path) -> Iterator[SourceFrame]:
+        """A file's frames, and again whenever it has been replaced."""
+        read, before = None, (now := version_of(path))
+        while not self._stop.is_set():
+            if now is None:
+                self._fail(f"{path}: the file is gone")
+                read = None
+            elif read != now == before:
+                read, self.frames, self._counter = now, 0, None
+                yield from self._guarded(distinct_frames(path, None, self._count))
+            self._stop.wait(_SETTLING)
+            before, now = now, version_of(path)
 
     def _count(self, frame: SourceFrame) -> None:
+        self._last = time.monotonic()  # also of a belt that stands still
         assert self._station
         index = self._station.index
         if frame.time is not None and index.model.adapter.traits.has_boxes:
@@ -105,26 +131,46 @@ class Feed:
 
     def _arrivals(self, folder: Path) -> Iterator[SourceFrame]:
         """A folder's images, and then those that are added or changed."""
-        seen: dict[Path, float] = {}
+        seen: dict[Path, float] = {}  # also while the folder is away
+        faults: dict[Path, InputError] = {}
         while not self._stop.is_set():
             present = {}
-            for path in images_in(folder):
-                with suppress(FileNotFoundError):
-                    changed = path.stat().st_mtime
-                    if abs(time.time() - changed) < _SETTLING:
-                        continue
-                    present[path] = changed
-                    if seen.get(path) != changed:
-                        yield from _readable(path)
-            seen, self._ended = present, bool(self.frames)
+            for path in (paths := images_in(folder)):
+                with suppress(OSError):
+                    if abs(time.time() - (changed := path.stat().st_mtime)) >= _SETTLING:
+                        present[path] = changed
+                        if seen.get(path) != changed:
+                            yield from _readable(path, faults)
+            if present:
+                seen, faults = present, {path: faults[path] for path in faults.keys() & present}
+            if fault := _fault_of(folder, paths, faults):
+                self._fail(f"{folder}: {fault}")
+            else:
+                self._ended, self.error = bool(self.frames), ""
             self._stop.wait(2 * _PAUSE)
 
 
-def _readable(path: Path) -> Iterator[SourceFrame]:
+def _fault_of(folder: Path, images: list[Path], faults: dict[Path, InputError]) -> str:
+    if not folder.is_dir():
+        return "the folder is gone"
+    if not os.access(folder, os.R_OK | os.X_OK):
+        return "there is no permission to read the folder"
+    if not images:
+        return "the folder has no images yet" + "; those in its subfolders are not read" * bool(
+            subfolders(folder)
+        )
+    return "" if {*images} - faults.keys() else f"no image can be read, such as {faults[images[0]]}"
+
+
+def _readable(path: Path, faults: dict[Path, InputError]) -> Iterator[SourceFrame]:
     try:
-        yield SourceFrame(path.name, None, Still(path))
+        frame = SourceFrame(path.name, None, Still(path))
     except InputError as error:
+        faults[path] = error
         warn(f"skipped {error}")
+    else:
+        faults.pop(path, None)
+        yield frame
 
 
 def _numbered(images: Iterable[Image.Image]) -> Iterator[SourceFrame]:

@@ -1,5 +1,6 @@
 """What one model makes of the kept frames. A model that replaces it gets a new index."""
 
+import uuid
 from collections.abc import Callable, Collection, Iterable
 from threading import Lock
 
@@ -19,7 +20,7 @@ class Index:
     """Its dicts are replaced and never changed, so any thread may read them."""
 
     def __init__(self, model: Model, frame_of: Callable[[str], KeptFrame]) -> None:
-        self.model, self._frame_of = model, frame_of
+        self.model, self._frame_of, self.id = model, frame_of, uuid.uuid4().hex
         self.proposals: dict[str, FrameProposals] = {}
         self.discovery: Discovery[str] | None = None
         self.grouped: Collection[str] = ()  # the frames of that discovery

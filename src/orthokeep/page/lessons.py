@@ -5,13 +5,14 @@ import subprocess
 import sys
 import uuid
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from threading import RLock, Thread
 from typing import Literal
 
 from pydantic import BaseModel
 
-from orthokeep.errors import InputError, validating
+from orthokeep.errors import InputError, listing, validating
 from orthokeep.page.errors import ConflictError
 from orthokeep.page.frames import KeptFrame
 from orthokeep.page.store import Store
@@ -29,6 +30,7 @@ os.dup2(2, 1)
 from orthokeep.page.teaching import main
 main(messages)"""
 _COMMAND = sys.executable, "-c", _MAIN
+_CUT_OFF = "The lesson was cut off, because the device or its program stopped. Press Learn again."
 _STEPS = {
     "Learning": "Learning from the frames",
     "Reading": "Reading the frames",
@@ -40,15 +42,20 @@ _STEPS = {
 class PageLesson(BaseModel):
     id: str
     answers: list[int]  # that no lesson had learned when it began
+    names: list[str] = []  # of those
     status: Literal["learning", "ready", "failed"] = "learning"
     step: str = "Getting ready"
     progress: float = 0  # of that step
     error: str | None = None
     result: Result | None = None
 
+    @property
+    def title(self) -> str:
+        return listing(name or "false detections" for name in self.names) or "earlier answers"
+
 
 class Lessons:
-    """One that is ready outlasts a restart. One that is still learning does not."""
+    """One that is ready outlasts a restart. One that was still learning has then failed."""
 
     def __init__(self, folder: Path, store: Store) -> None:
         self._folder, self._store, self.lock = folder, store, RLock()
@@ -56,8 +63,10 @@ class Lessons:
         with validating(store.path):
             stored = store.lesson()
             self.current = PageLesson.model_validate_json(stored) if stored else None
+        if self.current and self.current.status == "learning":
+            self.current.status, self.current.error = "failed", _CUT_OFF
         for left in folder.glob("lesson-*"):
-            if not self.current or left != self.folder_of(self.current):
+            if not (self.current and self.current.result and left == self.folder_of(self.current)):
                 shutil.rmtree(left, ignore_errors=True)
 
     def folder_of(self, lesson: PageLesson) -> Path:
@@ -68,11 +77,13 @@ class Lessons:
             raise ConflictError("That lesson has already been accepted or discarded.")
         return self.current
 
-    def start(self, answers: list[int], prepare: Preparing) -> str:
+    def start(self, answers: list[int], names: list[str], prepare: Preparing) -> str:
         with self.lock:
             if self.current:
                 raise ConflictError("There is a lesson already. Accept or discard it first.")
-            self.current = lesson = PageLesson(id=uuid.uuid4().hex[:12], answers=answers)
+            lesson = PageLesson(id=uuid.uuid4().hex[:12], answers=answers, names=names)
+            self._store.set_lesson(lesson.model_dump_json())
+            self.current = lesson
         Thread(target=self._run, args=(lesson, prepare), daemon=True).start()
         return lesson.id
 
@@ -94,7 +105,7 @@ class Lessons:
         try:
             request, frames = prepare(self.folder_of(lesson))
             result = self._taught(lesson, request)
-            shutil.rmtree(request.samples[0].image.parent, ignore_errors=True)
+            shutil.rmtree(request.root, ignore_errors=True)
             with self.lock:
                 ready = self.named(lesson.id).model_copy(update={"status": "ready"})
                 ready.result = result
@@ -102,6 +113,8 @@ class Lessons:
                 self.current = ready
         except Exception as error:  # Whatever it is, the operator must not wait for ever.
             lesson.error, lesson.status = str(error), "failed"
+            with self.lock, suppress(InputError):
+                self._store.set_lesson(self.named(lesson.id).model_dump_json())
             shutil.rmtree(self.folder_of(lesson), ignore_errors=True)
             if not isinstance(error, InputError | OSError):
                 raise

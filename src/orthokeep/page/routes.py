@@ -2,12 +2,13 @@
 
 import shutil
 from collections.abc import Callable
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, FiniteFloat, StrictBool
+from pydantic import AfterValidator, BaseModel, Field, FiniteFloat, StrictBool, TypeAdapter
 from starlette.applications import Starlette
 from starlette.background import BackgroundTask
 from starlette.concurrency import run_in_threadpool
@@ -16,15 +17,19 @@ from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.routing import Route
 
 from orthokeep.errors import InputError, printable, validating
+from orthokeep.page.dealing import Card
 from orthokeep.page.errors import ConflictError, GoneError
 from orthokeep.page.feed import Feed
-from orthokeep.page.state import frame_view, lookalikes_view, state_of
+from orthokeep.page.state import cards_view, frame_view, lookalikes_view, state_of
 from orthokeep.page.station import Station
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_BODY = TypeAdapter(dict[str, Any])
 _STATUSES: dict[type, int] = {ConflictError: 409, GoneError: 404}
 
 _Name = Annotated[str, Field(max_length=60)]
+_Box = tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
+_Card = Annotated[tuple[str, tuple[int, int], _Box], AfterValidator(Card._make)]
 _AnswerId = Annotated[int, Field(ge=0, lt=2**63)]
 
 
@@ -36,24 +41,49 @@ class _Named(BaseModel):
     id: str
 
 
+class _By(BaseModel):
+    by: _Name | None = None  # a browser
+
+
+class _Decision(_Named, _By):
+    pass
+
+
+class _Discarding(_Decision):
+    keep: StrictBool = False
+
+
+class _Topic(BaseModel):
+    name: _Name
+
+
+class _Lesson(BaseModel):
+    names: list[_Name] | None = None
+
+
+class _Hand(_Topic):
+    by: _Name
+    held: list[_Card] = []
+    skipped: list[_Card] = []
+
+
 class _Step(_Named):
     step: int = 0
 
 
-class _Search(BaseModel):
-    name: _Name
+class _Search(_Topic):
     count: Annotated[int, Field(ge=0, le=2000)] = 16
 
 
-class _Answer(BaseModel):
+class _Answer(_By):
     frame: str
-    box: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
+    box: _Box
     name: _Name
     right: StrictBool
     replaces: _AnswerId | None = None
 
 
-class _Ids(BaseModel):
+class _Ids(_By):
     ids: list[_AnswerId]
 
 
@@ -72,11 +102,14 @@ def app_for(station: Station, feed: Feed) -> Starlette:
         ("GET", "lookalikes", _Search, lambda name, count: lookalikes_view(station, name, count)),
         ("GET", "answers.zip", _Nothing, lambda: _download(station)),
         ("POST", "answers", _Answer, answer),
-        ("POST", "answers/withdraw", _Ids, station.store.withdraw),
-        ("POST", "lessons", _Nothing, lambda: {"id": station.learn()}),
-        ("POST", "lessons/{id}/accept", _Named, station.accept),
-        ("POST", "lessons/{id}/discard", _Named, station.lessons.end),
-        ("POST", "undo", _Named, station.undo),
+        ("POST", "cards", _Hand, partial(cards_view, station)),
+        ("POST", "answers/withdraw", _Ids, station.withdraw),
+        ("POST", "answers/restore", _Topic, station.restore),
+        ("POST", "answers/delete-set-aside", _Topic, station.delete_set_aside),
+        ("POST", "lessons", _Lesson, lambda names: {"id": station.learn(names)}),
+        ("POST", "lessons/{id}/accept", _Decision, station.accept),
+        ("POST", "lessons/{id}/discard", _Discarding, station.discard),
+        ("POST", "undo", _Decision, station.undo),
     ]
     static = [
         _static(one.name, one.read_bytes()) for one in (files(__package__) / "static").iterdir()
@@ -94,12 +127,10 @@ def _route(method: str, path: str, given: type[BaseModel], work: Callable[..., o
     async def endpoint(request: Request) -> Response:
         try:
             with validating("The request"):
-                if method == "POST" and not request.path_params:
-                    arguments = given.model_validate_json(await request.body() or b"{}")
-                else:
-                    arguments = given.model_validate(
-                        {**request.query_params, **request.path_params}
-                    )
+                own = _BODY.validate_json(await request.body() or b"{}") if method == "POST" else {}
+                arguments = given.model_validate(
+                    {**request.query_params, **own, **request.path_params}
+                )
             result = await run_in_threadpool(work, **dict(arguments))
         except (InputError, OSError) as error:
             return JSONResponse({"error": printable(error)}, _STATUSES.get(type(error), 400))

@@ -2,6 +2,7 @@
 
 import math
 import socket
+import ssl
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing, suppress
@@ -35,6 +36,8 @@ def serve(
     host: str = defaults.HOST,
     port: int = defaults.PORT,
     keep: str | int = defaults.KEEP,
+    ssl_certfile: StrPath | None = None,
+    ssl_keyfile: StrPath | None = None,
     report: Callable[[str], object] = print,
     stop: Event | None = None,
     device: str | None = None,
@@ -46,6 +49,8 @@ def serve(
         host: Any address but loopback needs a token, which is made.
         port: With 0, a free one.
         keep: The most that the recent frames take in RAM, and the answered ones on disk.
+        ssl_certfile: A certificate in PEM, with which the page is served over HTTPS.
+        ssl_keyfile: Its private key, unless that is in the same file.
         report: Is given the page's URL, with any token, once it is open.
     """
     if not (path := Path(model)).exists():
@@ -54,6 +59,7 @@ def serve(
         )
     with validating("keep"):
         most_bytes = _SIZES.validate_python(keep)
+    _check_certificate(ssl_certfile, ssl_keyfile)
     feed, stop = Feed(source), stop or Event()
     folder = _folder_of(path)
     with ExitStack() as undo:
@@ -64,7 +70,13 @@ def serve(
         token = None if ip_address(listener.getsockname()[0]).is_loopback else token_in(folder)
         app = Gate(app_for(station, feed), host, token)
         config = uvicorn.Config(
-            app, ws="none", lifespan="off", log_config=None, timeout_graceful_shutdown=5
+            app,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            timeout_graceful_shutdown=5,
+            ssl_certfile=ssl_certfile,
+            ssl_keyfile=ssl_keyfile,
         )
         server = uvicorn.Server(config)
         thread = Thread(target=server.run, args=([listener],), daemon=True)
@@ -74,7 +86,7 @@ def serve(
         undo.callback(thread.join)
         undo.callback(setattr, server, "should_exit", True)
         with suppress(KeyboardInterrupt):
-            report(_url(listener, token))
+            report(_url(listener, token, secure=bool(ssl_certfile)))
             while thread.is_alive() and not stop.wait(0.2):
                 pass
 
@@ -97,6 +109,20 @@ def _folder_of(model: Path) -> Path:
     return (whole := model.resolve()).with_name(f"{whole.name}.page")
 
 
+def _check_certificate(certificate: StrPath | None, key: StrPath | None) -> None:
+    if key and not certificate:
+        raise InputError(f"{key}: a key needs its certificate; give --ssl-certfile too")
+    try:
+        if certificate:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, lambda: "")
+    except OSError as error:
+        files = " and ".join(str(one) for one in (certificate, key) if one)
+        cause = "not a certificate in PEM with its own, unencrypted key"
+        raise InputError(
+            f"{files}: {cause if isinstance(error, ssl.SSLError) else error.strerror}"
+        ) from error
+
+
 def _listening(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -105,7 +131,7 @@ def _listening(host: str, port: int) -> socket.socket:
         raise InputError(f"cannot listen on {host}, port {port}: {error}") from error
 
 
-def _url(listener: socket.socket, token: str | None) -> str:
+def _url(listener: socket.socket, token: str | None, *, secure: bool) -> str:
     address, port = listener.getsockname()[:2]
     if ip_address(address).is_unspecified:
         cards = (one for own in psutil.net_if_addrs().values() for one in own)
@@ -113,4 +139,4 @@ def _url(listener: socket.socket, token: str | None) -> str:
         reachable = (one for one in own if not one.is_loopback and not one.is_link_local)
         address = str(next(reachable, "localhost"))
     host = f"[{address}]" if ":" in address else address
-    return f"http://{host}:{port}/{f'?token={token}' if token else ''}"
+    return f"http{'s' * secure}://{host}:{port}/{f'?token={token}' if token else ''}"

@@ -5,7 +5,6 @@ It reads a `Request` from its first line of input, and prints each `Message` on 
 
 import os
 import sys
-import warnings
 from pathlib import Path
 from threading import Thread
 from typing import BinaryIO
@@ -14,12 +13,14 @@ from pydantic import BaseModel
 
 from orthokeep import progress
 from orthokeep.errors import InputError
-from orthokeep.page.verdicts import Compared, Result, result_of
-from orthokeep.page.views import objects_in
+from orthokeep.page.verdicts import Result, Seen, result_of
 from orthokeep.vision.commands.learn import reviewed_lesson
 from orthokeep.vision.data import Sample, class_names
+from orthokeep.vision.discovery.answers import Answer
 from orthokeep.vision.learning.targets.new_images import NewImages, choose_stream
 from orthokeep.vision.models.model import Model
+from orthokeep.vision.models.outputs import named
+from orthokeep.vision.review.changes import Frame, frames_of
 from orthokeep.vision.review.guard import Limits
 from orthokeep.vision.review.review import change_of
 from orthokeep.vision.runtime import seeded
@@ -29,10 +30,15 @@ class Request(BaseModel):
     model: Path
     out: Path
     device: str | None
-    samples: list[Sample]
+    samples: dict[str, Sample]  # by the frame's id, as are those that are shown
+    answers: dict[int, Answer]  # that it learns for the first time
     unlabelled: list[str]
-    shown: dict[str, Sample]  # by the frame's id: those to show before and after
+    shown: dict[str, Sample]  # before and after
     recent: list[Sample]  # other frames, on which the lesson is reviewed
+
+    @property
+    def root(self) -> Path:
+        return next(iter(self.samples.values())).image.parent
 
 
 class Message(BaseModel):
@@ -43,28 +49,28 @@ class Message(BaseModel):
 
 
 def taught(request: Request) -> Result:
-    old, samples = Model.load(request.model, request.device), request.samples
+    old, samples = Model.load(request.model, request.device), [*request.samples.values()]
     old.adapter.spare_ram()
-    new = [name for name in class_names(samples) if name not in old.classes]
-    root = samples[0].image.parent
+    new, root = [name for name in class_names(samples) if name not in old.classes], request.root
     images = NewImages(choose_stream(samples, None, None, 0), new, request.unlabelled, root)
-    with seeded(0), warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("default", UserWarning)
+    with seeded(0):
         lesson, reviewed = reviewed_lesson(old, images, None, Limits(), request.recent)
         change = change_of(lesson.labelled, new, reviewed.review, "answers on the page", root)
         learned = lesson.model().after(old, change)
         learned.save(request.out)
+    unseen = [*request.shown.values(), *request.recent]
     frames = [
-        Compared(
-            frame=id,
-            size=one.size,
-            before=objects_in(old(one.image)),
-            after=objects_in(learned(one.image)),
+        Frame(
+            one.sample,
+            named(one.before, old.adapter.classes),
+            named(one.after, learned.adapter.classes),
         )
-        for id, one in request.shown.items()
+        for one in frames_of(old.adapter, learned.adapter, [*samples, *unseen])
     ]
-    own = [str(one.message) for one in said if one.category is UserWarning]
-    return result_of(learned.history.entries[-1], reviewed, own, frames)
+    answered = dict(zip(request.samples, frames, strict=False))
+    shown = dict(zip(request.shown, frames[len(samples) :], strict=False))
+    seen = Seen(answered, shown, frames[len(frames) - len(request.recent) :])
+    return result_of(learned.history.entries[-1], reviewed, request.answers, seen)
 
 
 def main(out: BinaryIO) -> None:

@@ -22,14 +22,14 @@ class Place(TypedDict):
 
 def objects_in(found: Detections) -> list[Detection]:
     return [
-        {"name": name, "score": round(float(score), 3), "box": _rounded(box)}
+        {"name": name, "score": round(float(score), 3), "box": rounded(box)}
         for name, score, box in zip(found.names, found.scores, found.boxes.tolist(), strict=True)
     ]
 
 
 def place(frame: str, size: Size, box: Iterable[float]) -> Place:
-    return {"frame": frame, "size": size, "box": _rounded(box)}
+    return {"frame": frame, "size": size, "box": rounded(box)}
 
 
-def _rounded(box: Iterable[float]) -> list[float]:
+def rounded(box: Iterable[float]) -> list[float]:
     return [round(float(side), 1) for side in box]

@@ -54,6 +54,9 @@ class Scores(TypedDict):
 
 
 class Evaluation(Scores):
+    """Its means are over the labelled classes that the model has."""
+
+    unknown_classes: list[str]  # the other labelled ones
     map: float  # COCO's: the mean over IoUs from 0.5 to 0.95
     map75: float
 
@@ -120,6 +123,7 @@ class Scorer:
         """For each sample, `found` has indices into `classes`, the highest score first."""
         self.samples, self.present, known = samples, class_names(samples), reported(classes)
         self.labels = [*known, *sorted(set(self.present).difference(known))]
+        self.shared = [name for name in self.present if name in known]
         self._index = {name: index for index, name in reversed([*enumerate(self.labels)])}
         ids = class_ids(classes)
         self.images = [self._image(*pair, ids) for pair in zip(samples, found, strict=True)]
@@ -153,8 +157,16 @@ class Scorer:
         }
 
     def evaluation(self, thresholds: Thresholds) -> Evaluation:
-        each = [self.mean_average_precision(iou) for iou in _MAP_IOUS]
-        return {**self.scores(thresholds), "map": fmean(each), "map75": each[5]}
+        scores, curves = self.scores(thresholds), map(self.precision_curves, _MAP_IOUS)
+        each = [fmean([own[name].mean() for name in self.shared] or [0]) for own in curves]
+        return {
+            **scores,
+            "f1": fmean([scores["classes"][name]["f1"] for name in self.shared] or [0]),
+            "map50": each[0],
+            "map": fmean(each),
+            "map75": each[5],
+            "unknown_classes": [name for name in self.present if name not in self.shared],
+        }
 
     def class_scores(self, thresholds: Thresholds) -> dict[str, ClassScores]:
         counted = self._scores >= self._least(thresholds)[self._classes]

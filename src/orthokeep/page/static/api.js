@@ -4,6 +4,9 @@ import { toast } from "./dom.js";
 
 export const changes = new EventTarget();
 
+// By this the device tells one operator's answers from another's. It outlasts a reload.
+export const me = (sessionStorage.me ??= crypto.getRandomValues(new Uint32Array(3)).join("-"));
+
 async function call(route, options) {
   let response;
   try {
@@ -18,14 +21,15 @@ async function call(route, options) {
 
 export const get = (route) => call(route);
 
-export async function post(route, content = {}) {
-  const headers = { "Content-Type": "application/json" };
-  try {
-    return await call(route, { method: "POST", headers, body: JSON.stringify(content) });
-  } finally {
-    changes.dispatchEvent(new Event("change"));
-  }
-}
+// A POST that changes nothing.
+export const ask = (route, content) => call(route, {
+  method: "POST",
+  headers: { "Content-Type": "application/json" },
+  body: JSON.stringify({ ...content, by: me }),
+});
+
+export const post = (route, content) =>
+  ask(route, content).finally(() => changes.dispatchEvent(new Event("change")));
 
 // For a button's handler: what goes wrong is shown, and the button waits for the result.
 export const attempt = (work) => async (event) => {

@@ -13,7 +13,11 @@ let held = false;
 let pressed = false;
 
 export async function updateCamera(latest) {
+  const replaced = state && state.model.id !== latest.model.id;
   state = latest;
+  // A frame that stays is shown as the new model sees it.
+  if (replaced && shown) shown = await get(`frames/${shown.frame}`).catch(() => undefined);
+  held &&= Boolean(shown);
   if (!held && state.frame && state.frame.frame !== shown?.frame) await loaded(state.frame);
   if (!held && !pressed) shown = state.frame ?? shown;
   render();
@@ -31,19 +35,19 @@ function render() {
   $("next").disabled ||= !held;
   $("counts").hidden = $("stage-hint").hidden = !shown;
   if (!shown) {
-    const text = source.status === "failed" ? "There are no frames." : "Waiting for the first frame…";
+    const text = source.status === "failed" ? "There are no frames yet." : "Waiting for the first frame…";
     return fill($("stage"), text, () => empty(text));
   }
   const drawing = model.has_boxes ? " Drag a box around anything that was missed." : "";
   write($("stage-hint"), `Tap a detection to correct it.${drawing}`);
-  fill($("stage"), [shown, model.classes], () => stage(shown, model));
+  fill($("stage"), [shown, model], () => stage(shown, model));
   counts();
 }
 
 function stage(frame, model) {
   let drew = false;
   const pick = (object) => drew || nameObject({ ...frame, ...object });
-  const svg = withDetections(frame, frame.objects, model.classes, { pick });
+  const svg = withDetections(frame, frame.objects, model, { pick });
   svg.addEventListener("keydown", () => hold(true));
   svg.classList.toggle("drawable", model.has_boxes);
   svg.onpointerdown = (down) => {
@@ -80,7 +84,7 @@ function counts() {
   write($("counted"), state.passed ? "Passed since the start" : `Last ${plural(state.indexed, "frame")}`);
   fill($("counts").tBodies[0], rows, () =>
     rows.map(([name, ...numbers]) => element("tr", {},
-      element("th", {}, element("span", { class: "swatch", colour: colourOf(name, classes) }), name),
+      element("th", {}, element("span", { class: "swatch", colour: colourOf(name, state.model) }), name),
       numbers.map((number) => element("td", {}, number.toLocaleString())))));
 }
 

@@ -40,7 +40,7 @@ export function fill(target, data, build) {
   const key = JSON.stringify(data);
   if (shown.get(target) === key) return;
   shown.set(target, key);
-  const controls = () => [...target.querySelectorAll("button, a, [tabindex]")];
+  const controls = () => [...target.querySelectorAll("button, a, input, [tabindex]")];
   const focused = controls().indexOf(document.activeElement);
   target.replaceChildren(...[build()].flat().filter(Boolean));
   controls()[focused]?.focus({ preventScroll: true });

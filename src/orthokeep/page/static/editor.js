@@ -38,7 +38,7 @@ function edit(object, { title, confirm, name, replaces, drawn }) {
   $("naming").hidden = !naming;
   $("nothing").hidden = !naming || !hasBoxes;
   Object.assign($("name"), { value: "", required: naming });
-  $("known").replaceChildren(...known.map((one) => button(one, () => ($("name").value = one))));
+  showKnown();
   $("editor").showModal();
   (naming ? $("name") : outline).focus();
 
@@ -48,12 +48,13 @@ function edit(object, { title, confirm, name, replaces, drawn }) {
         resolve(await post("answers", { frame: object.frame, box: box(), name: chosen, right: true, replaces }));
         $("editor").close();
       } catch (error) {
-        Object.assign($("editor-error"), { hidden: false, textContent: error.message });
+        complain(error.message);
       }
     }
     $("editor").querySelector("form").onsubmit = (event) => {
       event.preventDefault();
       if (!naming || $("name").value.trim()) save(name ?? $("name").value);
+      else complain("A name needs more than spaces.");
     };
     $("nothing").onclick = () => save("");
     $("cancel").onclick = () => $("editor").close();
@@ -61,9 +62,29 @@ function edit(object, { title, confirm, name, replaces, drawn }) {
   });
 }
 
+const complain = (text) => Object.assign($("editor-error"), { hidden: false, textContent: text });
+
+// The names that fit what is typed. They are one stop for Tab, and the arrows go among them.
+function showKnown() {
+  const typed = $("name").value.trim().toLowerCase();
+  const fitting = known.filter((one) => one.toLowerCase().includes(typed));
+  const chip = (one, place) =>
+    Object.assign(button(one, () => ($("name").value = one)), { tabIndex: place ? -1 : 0 });
+  $("known").replaceChildren(...fitting.map(chip));
+}
+
+$("name").oninput = showKnown;
+$("known").onkeydown = (event) => {
+  const [x, y] = ARROWS[event.key] ?? [];
+  if (x === undefined) return;
+  event.preventDefault();
+  event.target[x + y > 0 ? "nextElementSibling" : "previousElementSibling"]?.focus();
+};
+
 function movable(object, drawn) {
   const { size } = object;
-  const view = around(object, drawn ? 3 : 2.2, 1.6);
+  const margin = drawn ? 3 : 2.2;
+  let view = around(object, margin, 1.6);
   const svg = picture(object, view);
   const outline = element("rect", { class: "movable", tabindex: 0, "aria-label": "The box" });
   const handles = CORNERS.map(() => element("circle", { class: "handle", r: view[3] / 55 }));
@@ -99,6 +120,8 @@ function movable(object, drawn) {
     const [x, y] = (ARROWS[event.key] ?? [0, 0]).map((sign) => (sign * view[3]) / 60);
     if (event.shiftKey) place([box[0], box[1], box[2] + x, box[3] + y]);
     else shift(box, [x, y]);
+    const inView = [0, 1].every((axis) => box[axis] >= view[axis] && box[axis + 2] <= view[axis] + view[axis + 2]);
+    if (!inView) set(svg, { viewBox: (view = around({ box, size }, margin, 1.6)).join(" ") });
   };
   place(object.box);
   if (hasBoxes) svg.append(outline, ...handles);

@@ -22,7 +22,7 @@ function updateHeader({ model, source, trouble }) {
     waiting: ["fair", "waiting for frames"],
     running: ["good", "running"],
     ended: ["", `all ${plural(source.frames, "frame")} seen`],
-    failed: ["bad", "stopped"],
+    failed: ["bad", "no frames come"],
   }[source.status];
   write($("model"), model.name);
   status(tone, `${source.name}: ${text}`, source.error ?? trouble);

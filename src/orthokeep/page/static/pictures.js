@@ -2,10 +2,14 @@
 
 import { element } from "./dom.js";
 
-const COLOURS = ["#4cc9f0", "#80ed99", "#ff8fab", "#ffb347", "#c8a2ff", "#f9f871", "#5eead4", "#ff7b6b"];
+const TRAINED = ["#4cc9f0", "#80ed99", "#c8a2ff", "#5eead4", "#e8e8e8", "#8fa8ff"];
+const TAUGHT = ["#ffb347", "#ff8fab", "#f9f871", "#ff7b6b"];
 
-export const colourOf = (name, classes) =>
-  COLOURS[(classes.includes(name) ? classes.indexOf(name) : classes.length) % COLOURS.length];
+// What a lesson has added is in warm colours, and so unlike anything that the model came with.
+export function colourOf(name, { classes, taught }) {
+  const [names, colours] = taught.includes(name) ? [taught, TAUGHT] : [classes, TRAINED];
+  return colours[Math.max(names.indexOf(name), 0) % colours.length];
+}
 
 export const urlOf = (frame) => `api/frames/${frame}.jpg`;
 
@@ -34,13 +38,14 @@ export function crop(object) {
 }
 
 // `pick` makes each detection a button. The small ones lie on top, so that all can be reached.
-export function withDetections(frame, objects, classes, { pick, letters = 48 } = {}) {
+export function withDetections(frame, objects, model, { pick, letters = 48 } = {}) {
   const svg = picture(frame);
   const fontSize = Math.max(...frame.size) / letters;
   const area = ({ box }) => placed(box).width * placed(box).height;
+  const labels = [];
   for (const object of [...objects].sort((a, b) => area(b) - area(a))) {
-    const [x, y] = object.box;
-    const label = { x: x + 2, y: Math.max(y - fontSize / 4, fontSize), "font-size": fontSize };
+    const { x, y } = freePlace(object, fontSize, labels);
+    const label = { x, y, "font-size": fontSize };
     const controls = pick && {
       role: "button",
       tabindex: 0,
@@ -53,9 +58,19 @@ export function withDetections(frame, objects, classes, { pick, letters = 48 } =
       },
     };
     const parts = [element("rect", placed(object.box)), element("text", label, object.name)];
-    svg.append(element("g", { colour: colourOf(object.name, classes), ...controls }, parts));
+    svg.append(element("g", { colour: colourOf(object.name, model), ...controls }, parts));
   }
   return svg;
+}
+
+// For a name: above its box, or as far below that as the `others` leave room.
+function freePlace({ name, box }, size, others) {
+  const own = { x: box[0] + 2, y: Math.max(box[1] - size / 4, size), width: 0.65 * size * name.length };
+  const touches = ({ x, y, width }) =>
+    Math.abs(y - own.y) < 1.15 * size && x < own.x + own.width && own.x < x + width;
+  while (others.some(touches)) own.y += size / 4;
+  others.push(own);
+  return own;
 }
 
 export function pointIn(svg, event, size) {

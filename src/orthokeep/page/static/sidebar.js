@@ -1,25 +1,45 @@
 // The unfamiliar groups, the answers by name, and the history.
 
 import { attempt, post } from "./api.js";
-import { $, button, element, empty, fill, plural, toast, write } from "./dom.js";
+import { $, button, element, empty, fill, plural, write } from "./dom.js";
 import { nameObject } from "./editor.js";
 import { crop } from "./pictures.js";
 import { titleOf } from "./ticking.js";
 
 const megabytes = (bytes) => (bytes / 1e6).toLocaleString([], { maximumFractionDigits: 1 });
 
+const leftOut = new Set(); // the names that the operator has taken out of the next lesson
+let latest;
+
+const chosen = () => latest.topics.filter((one) => one.waiting && !leftOut.has(one.name));
+
 export function updateSidebar(state) {
-  const waiting = state.topics.reduce((sum, topic) => sum + topic.waiting, 0);
-  $("notice").hidden = !state.new || waiting > 0 || Boolean(state.lesson);
-  $("learn").disabled = !state.topics.some((topic) => topic.waiting) || Boolean(state.lesson);
-  $("download").hidden = $("room").hidden = !state.topics.length;
-  write($("learn"), waiting ? `Learn ${plural(waiting, "answer")}` : "Learn");
+  latest = state;
+  $("notice").hidden = !state.notice;
+  $("download").hidden = !state.topics.some((one) => one.right);
+  $("room").hidden = !state.topics.length;
   write($("room"), `Their frames take ${megabytes(state.kept.bytes)} of ${megabytes(state.kept.most)} MB. ` +
     "When that is full, those learned longest ago are dropped.");
   fill($("groups"), state.groups, () => groups(state.groups));
   fill($("topics"), state.topics, () => topics(state.topics));
-  fill($("history"), [state.history, state.can_undo], () => history(state));
-  $("look").onclick = () => nameObject(state.groups.find((one) => one.notable).objects[0]);
+  fill($("history"), [state.history, state.decisions, state.can_undo], () => history(state));
+  nextLesson();
+}
+
+function nextLesson() {
+  const waiting = latest.topics.filter((one) => one.waiting);
+  const count = chosen().reduce((sum, topic) => sum + topic.waiting, 0);
+  const choice = ({ name, waiting: answers }) => {
+    const onchange = () => {
+      if (!leftOut.delete(name)) leftOut.add(name);
+      nextLesson();
+    };
+    const box = element("input", { type: "checkbox", checked: !leftOut.has(name), onchange });
+    return element("label", {}, box, `${titleOf(name)} (${answers})`);
+  };
+  $("learn").disabled = !count || Boolean(latest.lesson);
+  write($("learn"), count ? `Learn ${plural(count, "answer")}` : "Learn");
+  fill($("chosen"), waiting, () => waiting.map(choice));
 }
 
 function groups(all) {
@@ -48,29 +68,35 @@ function group({ objects, count, taken_for: takenFor }) {
 
 function topics(all) {
   if (!all.length) return empty("None yet. Pick an unfamiliar object, tap a detection or draw a box.");
-  const row = ({ name, right, wrong, waiting }) => element("li", {},
+  const answered = ({ name, right, wrong, waiting }) => element("li", {},
     element("div", {}, element("strong", {}, titleOf(name)),
       element("span", { class: "muted small" }, `${right} right, ${wrong} wrong${waiting ? "" : ", nothing left to learn"}`)),
     element("a", { class: "button", href: `#${new URLSearchParams({ name })}` }, "Look-alikes"));
-  return element("ul", { class: "rows" }, all.map(row));
+  const aside = ({ name, set_aside: count }) => element("li", { class: "aside" },
+    element("span", { class: "muted small" }, `${plural(count, "answer")} set aside`),
+    button("Use again", attempt(() => post("answers/restore", { name }))),
+    button("Delete", attempt(async () => {
+      if (confirm(`Delete ${plural(count, "answer")} for good?`)) await post("answers/delete-set-aside", { name });
+    }), "danger"));
+  return element("ul", { class: "rows" }, all.flatMap((one) => [answered(one), one.set_aside > 0 && aside(one)]));
 }
 
-function history({ history: entries, can_undo: canUndo }) {
-  if (!entries.length) return empty("This model has had no lesson yet.");
+function history({ history: entries, decisions, can_undo: canUndo }) {
+  const all = [...entries, ...decisions.filter((one) => one.kind !== "accepted")];
+  if (!all.length) return empty("This model has had no lesson yet.");
   const undo = (entry) => attempt(async () => {
     if (!confirm(`Undo this? ${entry.text}`)) return;
     await post("undo", { id: entry.id });
-    toast("The model is as it was before.");
   });
   const when = (time) => new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
-  const row = (entry, index) => element("li", {},
+  const row = (entry) => element("li", {},
     element("div", {}, entry.text, element("span", { class: "muted small" }, when(entry.time))),
-    index === 0 && canUndo && button("Undo", undo(entry)));
-  return element("ol", { class: "rows" }, [...entries].reverse().map(row));
+    entry === entries.at(-1) && canUndo && button("Undo", undo(entry)));
+  return element("ol", { class: "rows" }, all.sort((a, b) => new Date(a.time) - new Date(b.time)).reverse().map(row));
 }
 
 $("learn").onclick = attempt(async () => {
-  await post("lessons");
+  await post("lessons", { names: chosen().map((one) => one.name) });
   location.hash = "";
-  $("learn").blur(); // so that the lesson takes the focus
 });
+$("look").onclick = () => nameObject(latest.notice);

@@ -1,20 +1,23 @@
 // Ticking look-alikes. An answered card gives its place to the best that is not yet shown.
 
-import { attempt, get, post } from "./api.js";
+import { ask, attempt, post } from "./api.js";
 import { $, button, element, fill, plural, toast, write } from "./dom.js";
 import { moveBox } from "./editor.js";
 import { crop } from "./pictures.js";
 
-const CARDS = 8;
+const RENEWAL = 2000; // milliseconds, after which the device is asked again which cards still hold
+const MOST_SKIPPED = 500;
 
 let name = null; // which is empty for "nothing to detect"
 let given = [];
-let own = []; // the ids of this browser's answers, the latest last
-let indexed, hasBoxes;
+let hasBoxes;
+let renewed = 0;
 let work = Promise.resolve();
-const skipped = new Set();
+const skipped = [];
 
-const keyOf = (object) => `${object.frame} ${object.box}`;
+const packed = ({ frame, size, box }) => [frame, size, box];
+const keyOf = (object) => String(packed(object));
+const own = () => given.filter((one) => one.own).map((one) => one.id);
 const cards = () => [...$("cards").children];
 
 export const titleOf = (name) => name || "Nothing to detect";
@@ -22,14 +25,16 @@ export const titleOf = (name) => name || "Nothing to detect";
 export function updateTicking(state) {
   const topic = state.topics.find((one) => one.name === name);
   const byOthers = (topic ? topic.right + topic.wrong : 0) !== given.length;
-  const room = cards().length < CARDS && state.indexed !== indexed;
-  [indexed, hasBoxes] = [state.indexed, state.model.has_boxes];
-  if (name !== null && (byOthers || room)) return refill();
+  hasBoxes = state.model.has_boxes;
+  write($("worth"), !topic ? "" : topic.more
+    ? `About ${plural(topic.more, "more answer")} ${topic.more === 1 ? "is" : "are"} worth giving.`
+    : "That is enough for a lesson.");
+  if (name !== null && (byOthers || Date.now() - renewed > RENEWAL)) return refill();
 }
 
 function open() {
   name = new URLSearchParams(location.hash.slice(1)).get("name");
-  [given, own] = [[], []];
+  given = [];
   $("ticking").hidden = name === null;
   $("camera").hidden = name !== null;
   $("cards").replaceChildren();
@@ -42,28 +47,25 @@ function open() {
 
 // One at a time, so that two quick answers do not bring the same card.
 function refill() {
-  return (work = work.then(attempt(async () => {
+  return (work = work.then(async () => {
     if (name === null) return;
-    const [asked, done] = [name, cards().filter((one) => one.done)];
-    const query = new URLSearchParams({ name, count: 2 * CARDS + skipped.size });
-    const { objects, answers } = await get(`lookalikes?${query}`);
+    const [asked, before] = [name, cards()];
+    const held = before.filter((one) => !one.done).map((one) => packed(one.object));
+    renewed = Date.now();
+    const { objects, answers } = await ask("cards", { name, held, skipped: skipped.slice(-MOST_SKIPPED) });
     if (asked !== name) return;
-    const shown = new Set(cards().map((one) => keyOf(one.object)));
-    const frames = new Set(cards().filter((one) => !one.done).map((one) => one.object.frame));
-    const unseen = objects.filter((one) => !shown.has(keyOf(one)) && !skipped.has(keyOf(one)));
-    // Two boxes in one frame may be one object.
-    const fresh = unseen.filter((one) => !frames.has(one.frame) && frames.add(one.frame));
-    for (const old of done) {
+    const [shown, dealt] = [before.map((one) => keyOf(one.object)), objects.map(keyOf)];
+    const fresh = objects.filter((one) => !shown.includes(keyOf(one)));
+    for (const old of before.filter((one) => !dealt.includes(keyOf(one.object)))) {
       const [focused, next] = [old.contains(document.activeElement), fresh.shift()];
       const successor = next && card(next);
       if (successor) old.replaceWith(successor);
       else old.remove();
       if (focused) (successor ?? cards()[0])?.focus();
     }
-    if (!answers.some((one) => one.right)) $("cards").replaceChildren();
-    $("cards").append(...fresh.slice(0, CARDS - cards().length).map(card));
+    $("cards").append(...fresh.map(card));
     showGiven((given = answers));
-  })));
+  }).catch((error) => write($("no-cards"), error.message)));
 }
 
 function card(object) {
@@ -75,7 +77,6 @@ function card(object) {
     if (focused) all[(all.indexOf(made) + 1) % all.length].focus({ preventScroll: true });
     const result = await answer().catch((error) => toast(error.message));
     if (!result) return made.classList.remove("busy");
-    if (result.id) own.push(result.id);
     made.done = true;
     refill();
   };
@@ -85,7 +86,7 @@ function card(object) {
     y: tick(true),
     n: tick(false),
     m: finishing(() => moveBox(object, name)),
-    s: finishing(async () => skipped.add(keyOf(object))),
+    s: finishing(async () => skipped.push(packed(object))),
   };
   const controls = [
     button("✓ Right", made.keys.y, "good"),
@@ -99,7 +100,6 @@ function card(object) {
 
 async function withdraw(ids) {
   await post("answers/withdraw", { ids });
-  own = own.filter((id) => !ids.includes(id));
   await refill();
 }
 
@@ -109,19 +109,19 @@ function showGiven(answers) {
   write($("no-cards"), right
     ? "There are no more look-alikes for now. More will come with new frames."
     : "There is no example yet. Go back to the camera, and draw a box around one.");
-  $("take-back").disabled = !own.length;
+  $("take-back").disabled = $("forget").disabled = !own().length;
   write($("given-title"), `${plural(answers.length, "answer")}: ${right} right, ${answers.length - right} wrong`);
   const takeBack = (one) => element("button",
     { class: one.right ? "good" : "bad", onclick: attempt(() => withdraw([one.id])) },
-    crop(one), `${one.right ? "✓" : "✕"} Take back`);
+    crop(one), `${one.right ? "✓" : "✕"} ${one.own ? "Take back" : "Set aside"}`);
   fill($("given"), answers, () => answers.map((one) => element("li", {}, takeBack(one))).reverse());
 }
 
-$("take-back").onclick = attempt(() => withdraw(own.slice(-1)));
+$("take-back").onclick = attempt(() => withdraw(own().slice(-1)));
 $("forget").onclick = attempt(async () => {
-  if (!confirm(`Take back ${plural(given.length, "answer")}? The model keeps what it has learned.`)) return;
-  await withdraw(given.map((one) => one.id));
-  location.hash = "";
+  if (!confirm(`Take back ${plural(own().length, "answer")}? The model keeps what it has learned.`)) return;
+  await withdraw(own());
+  if (!given.length) location.hash = "";
 });
 $("ticking").onkeydown = (event) => {
   if (event.ctrlKey || event.metaKey || event.altKey) return;

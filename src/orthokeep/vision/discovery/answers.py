@@ -64,6 +64,10 @@ def to_ask(
             yield match
 
 
+def settles(answers: Collection[Answer], frame: str, box: ArrayLike, name: str) -> bool:
+    return bool(_settled(box, [one for one in answers if one.frame == frame], name).item())
+
+
 def _settled(boxes: ArrayLike, answers: Sequence[Answer], name: str) -> NDArray[np.bool_]:
     """Whether each is a confirmed object of this name, a part of one, or known to be none."""
     own = [one.box for one in answers if one.name == name and one.right]
@@ -104,12 +108,10 @@ def taught_classes(
     return names - {NOTHING}
 
 
-def unless_like(
-    group: Group[str], proposals: Mapping[str, FrameProposals], likeness: Head
-) -> Group[str]:
-    """No longer notable, if its objects are mostly look-alikes."""
+def is_like(group: Group[str], proposals: Mapping[str, FrameProposals], likeness: Head) -> bool:
+    """Whether its objects are mostly look-alikes."""
     kept = (
         proposals[one.frame].features_of(one.box) for one in group.objects if one.frame in proposals
     )
     scores = [likeness(one[None].astype(np.float32)).item() for one in kept if one is not None]
-    return group._replace(notable=False) if scores and np.median(scores) > _POSSIBLE else group
+    return bool(scores and np.median(scores) > _POSSIBLE)

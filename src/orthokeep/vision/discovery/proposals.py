@@ -8,16 +8,23 @@ from numpy.typing import ArrayLike
 from PIL import Image
 
 from orthokeep.arrays import Floats
-from orthokeep.vision.data.boxes import Detections, as_boxes, clipped, nms, overlaps
+from orthokeep.vision.data.boxes import Detections, areas, as_boxes, clipped, nms, overlaps
 from orthokeep.vision.data.scaling import Size
 from orthokeep.vision.models.cells import CellOutputs
 from orthokeep.vision.models.inference.detection import detect_in
 from orthokeep.vision.models.inference.views import box_scale, plain_picture
 from orthokeep.vision.models.outputs import named
-from orthokeep.vision.models.protocols import DenseSolvable, Embedder, Predictor
+from orthokeep.vision.models.protocols import (
+    Dense,
+    DenseSolvable,
+    Embedder,
+    Predictor,
+    names_every_object,
+)
 from orthokeep.vision.runtime import inference
 
-MOST = 24  # proposals in a frame
+_MOST, _MOST_PARTS = 24, 48  # proposals in a frame, and further ones of a YOLO
+_PART = -4.75  # as the odds of those, which count neither as objects nor as the background
 _CELLS, _CONSIDERED = 600, 60  # the likeliest, before and after suppression
 _SAME_IOU, _VOTING_IOU = 0.5, 0.6
 _MIDDLE = 0.7  # of a box's sides
@@ -57,17 +64,18 @@ def proposals_in(adapter: Predictor, image: Image.Image) -> FrameProposals:
         else:
             boxes, odds = _with_added(as_boxes([]), np.zeros(0, np.float32), found)
         boxes = clipped(boxes, image.size)
-        kept = np.flatnonzero((boxes[:, 2:] - boxes[:, :2]).min(1) >= _SMALLEST)[:MOST]
-        some = boxes[kept] if len(kept) else as_boxes([0, 0, *image.size])  # never none
-        features = Embedder.of(adapter).embeddings(inputs, [some * scale])[: len(kept)]
+        kept = np.flatnonzero(_is_visible(boxes))[:_MOST]
+        boxes, odds = boxes[kept], odds[kept]
+        if isinstance(adapter, Dense) and not names_every_object(adapter):
+            parts = clipped(_parts(adapter.cells(inputs)) / scale, image.size)
+            parts = parts[_is_visible(parts) & (overlaps(parts, boxes) <= _VOTING_IOU).all(1)]
+            boxes = np.concatenate([boxes, parts[:_MOST_PARTS]], dtype=np.float32)
+            odds = np.append(odds, np.full(len(boxes) - len(odds), _PART, np.float32))
+        some = boxes if len(boxes) else as_boxes([0, 0, *image.size])  # never none
+        features = Embedder.of(adapter).embeddings(inputs, [some * scale])[: len(boxes)]
     features = np.nan_to_num(features.astype(np.float16))
-    return FrameProposals(
-        image.size,
-        boxes[kept],
-        odds[kept],
-        features,
-        named(adapter.confident(found), adapter.classes),
-    )
+    found = named(adapter.confident(found), adapter.classes)
+    return FrameProposals(image.size, boxes, odds, features, found)
 
 
 def features_in(adapter: Predictor, image: Image.Image, box: Sequence[float]) -> Floats:
@@ -100,6 +108,37 @@ def _of_cells(cells: CellOutputs) -> tuple[Floats, Floats]:
     voted = votes @ cells.boxes / votes.sum(1, keepdims=True).clip(min=1e-9)
     odds = logits + _AGREEMENT_WEIGHT * (agreement - _USUAL_AGREEMENT)
     return voted.astype(np.float32), odds.astype(np.float32)
+
+
+def _parts(cells: CellOutputs) -> Floats:
+    """A YOLO gives a helmet no score. But neighbouring cells on it agree on its box, whereas on
+    the background each box moves along with its cell.
+    """
+    boxes, (centres, strides) = cells.boxes, cells.grid
+    drift = np.zeros(len(boxes), np.float32)
+    for stride in np.unique(strides):
+        level = np.flatnonzero(strides == stride)
+        width = int((centres[level, 1] == centres[level[0], 1]).sum())
+        around, own = np.pad(level.reshape(-1, width), 1, "reflect"), boxes[level]
+        sideways = (around[1:-1, :-2], around[1:-1, 2:]), (around[:-2, 1:-1], around[2:, 1:-1])
+        for side, neighbours in zip((own[:, 2:] - own[:, :2]).T, sideways, strict=True):
+            best = np.maximum(*(_paired_overlaps(own, boxes[one.ravel()]) for one in neighbours))
+            drift[level] += (1 - best) / np.minimum(2 * stride / (side.clip(min=0) + stride), 1)
+    visible = np.flatnonzero(_is_visible(boxes))
+    steadiest = visible[np.argsort(drift[visible])[:_CELLS]]
+    overlap = overlaps(boxes[steadiest], boxes[steadiest])
+    votes = overlap[nms(overlap > _SAME_IOU, -drift[steadiest])] > _VOTING_IOU
+    return (votes @ boxes[steadiest] / votes.sum(1, keepdims=True)).astype(np.float32)
+
+
+def _paired_overlaps(first: Floats, second: Floats) -> Floats:
+    sides = np.minimum(first[:, 2:], second[:, 2:]) - np.maximum(first[:, :2], second[:, :2])
+    shared = sides.clip(min=0).prod(1)
+    return shared / (areas(first) + areas(second) - shared).clip(min=1e-9)
+
+
+def _is_visible(boxes: Floats) -> Any:
+    return (boxes[:, 2:] - boxes[:, :2]).min(1) >= _SMALLEST
 
 
 def _with_added(boxes: Floats, odds: Floats, found: Detections) -> tuple[Floats, Floats]:

@@ -18,6 +18,7 @@ _DAMPING = 2.0  # of the covariance, as a multiple of its mean eigenvalue
 _RIDGE = 1.0  # beside a typical proposal's squared length, which is 1
 _ODDS_WEIGHT, _LEAST_ODDS = 0.15, -8.0
 _TOO_ALIKE, _FAVOUR = 1.15, 0.5
+_LEAST_LEVEL = 0.55  # as a score, for a class that few of the proposals show
 
 
 class Match(NamedTuple, Generic[Key]):
@@ -77,7 +78,7 @@ def matches(
     boxes = np.concatenate([in_frame.boxes for in_frame in proposals.values()])
     odds = np.concatenate([in_frame.odds for in_frame in proposals.values()]).clip(_LEAST_ODDS, 0)
     merit = scores / (scores.std() + 1e-9)
-    merit -= _TOO_ALIKE * (merit - level).clip(min=0)
+    merit -= _TOO_ALIKE * (merit - max(level, _LEAST_LEVEL / (scores.std() + 1e-9))).clip(min=0)
     merit += _ODDS_WEIGHT * odds + _FAVOUR * np.array([key in favoured for key in frames])
     for row in np.argsort(-merit):
         yield Match(frames[row], proposals[frames[row]].size, boxes[row], float(scores[row]))

@@ -4,6 +4,7 @@
 | --- | --- | --- |
 | `Predictor` | detects or classifies | all |
 | `Embedder` | gives an embedding for any box | all but a plain export and a user's adapter |
+| `Dense` | gives a box at every cell | our default detector, YOLOs |
 | `Editable` | has weights and classes that may change | all but a plain export |
 | `Solvable` | learns by solving its class head | our detectors, classifiers, learnable exports |
 | `DenseSolvable` | solves a dense head for added classes too | our default detector, ONNX YOLOs |
@@ -135,6 +136,12 @@ class Embedder(Predictor):
         """A row for each box of each image. Only a `Solvable` is given several images."""
 
 
+class Dense(Predictor):
+    @abstractmethod
+    def cells(self, inputs: Any) -> CellOutputs:
+        """What the frozen layers make of one image. Only a `DenseSolvable` needs the features."""
+
+
 class Resizable(Predictor):
     lacking = "only the image size of a YOLO's .pt can be changed, and {} is none"
 
@@ -240,14 +247,10 @@ def names_every_object(model: Predictor) -> bool:
     return isinstance(model, Solvable) and model.names_every_object
 
 
-class DenseSolvable(Solvable):
+class DenseSolvable(Solvable, Dense):
     """A detector with a `DenseHead`. It comes first among a family's bases."""
 
     dense_settings: ClassVar[DenseSettings] = DenseSettings()
-
-    @abstractmethod
-    def cells(self, inputs: Any) -> CellOutputs:
-        """What the frozen layers make of one image, which is the dense head's input."""
 
     def dense_head(self) -> DenseHead:
         return DenseHead(*self.weights(*DENSE_HEAD).values())

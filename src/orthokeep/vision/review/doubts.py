@@ -32,7 +32,11 @@ def of_harm(drops: Mapping[str, float]) -> Iterator[Doubt]:
     """For a lesson that the guard has been told to let pass."""
     for name, drop in drops.items():
         if drop > MAX_CLASS_FORGETTING:
-            yield {"class": name, "text": f"The F1 of {name} is likely to fall by {drop:.2f}."}
+            yield {
+                "class": name,
+                "kind": "harm",
+                "text": f"The F1 of {name} is likely to fall by {drop:.2f}.",
+            }
 
 
 def of_names(
@@ -50,15 +54,15 @@ def of_names(
             text = (
                 f"The {objects} detections of {old} that are said to be false look like real ones."
             )
-            yield {"class": old, "text": text}
+            yield {"class": old, "kind": "lookalike", "text": text}
             continue
         text = f"{objects} of the {labels} objects labelled {label} look like {old} to the model. "
         if label in known or objects < _ANOTHER_NAME * labels:
             text += "Check those labels."
         else:
             text += f"If {label} is {old} under another name, rename that class instead."
-        yield {"class": old, "text": text}
-        yield {"class": label, "text": text}
+        yield {"class": old, "kind": "lookalike", "text": text}
+        yield {"class": label, "kind": "lookalike", "text": text}
 
 
 def of_boxes(name: str, quality: Quality | None) -> Iterator[Doubt]:
@@ -66,6 +70,7 @@ def of_boxes(name: str, quality: Quality | None) -> Iterator[Doubt]:
     if quality and quality["f1"] < _UNLEARNED and quality["objects"] >= _LEAST_TO_LEARN:
         yield {
             "class": name,
+            "kind": "boxes",
             "text": f"After learning from the other images, the model finds hardly any of "
             f"{quality['objects']} labels of {name}. Are they on objects, and of one kind?",
         }
@@ -76,6 +81,7 @@ def of_fit(name: str, learned: Scorer, threshold: float) -> Iterator[Doubt]:
     if name in learned.present and (f1 := learned.class_f1(name, threshold)) < _FITTED:
         yield {
             "class": name,
+            "kind": "fit",
             "text": f"The F1 of {name} is only {f1:.2f} on the very images that were learned. "
             f"Does every {name} in them have a label, and do the labels agree?",
         }
@@ -116,7 +122,11 @@ def _of_blank_frames(frames: Sequence[Sample]) -> Iterator[Doubt]:
             by_class[name].append(sample.image.name)
     for name, own in by_class.items():
         which = f"labelled with {name}" if name else "with no label"
-        yield {"class": name, "text": f"Blank images {which}: {len(own)}, such as {own[0]}."}
+        yield {
+            "class": name,
+            "kind": "pictures",
+            "text": f"Blank images {which}: {len(own)}, such as {own[0]}.",
+        }
 
 
 def _of_each(
@@ -127,7 +137,7 @@ def _of_each(
             text = (
                 f"{len(own)} of {labels[name]} boxes of {name} {what}, as in {own[0].image.name}."
             )
-            yield {"class": name, "text": text}
+            yield {"class": name, "kind": "pictures", "text": text}
 
 
 def _around(picture: Image.Image, box: Sequence[float], sample: Sample) -> Image.Image:

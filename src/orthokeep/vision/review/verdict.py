@@ -6,11 +6,20 @@ from orthokeep.errors import listing
 from orthokeep.vision.models.saving.records import Review
 
 _GOOD, _FAIR = 0.8, 0.6  # F1
+_LEARNED = {
+    "good": "Learned well, and nothing looks wrong.",
+    "fair": "Learned fairly well, and nothing looks wrong.",
+    "bad": "Learned poorly, though nothing looks wrong with the labels.",
+}
 
 
 class Verdict(NamedTuple):
     tone: str  # good, fair or bad
     text: str
+
+
+def tone_of(f1: float) -> str:
+    return "good" if f1 >= _GOOD else "fair" if f1 >= _FAIR else "bad"
 
 
 def unchecked(review: Review) -> list[str]:
@@ -29,8 +38,4 @@ def verdict_of(review: Review, refusal: str | None = None) -> Verdict:
         return Verdict("fair", f"It changes {listing(blind)}, and no frame shows what that costs.")
     if not (known := [one["f1"] for one in review["quality"].values() if one]):
         return Verdict("fair", "Nothing looks wrong, but there is too little to judge it by.")
-    if min(known) >= _GOOD:
-        return Verdict("good", "Learned well, and nothing looks wrong.")
-    if min(known) >= _FAIR:
-        return Verdict("fair", "Learned fairly well, and nothing looks wrong.")
-    return Verdict("bad", "Learned poorly, though nothing looks wrong with the labels.")
+    return Verdict(tone := tone_of(min(known)), _LEARNED[tone])

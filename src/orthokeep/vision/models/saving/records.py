@@ -3,12 +3,13 @@
 from typing import Literal
 
 from pydantic import ConfigDict, with_config
-from typing_extensions import TypedDict
+from typing_extensions import NotRequired, TypedDict
 
 from orthokeep.errors import printable
 
 # `text` is a sentence. The class is None if the doubt is of the images alone.
-Doubt = TypedDict("Doubt", {"class": str | None, "text": str})
+DoubtKind = Literal["harm", "lookalike", "boxes", "fit", "pictures"]
+Doubt = TypedDict("Doubt", {"class": str | None, "text": str, "kind": NotRequired[DoubtKind]})
 
 
 class Quality(TypedDict):

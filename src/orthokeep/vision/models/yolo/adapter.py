@@ -10,14 +10,21 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from orthokeep.arrays import Named, all_to_torch
+from orthokeep.arrays import Named, all_to_torch, to_numpy
 from orthokeep.core.memory.memory import Memory, blank, header_of
 from orthokeep.core.memory.statistics import Statistics
 from orthokeep.errors import InputError
 from orthokeep.vision.models import yolo_defaults
+from orthokeep.vision.models.cells import CellOutputs, Grid
 from orthokeep.vision.models.letterbox import Letterbox, letterbox_in
 from orthokeep.vision.models.outputs import library_names, output_names
-from orthokeep.vision.models.protocols import LearnableExportable, NativeFormat, Replica, Resizable
+from orthokeep.vision.models.protocols import (
+    Dense,
+    LearnableExportable,
+    NativeFormat,
+    Replica,
+    Resizable,
+)
 from orthokeep.vision.models.pytorch.adapter import (
     EmbeddingAdapter,
     FromFile,
@@ -52,7 +59,9 @@ _SUREST = 1 - 1e-6  # of the thresholds that can be folded
 
 
 @register
-class Yolo(EmbeddingAdapter, FromModel, FromFile, NativeFormat, Resizable, LearnableExportable):
+class Yolo(
+    EmbeddingAdapter, Dense, FromModel, FromFile, NativeFormat, Resizable, LearnableExportable
+):
     """`model` is not the user's kind of object, but `network` makes one of it."""
 
     model: Extended
@@ -210,6 +219,14 @@ class Yolo(EmbeddingAdapter, FromModel, FromFile, NativeFormat, Resizable, Learn
     def detect(self, inputs: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         boxes, classes, scores = self.model.detect(self._frozen(inputs))
         return letterbox_in(inputs).to_image(boxes), classes, scores
+
+    def cells(self, inputs: list[Tensor]) -> CellOutputs:
+        own, letterbox = self.model.original_cells(self._frozen(inputs)), letterbox_in(inputs)
+        boxes = letterbox.to_image(own.all_boxes()[0].T)
+        places = letterbox.to_image(torch.cat([own.centres, own.centres + own.strides], 1))
+        strides = own.strides[:, 0] * letterbox.width / letterbox.scaled_width
+        grid = Grid(to_numpy(places[:, :2]), to_numpy(strides))
+        return CellOutputs([], to_numpy(boxes), to_numpy(own.logits[0].amax(1)), grid)
 
     def box_features(self, inputs: list[Tensor], boxes: Sequence[Tensor]) -> Tensor:
         """The backbone's features still show what the neck has learned to ignore."""

@@ -9,6 +9,7 @@ from PIL import Image
 
 from orthokeep.errors import InputError
 from orthokeep.io.html import photo
+from orthokeep.vision.data import spread
 from orthokeep.vision.data.images import open_image
 from orthokeep.vision.review.changes import Outcome
 from orthokeep.vision.review.report.sheets import contact_sheet
@@ -29,7 +30,7 @@ def crops_of(outcomes: Iterable[Outcome]) -> list[Crops]:
         if one.kind != "kept" and not one.asked and not shown_as_renamed:
             kinds[one.kind, one.name, one.other].append(one)
     commonest = sorted(kinds.values(), key=len, reverse=True)[:_MOST_KINDS]
-    sheets = ((own, [*_objects(own[:_MOST_CROPS])]) for own in commonest)
+    sheets = ((own, [*_objects(spread(own, _MOST_CROPS))]) for own in commonest)
     return [Crops(_sentence(own), photo(contact_sheet(shown))) for own, shown in sheets if shown]
 
 

@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 from orthokeep.errors import printable
 from orthokeep.io.figures import Drawing, style
 from orthokeep.io.html import write_page
+from orthokeep.vision.data.boxes import Detections
 from orthokeep.vision.models.protocols import Predictor
 from orthokeep.vision.review.report.photos import worst_photos
+from orthokeep.vision.review.verdict import tone_of
 from orthokeep.vision.scoring import ERRORS, RECALLS, ClassScores, Confusion, Evaluation, Scorer
 
 _MOST_CURVES, _MOST_IN_MATRIX, _MOST_ROWS = 10, 16, 100  # classes, of which the weakest are shown
@@ -23,11 +25,18 @@ def write_report(
     path: Path, adapter: Predictor, scorer: Scorer, scores: Evaluation, title: str
 ) -> None:
     thresholds, has_boxes = adapter.thresholds(), adapter.traits.has_boxes
-    judged, curves = scorer.judged(thresholds), scorer.precision_curves()
-    weakest = sorted(scorer.present, key=lambda name: scores["classes"][name]["f1"])
+    samples = [one.only(scorer.shared) for one in scorer.samples] if has_boxes else scorer.samples
+    found = [Detections(one.boxes, one.classes, one.scores) for one in scorer.images]
+    judged, curves = (
+        Scorer(scorer.labels, samples, found).judged(thresholds),
+        scorer.precision_curves(),
+    )
+    weakest = sorted(scorer.shared, key=lambda name: scores["classes"][name]["f1"])
     with style():
         curves_url = _curves({n: curves[n] for n in weakest[:_MOST_CURVES]}, scores["classes"])
-        matrix_url = _matrix(scores["confusion"], weakest[:_MOST_IN_MATRIX])
+        matrix_url = _matrix(
+            scores["confusion"], [*weakest, *scores["unknown_classes"]][:_MOST_IN_MATRIX]
+        )
     errors = sum((one.error_counts() for one in judged), Counter[str]())
     write_page(
         path,
@@ -35,6 +44,7 @@ def write_report(
         "evaluation.html.jinja",
         title=title,
         scores=scores,
+        tone=tone_of(scores["f1"]),
         has_boxes=has_boxes,
         images=len(judged),
         objects=Counter(name for sample in scorer.samples for name in sample.names),
@@ -45,7 +55,7 @@ def write_report(
         curves=curves_url,
         matrix=matrix_url,
         errors={kind: errors[kind] for kind in ERRORS},
-        photos=worst_photos(scorer.samples, judged, has_boxes=has_boxes),
+        photos=worst_photos(samples, judged, has_boxes=has_boxes),
     )
 
 

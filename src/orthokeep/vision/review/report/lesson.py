@@ -5,19 +5,23 @@ from pathlib import Path
 
 import numpy as np
 
+from orthokeep.errors import listing
 from orthokeep.io.files import StrPath
 from orthokeep.io.html import write_page
 from orthokeep.vision.data import class_names
 from orthokeep.vision.data.boxes import IOU, Detections, overlaps
 from orthokeep.vision.learning.lesson import Lesson
 from orthokeep.vision.models.outputs import reported
+from orthokeep.vision.models.saving.records import Review
 from orthokeep.vision.review.report.changes import crops_of
 from orthokeep.vision.review.report.photos import Photo, worst_photos
 from orthokeep.vision.review.review import Reviewed
-from orthokeep.vision.review.verdict import verdict_of
+from orthokeep.vision.review.verdict import unchecked, verdict_of
 from orthokeep.vision.scoring import Scorer
 
 _MOST_ROWS = 50  # of old classes, of which those that suffer most are shown
+_MOST_NAMES = 12
+_LEAST_CHANGE = 0.005  # in F1
 
 
 def write_report(path: Path, lesson: Lesson, reviewed: Reviewed, data: StrPath) -> None:
@@ -28,6 +32,8 @@ def write_report(path: Path, lesson: Lesson, reviewed: Reviewed, data: StrPath) 
     )
     drops = review["estimate"]["classes"]
     known = sorted(old.real_classes(), key=lambda name: -drops.get(name, -1))
+    changed = [name for name in known if labelled[name] or _has_changed(name, review)]
+    blind = [name for name in unchecked(review) if name not in changed]
     write_page(
         path,
         __package__,
@@ -39,8 +45,10 @@ def write_report(path: Path, lesson: Lesson, reviewed: Reviewed, data: StrPath) 
         images=len(lesson.seen),
         has_boxes=adapter.traits.has_boxes,
         new=[name for name in reported(adapter.classes) if name not in old.classes],
-        old=known[:_MOST_ROWS],
-        more_old=len(known[_MOST_ROWS:]),
+        old=changed[:_MOST_ROWS],
+        more_old=len(changed[_MOST_ROWS:]),
+        unchanged=listing([name for name in known if name not in changed + blind], _MOST_NAMES),
+        unchecked=listing(blind, _MOST_NAMES),
         thresholds=adapter.thresholds(),
         labelled=labelled,
         filled=dict((seen - labelled).most_common()),
@@ -48,6 +56,18 @@ def write_report(path: Path, lesson: Lesson, reviewed: Reviewed, data: StrPath) 
         held_out=bool(reviewed.held_out),
         photos=_photos(lesson, reviewed.held_out or reviewed.learned),
     )
+
+
+def _has_changed(name: str, review: Review) -> bool:
+    own, check = review["changes"].get(name), review["check"]
+    measured = check and check["classes"].get(name)
+    drop = (
+        measured["before"] - measured["after"]
+        if measured
+        else review["estimate"]["classes"].get(name, 0)
+    )
+    moved = own and (own["lost"] or own["renamed"] or own["new"])
+    return bool(moved or name in review["asked"] or abs(drop) >= _LEAST_CHANGE)
 
 
 def _photos(lesson: Lesson, scorer: Scorer | None) -> list[Photo]:
