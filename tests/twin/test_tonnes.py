@@ -113,6 +113,31 @@ def test_a_gap_in_a_stop_that_was_logged_densely_is_a_gap_too(tmp_path):
     assert summary["gap", "", ""]["value"] == "5.0"
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("fault", ["overflow", "counter jumps", "counters read zero"])
+def test_a_signals_passing_fault_changes_no_tonnes(tmp_path, fault):
+    rows = as_rows(logged(truth := [*flows(900)]))
+    rows = [[*row] for row in (rows if fault == "overflow" else as_counters(rows[1:], 0))]
+    if fault == "counters read zero":
+        rows[30:60] = ([row[0], *[0] * 5] for row in rows[30:60])
+    else:
+        rows[40][1] += 900
+    _, summary = summed(tmp_path, rows)
+    fed = sum(own["feed"].sum() for *_, own in truth) / 100
+    assert tonnes(summary, "feed") == pytest.approx(fed, rel=0.02)
+    assert not float(summary["downtime", "", ""]["value"])
+    assert ("cannot be" in (tmp_path / "events.csv").read_text()) == (fault != "counters read zero")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_frozen_scales_and_a_hole_in_a_slow_log_are_gaps(tmp_path):
+    rows = as_rows(logged([*flows(1500)]))[1:]
+    frozen = [*rows[:50], *([row[0], *rows[50][1:]] for row in rows[50:])]
+    assert float(summed(tmp_path, [HEADER, *frozen])[1]["gap", "", ""]["value"]) > 12
+    _, summary = summed(tmp_path, [HEADER, *rows[:42:6], *rows[102::6]])
+    assert float(summary["gap", "", ""]["value"]) == pytest.approx(10, abs=1)
+
+
 def test_a_stop_shows_a_zero_offset_which_is_no_wrong_gain(tmp_path):
     offset = ([row[0], *(one + 0.06 for one in row[1:-1]), row[-1]] for row in ROWS)
     result, summary = summed(tmp_path, [HEADER, *offset])
@@ -200,3 +225,13 @@ def test_each_shift_has_its_report_which_outlasts_restarts(tmp_path):
         true = sum(one["feed"].sum() for *_, one in own) / 100
         assert float(fed["value"]) == pytest.approx(true, rel=0.01)
         assert name in (tmp_path / "shifts" / f"{name}.html").read_text()
+    kept = (tmp_path / "shifts/2026-03-02 early.csv").read_bytes()
+    plant = read_layout(written(tmp_path, PLANT.replace("stone", "rock"), named))
+    with pytest.warns(UserWarning, match="has changed"):
+        shifts.Journal(plant, clock, tmp_path, 600.5)
+    journal = shifts.Journal(plant, clock, tmp_path, 630)
+    for statuses in followed(plant.path, logged(truth))[21:]:
+        journal.add(statuses)
+    journal.report(advisory=True, refresh=60)
+    assert (tmp_path / "shifts/2026-03-02 early from 06.10.00.csv").exists()
+    assert (tmp_path / "shifts/2026-03-02 early.csv").read_bytes() == kept

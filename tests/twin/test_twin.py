@@ -15,6 +15,9 @@ from orthokeep.plant.layout import read_layout
 from orthokeep.study import run_twin
 from orthokeep.twin import Reading, Sample, Twin
 from orthokeep.twin.checkpoint import Checkpoint
+from orthokeep.twin.control.writing import Writers
+from orthokeep.twin.run.clock import Clock
+from orthokeep.twin.run.shifts import Journal
 from orthokeep.twin.run.sources import Simulated
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -204,6 +207,18 @@ def test_the_stored_plant_and_state_open(tmp_path):
     offsets = node.parameters.mean_at({"field": torch.tensor([0.2]).double()}, 2)
     assert offsets.flatten().tolist() == pytest.approx(before["slow_mean"], rel=0.15)
     assert twin.step(7)["magnet"].set_points["field"] == pytest.approx(0.26, abs=0.02)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_live_twins_stored_state_opens(tmp_path):
+    shutil.copytree(STORED / "twin-state-v3", tmp_path / "state")
+    layout = read_layout(STORED / "twin-v1.toml")
+    twin = Twin(layout, state=tmp_path / "state")
+    assert twin.step(9)["magnet"].period == twin.period == 9
+    book = Journal(layout, Clock(0), tmp_path, 45).book
+    assert (book.start, len(book.statuses["magnet"]), len(book.logged)) == (0, 8, 1)
+    (writer,) = Writers(layout, ["magnet"], tmp_path / "state", print).values()
+    assert (writer.state.at, writer.state.overridden) == (0.3, True)
 
 
 def test_a_leads_stored_state_opens_and_goes_on_as_if_it_had_never_stopped(tmp_path):

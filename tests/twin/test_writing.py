@@ -125,6 +125,20 @@ class AnyOrder(RuleBasedStateMachine):
         self.written.append(bench.now)
         bench.to_plant.append(value)
 
+    @rule(seconds=st.integers(2, 12), value=st.sampled_from([33, 72]), advice=st.floats(LOW, HIGH))
+    def link_stalls_while_the_operator_moves_it(self, seconds, value, advice):
+        self.all_goes_well(12, advice)
+        while self.bench.to_plant:
+            self.write_arrives(lost=False)
+        self.plant_reports(good=True)
+        self.operator_moves_it(value)
+        self.stall(seconds)
+        while self.bench.to_twin:
+            self.read_back_arrives()
+            self.twin_may_write(advice, None)
+            self.stall(0.001)
+        assert not self.bench.to_plant
+
     @rule(seconds=st.integers(1, 20), advice=st.sampled_from([LOW, HIGH]))
     def all_goes_well(self, seconds, advice):
         """Without this, few runs would get as far as a write."""

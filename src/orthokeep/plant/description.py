@@ -364,7 +364,7 @@ class Description(Table):
         results = list[tuple[str, ...]]()
         for name, node in self.nodes.items():
             results += [(name, "flow"), *((name, "flows", one) for one in self.materials)]
-            results += [(name, "flagged")]
+            results += [(name, "valid"), (name, "flagged")]
             if isinstance(node, Outlet) and node.wants:
                 results += [(name, "purity"), (name, "recovery")]
             results += [(name, one, key) for key in node.points() for one in ("advice", "override")]

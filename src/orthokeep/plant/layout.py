@@ -176,6 +176,7 @@ class Layout(Description):
 
     def _check_tags(self) -> None:
         """What the twin writes must not be read as something else. Only a permit may be shared."""
+        tables: dict[str, tuple[dict[str, str], dict[str, Any]]]
         tables = {"tags": (self.tags, self.signals()), "publish": (self.publish, self.results())}
         tags = {f"twin.{key}": getattr(self.twin, key) for key in ("heartbeat", "plant_heartbeat")}
         for table, (own, known) in tables.items():

@@ -5,9 +5,11 @@ value is someone else's doing. That is an override, which lasts until it is hand
 """
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
+from statistics import median_low
 from typing import Literal
 
 from orthokeep.errors import InputError, listing, validating
@@ -20,6 +22,7 @@ SETTLING = 10  # periods before the first write
 
 _LEAST_PATIENCE = 10.0  # seconds
 _DOUBT = 1.0  # seconds after a silence, in which read-backs may be old ones that were held up
+_LATE, _WAITS = 1.5, 9  # times the usual wait for a read-back, and the waits that tell it
 _STATE, _HANDED_BACK = ".writer.json", ".handed-back"
 
 
@@ -52,13 +55,18 @@ class Writer:
         self._read = -math.inf  # when it came
         self._permit: tuple[float, bool | None] = -math.inf, None  # the last, with its time
         self._still = self._trusted = math.inf  # since when it has not moved, and is believed
+        self._waits = deque[float](maxlen=_WAITS)
 
     def read(self, time: float, value: float | None) -> None:
         """A read-back, or None for one that is bad."""
         if time < self._read or (time, value) == (self._read, self._value):
             return
-        if self._value is None or time - self._read > self._patience:
+        if (wait := time - self._read) > self._patience or self._value is None:
             self._still, self._trusted = time, time + _DOUBT
+        elif time >= self._trusted:
+            if wait > _LATE * median_low(self._waits or [0]):
+                self._trusted = time + _DOUBT
+            self._waits.append(wait)
         self._value, self._read = value, time
         at, sent, near = self.state.at, self.state.sent, self._resolution / 2
         if value is None or (at is not None and sent is None and abs(value - at) <= near):

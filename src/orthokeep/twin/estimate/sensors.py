@@ -18,6 +18,7 @@ _LEAST_GAIN = 0.3  # below which a scale is of no use
 _FINEST = 1e-4  # kg/s
 _FIRST_NOISE = 0.05  # of the first reading
 _SILENT_READINGS = 3
+_FROZEN_READINGS, _FROZEN_SECONDS = 4, 30  # of one value, which stop the writing of set-points
 _LEAST_NOISE = 0.25  # of the readings' roughness
 
 
@@ -133,7 +134,8 @@ class Sensors:
             return False
         if not self._scale:
             return self._is_sound("camera")
-        values = {state.scale[time] for time in readings[-observations.STUCK_READINGS :]}
+        count = min(max(_FROZEN_SECONDS // every, _FROZEN_READINGS), observations.STUCK_READINGS)
+        values = {state.scale[time] for time in readings[-count:]}
         return state.gain[0] >= _LEAST_GAIN and (len(values) > 1 or values == {0})
 
     def reading(self, at: Horizon) -> Band | None:

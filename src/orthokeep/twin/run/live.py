@@ -10,14 +10,14 @@ from urllib.parse import urlsplit
 
 from dateutil.tz import tzlocal
 
-from orthokeep.errors import InputError, extra, listing, warn
+from orthokeep.errors import InputError, WriteError, extra, listing, warn
 from orthokeep.io.broker import PORTS
 from orthokeep.io.files import StrPath, locked
 from orthokeep.plant.description import Description
 from orthokeep.plant.layout import read_layout
 from orthokeep.twin.control.writing import SETTLING
 from orthokeep.twin.estimate.history import HISTORY_SECONDS
-from orthokeep.twin.messages import Event, Reading, Sample, Status
+from orthokeep.twin.messages import Reading, Sample, Status
 from orthokeep.twin.run.cameras import Streams
 from orthokeep.twin.run.clock import Clock
 from orthokeep.twin.run.logbook import Logged
@@ -31,6 +31,7 @@ from orthokeep.twin.transport.local import Twin
 REPORT_SECONDS = 60  # at least, from one report to the next
 _REPORT_SHARE = 0.15  # of the time, at most
 _LATE = 0.5  # seconds for which a step's last readings are awaited
+_WAKING = 0.1  # seconds
 
 
 def run_live(
@@ -62,15 +63,26 @@ def run_live(
     step, clock = layout.twin.step, Clock(0, layout.twin.zone or tzlocal())
     sorts, untold = _HandSorts(quality, layout, clock), list[Logged]()
 
-    def note(node: str, event: Event) -> None:
-        untold.append(Logged(round(time.time(), 1), node, event))
-        journal.note(untold[-1])
+    def note_events() -> None:
+        for one in drained(outputs.events):
+            untold.append(Logged(*one))
+            journal.note(untold[-1])
+
+    def waited(until: float) -> bool:
+        while not stop.wait(min(max(until - time.time(), 0), _WAKING)):
+            note_events()
+            if time.time() >= until:
+                return True
+        return False
 
     def write_reports() -> float:
         """Returns when the next are due."""
         start = time.monotonic()
         twin.save()
-        journal.report(advisory=not apply, refresh=REPORT_SECONDS)
+        try:
+            journal.report(advisory=not apply, refresh=REPORT_SECONDS)
+        except WriteError as error:  # as on Windows, while a spreadsheet has the file open
+            warn(f"{error}; trying again with the next report")
         return start + max(REPORT_SECONDS, (time.monotonic() - start) / _REPORT_SHARE)
 
     with ExitStack() as undo:
@@ -78,17 +90,19 @@ def run_live(
         twin = undo.enter_context(closing(Twin(layout, advisory=True, state=out / "state")))
         streams = undo.enter_context(closing(Streams(layout)))
         signals = undo.enter_context(closing(_connected(layout, url, ca_file, security)))
-        outputs = Outputs(signals, out / "state", note, apply=apply, publish=publish)
         period, due = max(int(time.time() // step), twin.period) + 1, 0.0
         journal, check = Journal(layout, clock, out, (period - 1) * step), _Check(signals)
         undo.callback(write_reports)
-        while outputs.serve(period * step + _LATE, stop):
+        outputs = Outputs(signals, out / "state", apply=apply, publish=publish)
+        undo.callback(note_events)
+        undo.callback(outputs.close)
+        while waited(period * step + _LATE):
             if time.time() - period * step > HISTORY_SECONDS / 4:  # as after a sleep
                 period = int(time.time() // step)
             check.note(readings := drained(signals.readings))
             statuses = twin.step(period, [*readings, *streams.collect(), *sorts.new()])
             journal.add(statuses)
-            outputs.give(statuses)
+            outputs.give(statuses, period * step)
             for _, node, event in untold:
                 statuses.get(node, statuses[min(statuses)]).events.append(event)
             untold.clear()

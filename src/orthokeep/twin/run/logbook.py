@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from statistics import fmean
 from typing import NamedTuple
 
+from orthokeep.plant.description import KG_PER_SECOND, Feed
 from orthokeep.plant.layout import Layout
 from orthokeep.twin.messages import Event, Status
 from orthokeep.twin.run.clock import Clock
@@ -15,6 +16,7 @@ Series = list[tuple[float, float]]  # times and values
 
 _BRIDGED = 30  # seconds without readings, or one step, over which the estimates still count
 _SILENT_READINGS = 3
+_WILD = 8  # times both the estimate and all that the plant expects
 
 
 class Logged(NamedTuple):
@@ -35,7 +37,7 @@ class Logbook:
         self.logged: list[Logged] = []
         self.final = start  # the time up to which there are estimates
         self.measured: set[float] = set()  # the steps of which any sensor told
-        self._blind = not any(one.field != "set_points" for one in layout.signals().values())
+        self.blind = not any(one.field != "set_points" for one in layout.signals().values())
         self._since: dict[tuple[str, str], float] = {}  # of the silences and stops that go on
         self._told: set[tuple[str, str]] = set()
 
@@ -53,6 +55,7 @@ class Logbook:
             return []
         last, found = self.final, list[Logged]()
         for status in statuses.values():
+            self._drop_if_wild(status)
             found += (Logged(status.period * self.step, status.node, one) for one in status.events)
             self.keep(status)
         if self.start < self.final - self.step / 2 < self._end + self.step / 2:
@@ -71,7 +74,7 @@ class Logbook:
     def keep(self, status: Status) -> None:
         self.statuses[status.node].append(status)
         self.final = max(self.final, status.time + self.step)
-        if "scale" in status.residuals or status.reading or status.filmed or self._blind:
+        if status.reading or status.filmed or self.blind:
             self.measured.add(status.time)
 
     def between(self, start: float, end: float = math.inf) -> "Logbook":
@@ -84,6 +87,16 @@ class Logbook:
         part.final, part._since, part._told = self.final, self._since, self._told
         return part
 
+    def _drop_if_wild(self, status: Status) -> None:
+        """Such as a register that has overflowed. The estimate has given it no weight either."""
+        feeds = (node for node in self.layout.nodes.values() if isinstance(node, Feed))
+        most = max(sum(sum(feed.expected.values()) for feed in feeds), status.total[0])
+        if status.reading and abs(status.reading[0]) > _WILD * most > 0:
+            unit = self.layout.twin.unit
+            flow, status.reading = status.reading[0] / KG_PER_SECOND[unit], None
+            text = f"{status.node}.scale read {flow:.4g} {unit}, which cannot be and is left out"
+            status.events.append(Event(kind="refused", text=text))
+
     def _episodes(self, statuses: Mapping[str, Status], last: float) -> Iterator[Logged]:
         time = self.final - self.step
         if last > self.start and time - last > self.bridged:
@@ -91,7 +104,7 @@ class Logbook:
                 last, "", Event(kind="outage", text=f"the twin was away {_span(last, time)}")
             )
         gap = time not in self.measured
-        texts = "a gap begins: no readings come", "readings come again, after a gap"
+        texts = "a gap begins: no usable readings come", "readings come again, after a gap"
         yield from self._episode("", gap, self.bridged, ("outage", "outage"), texts)
         for name, status in statuses.items() if not gap else ():
             if scale := self.layout.nodes[name].scale:

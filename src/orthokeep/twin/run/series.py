@@ -13,6 +13,7 @@ from orthokeep.twin.signals.counters import Span, Totaliser
 
 _LATE = 1.5  # intervals, after which the next value is overdue
 _OFTEN, _SEVERAL = 0.1, 3  # the share and the number of overdue values in a log of changes
+_STEADY = 0.8  # the share of equal waits in a regular log, which may be slower than `every`
 _LONGEST_HOLD = 12  # times the usual wait in such a log
 _NOTHING = 0.1  # of the usual flow
 _REGULAR = 4  # values of next to nothing in a row, which a log of changes would not have stored
@@ -31,7 +32,9 @@ def flows_of(values: Values, every: int, end: float) -> dict[float, Flow]:
     times = np.array(sorted(values))
     flows = np.array([values[time] for time in times], float)
     waits = np.diff(times, append=end)
-    late, sizes = waits > _LATE * every, abs(flows)
+    steps, counts = np.unique(waits.round(1), return_counts=True)
+    slow = steps[counts.argmax()] if counts.max() > _STEADY * len(waits) > _SEVERAL else 0
+    late, sizes = waits > _LATE * max(every, slow), abs(flows)
     holds = late & (sizes <= _NOTHING * np.nanquantile(sizes, 0.9))
     for index in np.flatnonzero(holds):
         before = slice(max(index + 1 - _REGULAR, 0), index)
@@ -43,7 +46,7 @@ def flows_of(values: Values, every: int, end: float) -> dict[float, Flow]:
         changes = abs(np.diff(flows))
         least = changes[changes > 0].min(initial=np.inf)
         deadband = float(least) if least < np.nanmax(sizes) / 2 else 0  # or it shows only stops
-    if not holds.any():
+    if not (holds.any() or slow > _LATE * every):
         return {time: Flow(value) for time, value in sorted(values.items()) if value is not None}
     ends = times + np.where(late & ~holds, every, waits)
     good = np.isfinite(flows)

@@ -1,5 +1,6 @@
 """The plant's shifts, the outputs of each, and the journal from which they outlast a restart."""
 
+import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime, timedelta
@@ -9,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import ValidationError
 
+from orthokeep.errors import warn
 from orthokeep.io.files import replacing, write_text
 from orthokeep.plant.layout import Layout
 from orthokeep.twin.messages import Record, Status
@@ -66,6 +68,8 @@ def _keep(book: Logbook, totals: Totals, page: str, shift: Shift, out: Path) -> 
 class _Entry(Record):
     version: Literal[1] = 1
     start: float | None = None  # of what is still to be reported on
+    setup: str | None = None  # all of the plant file that its statuses depend on
+    changed: float = 0  # when that last changed
     statuses: list[Status] = []
     events: list[Logged] = []
 
@@ -75,14 +79,19 @@ class Journal:
 
     def __init__(self, layout: Layout, clock: Clock, out: Path, now: float) -> None:
         self._out, self._path = out, out / "state" / "journal.jsonl"
-        self.book = Logbook(layout, {}, clock, now)
+        self.book, self._changed = Logbook(layout, {}, clock, now), 0.0
+        nodes = {name: [node.targets(), bool(node.scale)] for name, node in layout.nodes.items()}
+        self._setup = json.dumps([layout.twin.step, [*layout.materials], nodes])
         for entry in self._entries():
+            if entry.setup not in (None, self._setup):
+                warn(f"{layout.path}: has changed, so the shift goes on in a report of its own")
+                self._changed = now
+                break
             if entry.start is not None:
-                self.book = Logbook(layout, {}, clock, entry.start)
+                self.book, self._changed = Logbook(layout, {}, clock, entry.start), entry.changed
             self.book.logged += entry.events
             for status in entry.statuses:
-                if status.node in layout.nodes:
-                    self.book.keep(status)
+                self.book.keep(status)
         self._begin_at(self.book.start)
 
     def add(self, statuses: dict[str, Status]) -> None:
@@ -94,7 +103,7 @@ class Journal:
 
     def report(self, *, advisory: bool, refresh: int) -> None:
         """Close the shifts that have ended, and write all that is known of the present one."""
-        book, shifts = self.book, [*shifts_in(self.book)]
+        book, shifts = self.book, [*map(self._since_the_change, shifts_in(self.book))]
         if book.end <= book.start:
             return
         for shift in shifts[:-1]:
@@ -109,6 +118,13 @@ class Journal:
         if start > book.start + _SLACK * (not shifts):
             self._begin_at(start)
 
+    def _since_the_change(self, shift: Shift) -> Shift:
+        """With a name that leaves the files of its first part as they are."""
+        if self._changed <= shift.start:
+            return shift
+        name = f"{shift.name} from {self.book.clock.at(self._changed):%H.%M.%S}"
+        return Shift(name, self._changed, shift.end)
+
     def _entries(self) -> Iterator[_Entry]:
         """Without a line that a power cut has torn."""
         with suppress(FileNotFoundError), self._path.open("rb") as file:
@@ -119,7 +135,8 @@ class Journal:
     def _begin_at(self, start: float) -> None:
         book = self.book = self.book.between(start)
         with replacing(self._path) as temporary, temporary.open("w", encoding="utf-8") as file:
-            file.write(_line(_Entry(start=start, events=book.logged)))
+            head = _Entry(start=start, setup=self._setup, changed=self._changed, events=book.logged)
+            file.write(_line(head))
             file.writelines(_line(_Entry(statuses=own)) for own in book.statuses.values())
 
     def _append(self, statuses: Iterable[Status], events: list[Logged]) -> None:

@@ -51,7 +51,7 @@ class Totals(dict[str, Total]):
         inflows, balances, passing = _network(book)
         found, deviations, weighed, kept, covered = map(np.array, zip(*sums, strict=True))
         kept, each = kept[passing], np.eye(len(self.materials))
-        totals = _closest(inflows, *weighed.T, balances, kept[:, -1])
+        totals = _closest(inflows, weighed[:, 0], weighed[:, 1], balances, kept[:, -1])
         parts = _closest(
             np.vstack([np.kron(inflows, each), np.kron(inflows, each.sum(0))]),
             np.r_[found[:, :-1].ravel(), totals],
@@ -86,7 +86,7 @@ class Totals(dict[str, Total]):
             unread = np.square(doubts[~read, -1]).sum()
             weighed = values.sum() + masses[~read, -1].sum(), (noise @ noise + unread) ** 0.5
         told = read if scale else np.array([one.time in book.measured for one in statuses], bool)
-        covered = seconds[told].sum() / max(book.end - book.start, 1e-9)
+        covered = seconds[told].sum() * (not book.blind) / max(book.end - book.start, 1e-9)
         return _Sums(masses.sum(0), deviations, weighed, self._kept(book, node), covered)
 
     def _bands(self, statuses: list[Status]) -> Floats:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 _EARLY = 0.9  # of the time between two readings
-_JITTER = 0.1  # of the largest rise, by which a counter may fall on an empty belt
+_JITTER = 0.1  # of the last rise, by which a counter may fall on an empty belt
 
 
 class Span(NamedTuple):
@@ -13,24 +13,22 @@ class Span(NamedTuple):
 
 
 class Totaliser:
-    """What passed during a reset is not known. Nor is a counter that read zero for a while."""
+    """What passed during a reset is not known. A counter that comes back was not reset."""
 
     def __init__(self, every: float) -> None:
-        self._every, self._largest = every, 0.0
-        self._last: tuple[float, float] | None = None
-        self._fell_from: float | None = None
+        self._every, self._rise = every, 0.0
+        self._last: tuple[float, float] | None = None  # time and kilograms, as is the next
+        self._before_fall: tuple[float, float] | None = None
 
     def add(self, time: float, kilograms: float) -> Span | None:
         start, before = self._last = self._last or (time, kilograms)
-        rise = kilograms - before
-        if rise < -_JITTER * self._largest:
-            self._last, self._fell_from = (time, kilograms), before
+        if kilograms - before < -_JITTER * self._rise:
+            self._last, self._before_fall = (time, kilograms), self._last
             return None
-        if time - start < _EARLY * self._every:
+        if time - start < _EARLY * self._every or (self._before_fall and kilograms <= before):
             return None
-        self._last, fell_from = (time, kilograms), self._fell_from
-        self._fell_from = None if rise else fell_from
-        if fell_from is not None and kilograms >= fell_from:
-            return None
-        self._largest = max(self._largest, rise)
-        return Span(start, time, rise / (time - start))
+        if self._before_fall and kilograms >= self._before_fall[1]:
+            start, before = self._before_fall
+        self._last, self._before_fall = (time, kilograms), None
+        self._rise = kilograms - before if kilograms > before else self._rise
+        return Span(start, time, (kilograms - before) / (time - start))

@@ -47,7 +47,7 @@ class MqttSignals(Signals):
 
     def _arrived(self, message: "MQTTMessage") -> None:
         """A retained value is of an unknown time. Only a set-point's may still hold."""
-        text = message.payload[:100].strip().lower()
+        text = bytes(message.payload[:100]).strip().lower()
         for name in self.names.get(message.topic, ()):
             if message.retain and self.is_flow(name):
                 continue

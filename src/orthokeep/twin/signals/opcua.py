@@ -94,6 +94,7 @@ class OpcuaSignals(Signals):
 
     async def _poll(self, client: Any) -> None:
         nodes, last = await self._found(client), dict[str, int]()
+        self._stamps.clear()  # What changed while the link was down did not come late.
         clock, self._nodes = client.get_node(ua.ObjectIds.Server_ServerStatus_CurrentTime), nodes
         if not self._opened.done():
             self._opened.set_result(asyncio.get_running_loop())

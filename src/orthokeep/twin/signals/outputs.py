@@ -3,7 +3,9 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from orthokeep.errors import InputError, listing
@@ -18,15 +20,13 @@ _BEATS = 2**15  # which an Int16 holds
 
 
 class Outputs:
-    def __init__(
-        self,
-        signals: Signals,
-        state: Path,
-        report: Callable[[str, Event], None],
-        *,
-        apply: bool,
-        publish: bool,
-    ) -> None:
+    """It answers the read-backs on a thread of its own, so also while the twin computes.
+
+    Attributes:
+        events: Each with its time and its node.
+    """
+
+    def __init__(self, signals: Signals, state: Path, *, apply: bool, publish: bool) -> None:
         plant = signals.plant
         if publish and not signals.results:
             raise InputError(f"{plant.path}: needs [publish], with a node id for each result")
@@ -35,39 +35,46 @@ class Outputs:
             raise InputError(
                 f"{plant.path}: there is nothing to apply without a tag for {untagged}"
             )
-        self._signals, self._report, self._applies, self._publishes = (
-            signals,
-            report,
-            apply,
-            publish,
-        )
-        self._writers = Writers(plant, plant.nodes if apply else [], state, report)
+        self._signals, self._applies, self._publishes = signals, apply, publish
+        self.events = deque[tuple[float, str, Event]]()
+        self._writers = Writers(plant, plant.nodes if apply else [], state, self._report)
         self._was_up, self._refusals, self._beats = True, set[str](), 0
         self._awake = self._believed = time.monotonic()
         self._heartbeat: tuple[float | None, float] = None, -math.inf  # and when it changed
+        self._advised = -math.inf  # the time of day that the advice is about
+        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._serving = ThreadPoolExecutor(1).submit(self._serve)
 
-    def give(self, statuses: Mapping[str, Status]) -> None:
+    def give(self, statuses: Mapping[str, Status], about: float) -> None:
         signals = self._signals
+        if self._serving.done():
+            self._serving.result()
         if self._applies:
-            self._writers.advise(statuses)
-            if tag := signals.plant.twin.heartbeat:
-                self._beats = (self._beats + 1) % _BEATS
-                signals.put(tag, self._beats)
+            with self._lock:
+                self._writers.advise(statuses)
+                self._advised = about
+        if (tag := signals.plant.twin.heartbeat) and (self._applies or self._publishes):
+            self._beats = (self._beats + 1) % _BEATS
+            signals.put(tag, self._beats)
         for name, value in self._results(statuses) if self._publishes else ():
             if name in signals.results and value is not None:
                 signals.put(signals.results[name], value)
 
-    def serve(self, until: float, stop: threading.Event) -> bool:
-        """Answer the read-backs up to that time of day. Returns False once `stop` is set."""
-        while not stop.is_set():
+    def close(self) -> None:
+        self._closed.set()
+        self._serving.result()
+
+    def _serve(self) -> None:
+        while not self._closed.is_set():
             self._signals.news.clear()
-            self._read()
-            self._tell_of_the_link()
-            if (left := until - time.time()) <= 0:  # So a twin that is behind writes nothing.
-                return True
-            self._write()
-            self._signals.news.wait(min(left, _WAKING))
-        return False
+            with self._lock:
+                self._read()
+                self._tell_of_the_link()
+                self._write()
+            self._signals.news.wait(_WAKING)
+
+    def _report(self, node: str, event: Event) -> None:
+        self.events.append((round(time.time(), 1), node, event))
 
     def _read(self) -> None:
         for name, when, value in drained(self._signals.controls):
@@ -87,6 +94,8 @@ class Outputs:
             obstacle = "the link to the plant is down"
         elif HEARTBEAT in signals.tags and now - self._heartbeat[1] > self._writers.patience:
             obstacle = f"{HEARTBEAT} stands still"
+        elif time.time() - self._advised > self._writers.patience:
+            obstacle = "the twin has fallen behind"
         fresh = max(now - _FRESH, self._believed)
         for name, value in self._writers.moves(now, fresh, obstacle).items():
             signals.set(name, value)
@@ -103,8 +112,9 @@ class Outputs:
     def _results(self, statuses: Mapping[str, Status]) -> Iterator[tuple[str, float | None]]:
         """Estimates only while some sensor reads."""
         unit = KG_PER_SECOND[self._signals.plant.twin.unit]
-        measured = any(one.residuals or one.reading for one in statuses.values())
+        measured = any(one.reading or one.filmed for one in statuses.values())
         for name, status in statuses.items():
+            yield f"{name}.valid", int(measured and not status.dead_scales)
             yield f"{name}.flagged", int(bool(status.flagged or name in status.suspects))
             for key, advice in status.set_points.items():
                 writer = self._writers.get(f"{name}.{key}")
