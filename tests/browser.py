@@ -37,7 +37,7 @@ class Client:
 def serving(model, source, **options):
     urls, stop = Queue(), Event()
     with ThreadPoolExecutor(1) as pool:
-        job = pool.submit(serve, model, source, port=0, report=urls.put, stop=stop, **options)
+        job = pool.submit(serve, model, source, report=urls.put, stop=stop, **{"port": 0} | options)
         job.add_done_callback(lambda _: urls.put(None))
         try:
             yield Client(urls.get() or job.result())

@@ -1,11 +1,14 @@
 """The page's routes, and what its state outlasts."""
 
 import json
+import shlex
 import shutil
 import sqlite3
+import ssl
 import subprocess
 import sys
 from contextlib import closing
+from http.client import HTTPSConnection
 from pathlib import Path
 
 import pytest
@@ -118,7 +121,8 @@ def test_answers_outlast_a_kill_and_a_second_browser(own_model, belt_frames, tmp
     (tmp_path / "none").mkdir()
     with serving(own_model, tmp_path / "none") as api:
         (kept,) = api("lookalikes?name=disc")["answers"]
-        assert (kept["id"], kept["box"], api("state")["lesson"]) == (given["id"], BOX, None)
+        assert (kept["id"], kept["box"]) == (given["id"], BOX)
+        assert "was cut off" in api("state")["lesson"]["error"]
         assert api.call(f"/api/frames/{kept['frame']}.jpg")[1][:2] == b"\xff\xd8"
 
 
@@ -130,7 +134,8 @@ def test_unconfirmed_objects_are_hidden_and_a_ready_lesson_waits_out_a_restart(
         pairs = [one for one in station.recent.values() if dict(truth[one.name]).keys() == {"pea"}]
         for frame in pairs:
             station.answer(frame.id, tuple(truth[frame.name][0][1]), "pea", True, None)
-        samples = station.samples([*station.store.answers().values()], own_model.parent / "s")
+        answers = [*station.answers().values()]
+        samples = station.samples(answers, answers, own_model.parent / "s").values()
         assert all(one.names == ("pea",) for one in samples)
         on_the_right = [any(box[0] > 40 for _, box in one.crowds) for one in samples]
         assert sum(on_the_right) >= 0.6 * len(samples) > 2
@@ -144,6 +149,54 @@ def test_unconfirmed_objects_are_hidden_and_a_ready_lesson_waits_out_a_restart(
         assert (vision.load_model(own_model).classes[-1], station.waiting()) == ("pea", {})
         with pytest.raises(ConflictError, match="no longer the model's last change"):
             station.undo("another")
+
+
+def test_the_download_gives_the_lesson_that_the_page_gives(own_model, belt_frames, name_at):
+    with station_on(own_model, belt_frames) as station:
+        truth = json.loads((belt_frames.parent / "truth.json").read_text())
+        first = next(one for one in station.recent.values() if "pea" in dict(truth[one.name]))
+        station.answer(first.id, tuple(dict(truth[first.name])["pea"]), "pea", True, None)
+        for _ in range(25):
+            frame, _, box = station.cards("me", "pea", [], [])[0]
+            station.answer(
+                frame, box, "pea", name_at(station.frame(frame).name, box) == "pea", None
+            )
+        bars = (
+            one
+            for one in detections(station, "bar")
+            if name_at(station.frame(one[0]).name, one[1]) == "bar"
+        )
+        for frame, box in [*bars][:3]:
+            station.answer(frame, box, "", True, None)
+        samples = station.write_answers(archive := own_model.with_name("answers.zip"))
+        learned(station)
+        vision.learn(own_model, archive, out := own_model.with_stem("home"), force=True)
+        station.accept(station.lessons.current.id)
+    assert all((belt_frames / f"{one.image.stem}.png").exists() for one in samples)
+    assert sum(len(one.refuted) for one in samples) >= 3
+    for frame in sorted(belt_frames.iterdir())[:10]:
+        there, here = (vision.load_model(one)(frame) for one in (own_model, out))
+        assert there.names == here.names
+        assert there.scores == pytest.approx(here.scores, abs=0.01)  # The file's boxes are rounded.
+
+
+def test_with_a_certificate_it_serves_https(own_model, belt_frames, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    request = shlex.split("openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext")
+    request += ["subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run(request, check=True, capture_output=True)
+    with (
+        pytest.raises(InputError, match=r"key\.pem: not a certificate in PEM"),
+        serving(own_model, belt_frames, ssl_certfile=key),
+    ):
+        pass
+    with serving(
+        own_model, belt_frames / "0.png", ssl_certfile=certificate, ssl_keyfile=key
+    ) as api:
+        trusting = ssl.create_default_context(cafile=certificate)
+        with closing(HTTPSConnection("127.0.0.1", api.port, context=trusting)) as connection:
+            connection.request("GET", "/api/state")
+            assert (api.url[:6], connection.getresponse().status) == ("https:", 200)
 
 
 def test_false_detections_are_unlearned(own_model, belt_frames):
@@ -162,7 +215,7 @@ def test_false_detections_are_unlearned(own_model, belt_frames):
 def test_an_answer_says_nothing_of_the_other_objects_in_its_frame(own_model, belt_frames, tmp_path):
     with station_on(own_model, belt_frames) as station:
         station.answer(*next(detections(station, "bar")), "", True, None)
-        request, _ = station._request([*station.waiting().values()], tmp_path / "lesson")
+        request, _ = station._request(station.waiting(), tmp_path / "lesson")
         assert (request.unlabelled, len(request.recent)) == (["bar", "disc"], 40)
 
 
@@ -193,10 +246,10 @@ def test_kept_frames_stay_within_their_size(own_model, belt_frames, monkeypatch)
         ids = [store.add(Answer(one.id, BOX, "can", True), one, None, []) for one in many[:2]]
         with pytest.raises(ConflictError, match="no room"):
             store.add(Answer("2", BOX, "can", True), many[2], None, [])
-        store.mark_learned(ids, "first")
+        store.mark(ids, "first")
         with pytest.warns(UserWarning, match="learned longest ago are dropped"):
             store.add(Answer("2", BOX, "can", True), many[2], None, ["first"])
-        assert ([one.frame for one in store.answers().values()], store.nbytes()) == (
+        assert ([one.frame for one in store.answers(["first"]).values()], store.nbytes()) == (
             ["1", "2"],
             8000,
         )
@@ -212,13 +265,15 @@ def test_a_source_that_fails_is_shown(own_model):
         assert api("state")["indexed"] == 1
 
 
-def test_version_1_of_the_store_opens_and_a_later_one_is_refused(tmp_path):
-    path = Path(shutil.copy(Path(__file__).parents[1] / "stored" / "answers-v1.sqlite", tmp_path))
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_of_the_store_opens_and_a_later_one_is_refused(tmp_path, version):
+    stored = Path(__file__).parents[1] / "stored" / f"answers-v{version}.sqlite"
+    path = Path(shutil.copy(stored, tmp_path))
     with closing(Store(path, 1e6)) as store:
-        (answer,) = store.answers().values()
+        (answer,) = store.answers([]).values()
         assert answer[1:] == ((1, 2, 7, 8), "crème", True)
         assert store.frame(answer.frame).image().size == (9, 9)
     with closing(sqlite3.connect(path)) as database:
-        database.execute("PRAGMA user_version = 2")
-    with pytest.raises(InputError, match=r"v1\.sqlite: has format version 2"):
+        database.execute("PRAGMA user_version = 3")
+    with pytest.raises(InputError, match=r"\.sqlite: has format version 3"):
         Store(path, 1e6)

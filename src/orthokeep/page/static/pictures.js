@@ -67,7 +67,7 @@ export function withDetections(frame, objects, model, { pick, letters = 48 } = {
 function freePlace({ name, box }, size, others) {
   const own = { x: box[0] + 2, y: Math.max(box[1] - size / 4, size), width: 0.65 * size * name.length };
   const touches = ({ x, y, width }) =>
-    Math.abs(y - own.y) < 1.15 * size && x < own.x + own.width && own.x < x + width;
+    Math.abs(y - own.y) < 1.4 * size && x < own.x + own.width && own.x < x + width;
   while (others.some(touches)) own.y += size / 4;
   others.push(own);
   return own;

@@ -21,7 +21,8 @@ _FIRST = 5  # right answers
 _LEVEL, _RISE = 2.2, 0.15  # standard deviations of the likeness
 _SAME_IOU = 0.7
 _NEAR_IOU, _INSIDE = 0.4, 0.7
-_POSSIBLE = 0.1  # of the likeness, from which an unconfirmed proposal may be of the class
+_POSSIBLE = 0.35  # of the likeness, from which an unconfirmed proposal may be of the class
+_ALIKE = 0.1  # the same, for the median of a group
 
 
 class Answer(NamedTuple):
@@ -50,7 +51,7 @@ def to_ask(
 
     The very best are near copies of the examples, from which a lesson would learn one variety of
     the class. So after the first few, fairly good ones are asked, unless those are mostly wrong.
-    Frames that the lesson will use anyway are favoured, so that their labels become complete.
+    A frame that has no example yet is favoured, since a lesson gains most from more scenes.
     """
     by_frame = defaultdict[str, list[Answer]](list)
     for answer in answers:
@@ -114,4 +115,4 @@ def is_like(group: Group[str], proposals: Mapping[str, FrameProposals], likeness
         proposals[one.frame].features_of(one.box) for one in group.objects if one.frame in proposals
     )
     scores = [likeness(one[None].astype(np.float32)).item() for one in kept if one is not None]
-    return bool(scores and np.median(scores) > _POSSIBLE)
+    return bool(scores and np.median(scores) > _ALIKE)

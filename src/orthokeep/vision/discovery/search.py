@@ -17,7 +17,7 @@ _FITTED_ON = 150  # frames, at most
 _DAMPING = 2.0  # of the covariance, as a multiple of its mean eigenvalue
 _RIDGE = 1.0  # beside a typical proposal's squared length, which is 1
 _ODDS_WEIGHT, _LEAST_ODDS = 0.15, -8.0
-_TOO_ALIKE, _FAVOUR = 1.15, 0.5
+_TOO_ALIKE, _SEEN = 1.15, 1.0
 _LEAST_LEVEL = 0.55  # as a score, for a class that few of the proposals show
 
 
@@ -63,13 +63,13 @@ def matches(
     proposals: Mapping[Key, FrameProposals],
     likeness: Head,
     level: float = np.inf,
-    favoured: Collection[Key] = (),
+    seen: Collection[Key] = (),
 ) -> Iterator[Match[Key]]:
     """All proposals, the best first. One that is unlikely to be an object at all ranks lower.
 
     Args:
         level: The score that ranks best, in standard deviations. Higher ones rank a little lower.
-        favoured: Frames whose proposals rank higher.
+        seen: Frames whose proposals rank lower.
     """
     frames = [key for key, in_frame in proposals.items() for _ in in_frame.boxes]
     if not frames:
@@ -79,6 +79,6 @@ def matches(
     odds = np.concatenate([in_frame.odds for in_frame in proposals.values()]).clip(_LEAST_ODDS, 0)
     merit = scores / (scores.std() + 1e-9)
     merit -= _TOO_ALIKE * (merit - max(level, _LEAST_LEVEL / (scores.std() + 1e-9))).clip(min=0)
-    merit += _ODDS_WEIGHT * odds + _FAVOUR * np.array([key in favoured for key in frames])
+    merit += _ODDS_WEIGHT * odds - _SEEN * np.array([key in seen for key in frames])
     for row in np.argsort(-merit):
         yield Match(frames[row], proposals[frames[row]].size, boxes[row], float(scores[row]))
