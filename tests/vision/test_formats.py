@@ -14,12 +14,13 @@ from hypothesis import strategies as st
 from PIL import Image, PngImagePlugin
 from scenes import voc_xml
 
-from orthokeep import InputError
+from orthokeep import InputError, text_encoding
 from orthokeep.vision.data import DataSet, photos_in
 from orthokeep.vision.data.totals import read_totals
 
 SIZE, BOX = (64, 48), (24, 12, 40, 36)
 ROW, VOC = "0 0.5 0.5 0.25 0.5", voc_xml([("can", BOX)], SIZE)
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{64 * 'a'}\nsize 6200000\n"
 HEIC_HEADER = b"\0\0\0\x18ftypheic\0\0\0\0mif1heic"
 
 
@@ -62,7 +63,45 @@ MASK = {"iscrowd": 1, "segmentation": {"counts": [1, 2], "size": [48, 64]}}
 YOLO = {"images/a.jpg": None, "classes.txt": "can"}
 FROM_0 = VOC.replace(">25<", ">24<").replace(">13<", ">12<")
 
+STUDIO_COCO = coco(ignore=0, image_id=2) | {
+    "images": [{"id": number, "file_name": "a.jpg"} for number in (1, 2, 3)]
+}
+STUDIO_COCO["annotations"].append(STUDIO_COCO["annotations"][0] | {"image_id": 1, "bbox": [1] * 4})
+NDJSON = [
+    {"type": "dataset", "task": "detect", "class_names": {"0": "can"}},
+    {"file": "a.jpg", "split": "val", "annotations": {"boxes": []}},
+    {"file": "a.jpg", "split": "train", "annotations": {"boxes": [[0, 0.5, 0.5, 0.25, 0.5]]}},
+]
+
 ONE_CAN = {
+    "yolo, percent-encoded": {
+        "images/é 1.jpg": None,
+        "labels/%C3%A9%201.txt": ROW,
+        "classes.txt": "can",
+    },
+    "voc, percent-encoded": {"images/é 1.jpg": None, "labels/%C3%A9%201.xml": VOC},
+    "coco, percent-encoded": {"é 1.jpg": None, "c.json": coco("%C3%A9%201.jpg")},
+    "yolo, commas": YOLO | {"labels/a.txt": ROW.replace(" ", ",")},
+    "yolo, commas and spaces": YOLO | {"labels/a.txt": ROW.replace(" ", ", ")},
+    "yolo, decimal commas": YOLO | {"labels/a.txt": ROW.replace(".", ",")},
+    "yolo, semicolons, apart": {
+        "pics/a.jpg": None,
+        "rows/a.txt": "0;0,5;0,5;0,25;0,5",
+        "classes.txt": "can",
+    },
+    "yolo, UTF-16": YOLO | {"labels/a.txt": ROW.encode("utf-16")},
+    "yolo, listed in the YAML": YOLO | {"labels/a.txt": ROW, "data.yaml": "train: [images/a.jpg]"},
+    "yolo, from another machine": {
+        "photos/train/images/a.jpg": None,
+        "photos/train/labels/a.txt": ROW,
+        "data.yaml": "path: C:\\line\\photos\ntrain: train/images\nnames: [can]",
+    },
+    "coco, ids as text": {"a.jpg": None, "c.json": coco(image_id="1", category_id="1")},
+    "ndjson": {
+        "images/train/a.jpg": None,
+        "images/val/a.jpg": None,
+        "belt.ndjson": "\r\n".join(map(json.dumps, NDJSON)),
+    },
     "labelme": {"a.jpg": None, "a.json": labelme()},
     "labelme apart": {"pics/a.jpg": None, "json/a.json": labelme(image="..\\pics\\a.jpg")},
     "labelme in parts": {
@@ -183,6 +222,36 @@ def test_each_tools_files_give_the_same_box(tmp_path, layout):
     (sample,) = DataSet(write(tmp_path / "set", ONE_CAN[layout])).training()
     assert (sample.size, sample.names) == (SIZE, ("can",))
     np.testing.assert_allclose(sample.boxes, [BOX], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (YOLO | {"labels/a.txt": "0,0,5,0,5,0,25,0,5"}, r"a\.txt: line 1: its commas may part"),
+        ({"a.jpg": None, "c.json": "[" * 5000 + "]" * 5000}, r"nested too deep.*c\.json"),
+        ({"a.jpg": POINTER, "a.xml": VOC}, r"a\.jpg: is a Git LFS pointer.*git lfs pull"),
+    ],
+)
+def test_the_cause_and_the_file_are_named(tmp_path, files, message):
+    with pytest.raises(InputError, match=message):
+        DataSet(write(tmp_path, files)).training()
+
+
+def test_of_an_image_that_label_studio_lists_for_each_annotator_the_last_labels_count(tmp_path):
+    with pytest.warns(UserWarning, match="skipped earlier labels of an image: 2"):
+        (sample,) = DataSet(write(tmp_path, {"a.jpg": None, "c.json": STUDIO_COCO})).training()
+    assert sample.boxes == (BOX,)
+
+
+@pytest.mark.parametrize("declared", [False, True])
+def test_a_code_page_is_named_by_the_user_or_by_the_file(tmp_path, declared):
+    head = '<?xml version="1.0" encoding="GBK"?>' * declared
+    write(tmp_path, {"a.jpg": None, "a.xml": (head + VOC.replace("can", "易拉罐")).encode("gbk")})
+    if not declared:
+        with pytest.raises(InputError, match=r"a\.xml: not UTF-8 text; .*--encoding"):
+            DataSet(tmp_path).training()
+    with text_encoding("cp1252" if declared else "gbk"):
+        assert DataSet(tmp_path).training()[0].names == ("易拉罐",)
 
 
 def objects_and_warnings(data):

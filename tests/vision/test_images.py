@@ -1,5 +1,6 @@
 """Images and videos as a viewer shows them."""
 
+import re
 import struct
 import zlib
 from fractions import Fraction
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from orthokeep import InputError
+from orthokeep import InputError, vision
 from orthokeep.vision.data import video
 from orthokeep.vision.data.images import as_image, image_size, open_image
 
@@ -68,6 +69,49 @@ def test_8_bits_in_a_wider_file_keep_their_grey(tmp_path, dtype):
     assert open_image(tmp_path / "a.tif").getpixel((0, 0)) == (200, 200, 200)
 
 
+def test_a_thermal_image_or_video_shows_its_narrow_band_despite_a_dead_pixel(tmp_path):
+    heat = np.full((48, 64), 7700, np.uint16)
+    heat[10:30, 10:30], heat[0, 0] = 7900, 65535
+    Image.fromarray(heat).save(tmp_path / "a.png")
+    with av.open(tmp_path / "a.mkv", "w") as container:
+        stream = container.add_stream("ffv1", 10, width=64, height=48, pix_fmt="gray16le")
+        container.mux(stream.encode(av.VideoFrame.from_ndarray(heat, "gray16le")))
+        container.mux(stream.encode())
+    for image in open_image(tmp_path / "a.png"), next(video.frames_in(tmp_path / "a.mkv"))[1].image:
+        assert image.getpixel((20, 20))[0] - image.getpixel((50, 40))[0] == pytest.approx(
+            200, abs=2
+        )
+
+
+def test_an_image_that_was_widened_to_16_bits_keeps_its_greys(tmp_path):
+    grey = np.arange(100, 116, dtype=np.uint16).reshape(4, 4)
+    Image.fromarray(grey * 257).save(tmp_path / "a.png")
+    assert (np.asarray(open_image(tmp_path / "a.png"))[..., 0] == grey).all()
+
+
+def test_a_jpeg_may_lack_its_end_marker_but_no_pixel(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 255, (48, 64, 3), np.uint8)
+    Image.fromarray(noise).save(path := tmp_path / "a.jpg")
+    whole, content = open_image(path).tobytes(), path.read_bytes()
+    path.write_bytes(content[:-2])
+    assert open_image(path).tobytes() == whole
+    for lost in (20, 500):
+        path.write_bytes(content[:-lost])
+        with pytest.raises(InputError, match=r"a\.jpg: cannot read the image"):
+            open_image(path)
+
+
+def test_a_damaged_frame_is_skipped_and_a_raw_stream_is_a_video(tmp_path):
+    content = bytearray((path := filmed(tmp_path / "a.avi", "png")).read_bytes())
+    start = [found.start() for found in re.finditer(b"\x89PNG", content)][7]
+    content[start + 16 : start + 24] = bytes(8)  # its size
+    path.write_bytes(content)
+    with pytest.warns(UserWarning, match=r"a\.avi: has damaged frames") as said:
+        assert (len([*video.frames_in(path)]), len(said)) == (19, 1)
+    for name, codec in ("a.264", "h264"), ("a.hevc", "hevc"):
+        assert len([*vision.frames(filmed(tmp_path / name, codec))]) == 20
+
+
 def test_pixels_beyond_16_bits_are_refused(tmp_path):
     Image.fromarray(np.full((4, 4), 10**6, np.int32)).save(tmp_path / "a.tif")
     with pytest.raises(InputError, match=r"a\.tif: .*no known range"):
@@ -79,6 +123,8 @@ def filmed(path, codec="h264", start=0, hold=0, sound=0, aspect=None):
     with av.open(path, "w") as container:
         container.metadata["title"] = "cafe"
         stream = container.add_stream(codec, 10, width=64, height=48)
+        if codec == "png":
+            stream.pix_fmt = "rgb24"
         if aspect:
             stream.codec_context.sample_aspect_ratio = aspect
         audio = (

@@ -67,6 +67,7 @@ def merge(
     out: options.OutModel,
     check: options.Check = None,
     force: options.Force = False,
+    encoding: options.Encoding = "utf-8",
 ) -> None:
     """Join what several copies of one model have learned."""
     _print_edit(vision.merge(base, models, out, check=check, force=force), out)

@@ -30,6 +30,7 @@ def evaluate(
     report: options.Report = None,
     json: options.Json = False,
     device: options.Device = None,
+    encoding: options.Encoding = "utf-8",
 ) -> None:
     """Score a model on labelled images."""
     scores = vision.evaluate(model, data, split=split, report=report, device=device)

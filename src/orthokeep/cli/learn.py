@@ -81,6 +81,7 @@ def learn(
     json: options.Json = False,
     seed: options.Seed = 0,
     device: options.Device = None,
+    encoding: options.Encoding = "utf-8",
 ) -> None:
     """Add a class, improve one or stop a false detection, with no old data."""
     shared: dict[str, Any] = {

@@ -108,6 +108,7 @@ def compare(
     quick: options.Quick = False,
     seed: options.Seed = 0,
     device: options.Device = None,
+    encoding: options.Encoding = "utf-8",
 ) -> None:
     """Compare ways to learn a new class on your own data, and write a report."""
     results = study.compare(

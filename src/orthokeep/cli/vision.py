@@ -43,6 +43,7 @@ def train(
     budget: options.Budget = None,
     seed: options.Seed = 0,
     device: options.Device = None,
+    encoding: options.Encoding = "utf-8",
 ) -> None:
     """Train a detector on boxes, or a classifier on class folders, with its memory."""
     result = vision.train(
@@ -83,6 +84,7 @@ def remember(
     budget: options.Budget = None,
     seed: options.Seed = 0,
     device: options.Device = None,
+    encoding: options.Encoding = "utf-8",
 ) -> None:
     """Make a model's memory, without retraining."""
     result = vision.remember(

@@ -20,6 +20,7 @@ StrPath = str | os.PathLike[str]
 LARGEST_FILE = 10**9  # bytes, of labels or a table
 LARGEST_SETTINGS = 10**7  # of YAML or TOML, whose parsers are slow
 
+_POINTER, _POINTER_SIZES = b"version https://git-lfs.github.com/spec/", range(120, 1024)
 _encodings = ["utf-8"]  # The last is in use, in all threads.
 
 
@@ -29,6 +30,14 @@ def sized(path: Path, most: int = LARGEST_FILE) -> Path:
         raise InputError(f"{path}: no such file")
     if (size := path.stat().st_size) > most:
         raise InputError(f"{path}: has {size:,} bytes, and the limit is {most:,}")
+    return fetched(path)
+
+
+def fetched(path: Path) -> Path:
+    """Refuse the few lines that a clone has in a file's place until Git LFS has fetched it."""
+    with suppress(OSError):
+        if path.stat().st_size in _POINTER_SIZES and path.read_bytes().startswith(_POINTER):
+            raise InputError(f"{path}: is a Git LFS pointer, and not the file; run `git lfs pull`")
     return path
 
 
@@ -57,14 +66,14 @@ def text_encoding(name: str) -> Iterator[None]:
         _encodings.pop()
 
 
-def read_data(path: Path, most: int = LARGEST_FILE) -> str:
+def read_data(path: Path, most: int = LARGEST_FILE, declared: str = "") -> str:
     """The text of labels or a table, which a user's tool may have saved in any encoding."""
     content = sized(path, most).read_bytes()
     marked = json.detect_encoding(content)
-    encoding = _encodings[-1] if marked == "utf-8" else marked
+    encoding = (declared or _encodings[-1]) if marked == "utf-8" else marked
     try:
         return TextIOWrapper(BytesIO(content), encoding).read()
-    except UnicodeError as error:
+    except (UnicodeError, LookupError) as error:
         raise InputError(
             f"{path}: not {encoding.upper()} text; name its encoding, as with --encoding cp1252, "
             "or save it as UTF-8"

@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 
 from orthokeep.arrays import Array, Named, all_to_numpy, bfloat16
 from orthokeep.errors import InputError
-from orthokeep.io.files import replacing
+from orthokeep.io.files import fetched, replacing
 
 _PREFIX = "orthokeep."
 
@@ -106,7 +106,7 @@ def require_safe_unpickling(path: Path) -> None:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    if not path.is_file():
+    if not fetched(path).is_file():
         raise InputError(f"{path}: {'is a folder' if path.is_dir() else 'no such file'}")
     try:
         with safe_open(path, "np") as file:

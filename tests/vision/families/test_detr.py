@@ -19,7 +19,7 @@ from tiny_detr import KINDS, processor_of, random_model, write
 from transformers import AutoImageProcessor, AutoModelForObjectDetection
 
 from orthokeep import InputError, vision
-from orthokeep.vision.models.detr.adapter import Detr
+from orthokeep.vision.models.detr.adapter import Detr, _relative
 from orthokeep.vision.models.detr.loss import image_loss, wanted_of
 from orthokeep.vision.models.detr.network import Queries
 from orthokeep.vision.models.pytorch.tensors import Targets
@@ -283,7 +283,9 @@ def test_a_hub_name_is_fetched_and_other_paths_are_not(folder, monkeypatch, tmp_
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.chdir(tmp_path)
     assert vision.inspect("owner/detr")["classes"][1] == "bar"
-    with pytest.raises(InputError, match=r"^owner/dter: no such file or folder, and no model of"):
+    with pytest.raises(
+        InputError, match=r"^owner/dter: no such file or folder, .*cannot be reached"
+    ):
         vision.load_model("owner/dter")
     for path in ("mistyped", "runs/best.pt", "a/b/c", tmp_path / "absent"):
         with pytest.raises(InputError, match=r"(?i)no such file"):
@@ -291,6 +293,49 @@ def test_a_hub_name_is_fetched_and_other_paths_are_not(folder, monkeypatch, tmp_
     assert asked == {"owner/detr", "owner/dter"}
     vision.load_model("owner/detr").save("owner/detr-cans")
     assert vision.inspect("owner/detr")["classes"][1] == "bar"
+
+
+@pytest.mark.parametrize("kind", ["detr", "rt_detr"])
+def test_with_a_processor_that_pads_boxes_are_in_the_frame_of_its_training(kind, tmp_path):
+    sizes = {"size": {"max_height": 96, "max_width": 96}, "pad_size": {"height": 96, "width": 96}}
+    processor = type(processor_of(kind))(do_pad=True, **sizes)
+    adapter = vision.load_model(write(tmp_path / "m", random_model(kind), processor)).adapter
+    image, labelled = Image.new("RGB", (1280, 720)), {"bbox": [100, 500, 200, 200], "area": 1}
+    annotations = {"image_id": 0, "annotations": [labelled | {"category_id": 0}]}
+    (theirs,) = processor(image, annotations=annotations, return_tensors="pt")["labels"]
+    inputs, box = adapter.prepare_images([image]), torch.tensor([[100.0, 500, 300, 700]])
+    torch.testing.assert_close(_relative(Targets(box, None), inputs).boxes, theirs["boxes"])
+    logits = torch.tensor([[9.0, -9, -9][: 2 + (kind == "detr")]])
+    adapter._queries = lambda _: Queries(logits, theirs["boxes"], None)
+    torch.testing.assert_close(adapter.detect(inputs)[0][:1], box)
+
+
+def test_the_config_keeps_the_form_in_which_it_came(folder, crosses, steps, tmp_path):
+    """An older transformers refuses keys that a newer one writes."""
+    given = json.loads((folder / "config.json").read_text()) | {"transformers_version": "4.7.0"}
+    del given["dropout"], given["giou_cost"]
+    (folder / "config.json").write_text(json.dumps(given))
+    vision.learn(folder, crosses, tmp_path / "new", force=True)
+    saved = json.loads((tmp_path / "new/config.json").read_text())
+    changed = {key for key in given | saved if given.get(key) != saved.get(key)}
+    assert changed == {"id2label", "label2id", "orthokeep"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc")
+def test_no_file_of_its_folder_stays_mapped(folder, image):
+    vision.load_model(folder).save(folder)
+    (model := vision.load_model(folder))(image)
+    assert (str(folder) in Path("/proc/self/maps").read_text(), bool(model)) == (False, True)
+
+
+def test_a_missing_or_old_transformers_is_named(folder, monkeypatch):
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.57.1")
+    with pytest.raises(InputError, match=r"model: needs transformers 5\.x .*, not 4\.57\.1"):
+        vision.load_model(folder)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    for source in (folder, "owner/detr"):
+        with pytest.raises(InputError, match="transformers is not installed"):
+            vision.load_model(source)
 
 
 def test_it_is_written_only_where_nothing_else_is_lost(folder, monkeypatch, tmp_path):

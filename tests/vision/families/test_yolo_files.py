@@ -264,6 +264,52 @@ class Calling:
         return self.call
 
 
+def test_transforms_among_its_arguments_are_dropped_and_not_run(trained, tmp_path):
+    mark, network = tmp_path / "mark", tiny_yolo.held(trained).model
+    transforms = [Calling(shutil.copy, __file__, str(mark)), np.random.default_rng(0)]
+    network.args = {"augmentations": transforms, "imgsz": 96}
+    vision.load_model(save(network, tmp_path / "old.pt")).save(tmp_path / "new.pt")
+    assert "augmentations" not in tiny_yolo.held(tmp_path / "new.pt").ckpt["train_args"]
+    assert not mark.exists()
+
+
+@torch.no_grad()
+def test_a_yolov8_with_the_head_of_yolo11_opens_and_grows(tmp_path):
+    network = untrained("yolov8n", 3)
+    network.model[-1].cv3 = untrained("yolo11n", 3).model[-1].cv3
+    adapter = grown(
+        old := save(network, tmp_path / "old.pt", side=128), ["can"], tmp_path / "new.pt"
+    )
+    (before,), (after,) = (raw_outputs(one, PIXELS) for one in (old, tmp_path / "new.pt"))
+    assert_same_scores(
+        after["scores"][:, 2:3, : before["scores"].shape[2]], before["scores"][:, 2:]
+    )
+    again = Yolo.read_file(tmp_path / "new.pt")
+    torch.testing.assert_close(again.model.state_dict(), adapter.model.state_dict())
+
+
+def test_an_unstripped_distillation_gives_its_student(tmp_path):
+    from ultralytics.nn.distill_model import DistillationModel
+
+    student = untrained("yolo11n", 3)
+    student.args = types.SimpleNamespace(imgsz=64, dis=1.0)
+    pair = DistillationModel(untrained("yolo11n", 3), student)
+    student.args = vars(student.args)
+    opened = Yolo.read_file(save(pair, tmp_path / "last.pt", "ema")).model.original
+    torch.testing.assert_close(opened.model[0].conv.weight, student.model[0].conv.weight)
+
+
+def test_a_pointer_and_code_from_dill_are_refused_for_what_they_are(trained, tmp_path):
+    (path := tmp_path / "best.pt").write_text(
+        f"version https://git-lfs.github.com/spec/v1\noid sha256:{64 * 'a'}\nsize 6200000\n"
+    )
+    with pytest.raises(InputError, match=r"best\.pt: is a Git LFS pointer.*git lfs pull"):
+        vision.load_model(path)
+    torch.save({"model": tiny_yolo.held(trained).model, "rate": lambda: 1}, path, dill)
+    with pytest.raises(InputError, match=r"best\.pt: refused, since dill has stored code"):
+        vision.load_model(path)
+
+
 @pytest.mark.parametrize("way", ["a function", "an allowed class", "the yaml"])
 def test_a_file_cannot_run_code(way, trained, tmp_path):
     mark, network = tmp_path / "mark", tiny_yolo.held(trained).model

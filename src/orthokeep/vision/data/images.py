@@ -3,20 +3,21 @@
 import math
 import struct
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from importlib.util import find_spec
 from io import BytesIO
 from os import SEEK_CUR, PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from orthokeep.errors import InputError, warn
-from orthokeep.io.files import StrPath
+from orthokeep.errors import InputError
+from orthokeep.io.files import StrPath, fetched
 from orthokeep.vision.data.directories import files_in
 
 Frame = NDArray[np.uint8] | Image.Image | StrPath
@@ -43,6 +44,8 @@ _TURNS = {  # by EXIF orientation
 }
 _QUARTER_TURNS = {5, 6, 7, 8}
 _DAMAGED = (OSError, SyntaxError, ValueError, EOFError, RuntimeError, struct.error)
+_JPEG_ENDS = b"\xff\xd9", bytes(range(90, 250)) + b"\xff\xd9"
+_STRAY = 0.002  # the share of pixels at either end that may be dead, or glare
 _HEIF = {".heic", ".heif", ".hif"}
 
 if _READS_HEIF := find_spec("pillow_heif") is not None:  # In orthokeep-edge, it is an extra.
@@ -68,7 +71,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
     except UnidentifiedImageError as error:
         if path.suffix.lower() in _HEIF and not _READS_HEIF:
             raise InputError(f"{path}: HEIF needs an extra: pip install './edge[heif]'") from error
-        raise kind(f"{path}: not an image") from error
+        raise kind(f"{fetched(path)}: not an image") from error
     except (*_DAMAGED, Image.DecompressionBombError) as error:
         raise kind(f"{path}: cannot read the image: {error}") from error
 
@@ -82,16 +85,33 @@ def image_size(path: Path) -> tuple[int, int]:
 def open_image(path: Path, scale: float = 1) -> Image.Image:
     """The upright image in 8-bit RGB. A JPEG may come as small as `scale`, which is faster."""
     with _opened(path) as stored:
-        stored.draft(None, (math.ceil(scale * stored.width), math.ceil(scale * stored.height)))
-        image = _upright_rgb(stored)
+        image = _decoded(stored, scale, path.read_bytes)
         return image.copy() if image.readonly else image  # Pillow maps some files into RAM.
 
 
 def decoded_image(content: bytes) -> Image.Image:
     try:
-        return _upright_rgb(Image.open(BytesIO(content)))
+        return _decoded(Image.open(BytesIO(content)), 1, lambda: content)
     except (*_DAMAGED, Image.DecompressionBombError) as error:
         raise InputError("not an image") from error
+
+
+def _decoded(stored: Image.Image, scale: float, content: Callable[[], bytes]) -> Image.Image:
+    """A JPEG that lacks only its end marker is whole: nothing put after it changes a pixel."""
+    size = math.ceil(scale * stored.width), math.ceil(scale * stored.height)
+
+    def decoded(image: Image.Image) -> Image.Image:
+        image.draft(None, size)
+        return _upright_rgb(image)
+
+    try:
+        return decoded(stored)
+    except OSError:
+        if stored.format in ("JPEG", "MPO"):
+            first, second = (decoded(Image.open(BytesIO(content() + end))) for end in _JPEG_ENDS)
+            if first.tobytes() == second.tobytes():
+                return first
+        raise
 
 
 def as_image(frame: object) -> Image.Image:
@@ -150,14 +170,21 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
         image = image.transpose(turn)
         image.info = {}  # or it would be turned again
     if image.mode.startswith("I"):  # deep grey, which `convert` would clip to white
-        image = Image.fromarray(_in_8_bits(np.asarray(image)))
+        image = Image.fromarray(in_8_bits(np.asarray(image)))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _in_8_bits(grey: NDArray[np.int32]) -> NDArray[np.uint8]:
-    """Values that all fit 8 bits are taken as they are, since they would otherwise be black."""
+def in_8_bits(grey: NDArray[Any]) -> NDArray[np.uint8]:
+    """A thermal camera uses a narrow band of its 16 bits, which is stretched over all greys.
+
+    An image that was widened from 8 bits, or that uses most of the 16, keeps its greys.
+    """
     if grey.min() < 0 or (lightest := grey.max()) >= 2**16:
         raise InputError("its pixels do not fit 16 bits, and have no known range; save 8 or 16")
-    if 2**8 <= lightest < 2**12:
-        warn("16-bit images use 12 bits or fewer, and are nearly black; scale them to all 16")
-    return (grey >> 8 if lightest >= 2**8 else grey).astype(np.uint8)
+    if lightest < 2**8:
+        return grey.astype(np.uint8)
+    low, high = np.quantile(grey, [_STRAY, 1 - _STRAY])
+    if high - low >= 2**15 or not ((grey % 256).any() and (grey % 257).any()):
+        return (grey >> 8).astype(np.uint8)
+    span = max(high - low, 255)  # so that an empty belt's noise is not blown up
+    return ((grey - (low + high - span) / 2) * (255 / span)).round().clip(0, 255).astype(np.uint8)

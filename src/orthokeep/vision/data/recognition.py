@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from orthokeep.errors import InputError
-from orthokeep.io.files import read_text
+from orthokeep.io.files import read_data
 from orthokeep.vision.data import accounting
 from orthokeep.vision.data.directories import files_in, subfolders
 from orthokeep.vision.data.formats import (
@@ -21,7 +21,7 @@ from orthokeep.vision.data.formats import (
 from orthokeep.vision.data.images import images_in
 from orthokeep.vision.data.splits import Splits, joined, split_folders
 
-FORMATS = "Pascal VOC, YOLO, COCO, CVAT, LabelMe, Label Studio or CSV"
+FORMATS = "Pascal VOC, YOLO, COCO, CVAT, LabelMe, Label Studio, NDJSON or CSV"
 
 
 class NoLabelsError(InputError):
@@ -101,7 +101,7 @@ def _repeats(path: Path, kind: kinds.Kind, folder_names: set[str]) -> bool:
     """Whether it is a table of classes that only says again what the folders say."""
     if kind != kinds.CLASS_TABLE:
         return False
-    return not folder_names.isdisjoint(re.split(r'\s*["\n,;\t]\s*', read_text(path)))
+    return not folder_names.isdisjoint(re.split(r'\s*["\n,;\t]\s*', read_data(path)))
 
 
 def _nothing_in(root: Path, labels: dict[Path, kinds.Kind]) -> NoLabelsError:

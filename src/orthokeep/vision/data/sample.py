@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from orthokeep.errors import InputError, printable
 from orthokeep.vision.data.images import image_size
@@ -79,6 +80,11 @@ def class_name(written: str) -> str:
 def spelling(name: str) -> str:
     """What stays of a name whatever its letter case and its spaces."""
     return " ".join(class_name(name).casefold().split())
+
+
+def unescaped(name: str) -> str:
+    """A file's name, which an export may have percent-encoded, or a Mac decomposed."""
+    return unicodedata.normalize("NFC", unquote(name))
 
 
 def labelled(

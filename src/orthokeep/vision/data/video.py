@@ -16,7 +16,8 @@ from av.video.reformatter import VideoReformatter
 from PIL import Image
 
 from orthokeep.errors import InputError, warn
-from orthokeep.io.files import replacing
+from orthokeep.io.files import fetched, replacing
+from orthokeep.vision.data.images import in_8_bits
 from orthokeep.vision.data.pictures import Picture, Pixels
 from orthokeep.vision.data.scaling import Size
 
@@ -27,7 +28,7 @@ _MOST_STRETCH = 8  # of a pixel
 
 def frames_in(path: Path) -> Iterator[tuple[float, Picture]]:
     """Each upright frame, with its seconds since the first."""
-    if not path.is_file():
+    if not fetched(path).is_file():
         raise InputError(f"{path}: no such file")
     try:
         with path.open("rb") as file, av.open(file, "r", metadata_errors="replace") as container:
@@ -116,12 +117,21 @@ class _VideoPicture(Picture):
     def grey(self, size: Size) -> Pixels:
         return self._converted("gray", size, "AREA")
 
+    @cached_property
+    def _shallow(self) -> av.VideoFrame:
+        """A thermal camera's, in 8 bits as its images would be."""
+        if not self._frame.format.name.startswith("gray16"):
+            return self._frame
+        return av.VideoFrame.from_ndarray(in_8_bits(self._frame.to_ndarray()), "gray")
+
     def _as_stored(self, size: Size) -> Size:
         return size[::-1] if self._turned else size
 
     def _converted(self, kind: str, size: Size, scaling: str) -> Pixels:
         converter = self._converters[kind, size]
-        frame = converter.reformat(self._frame, *self._as_stored(size), kind, interpolation=scaling)
+        frame = converter.reformat(
+            self._shallow, *self._as_stored(size), kind, interpolation=scaling
+        )
         pixels: Any = frame.to_ndarray()
         pixels = pixels.swapaxes(0, 1) if self._turned else pixels
         return pixels[:: self._steps[0], :: self._steps[1]]

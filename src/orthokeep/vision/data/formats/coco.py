@@ -4,18 +4,28 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, FiniteFloat, JsonValue, SkipValidation
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    FiniteFloat,
+    JsonValue,
+    SkipValidation,
+)
 
 from orthokeep.errors import InputError, validating, warn
-from orthokeep.io.files import read_text
+from orthokeep.io.files import read_data
 from orthokeep.vision.data.formats.lookup import Listed
 from orthokeep.vision.data.sample import NO_BOX, Box, Label, around, class_name, upright
 
 _OF_SUPERVISION = "common-objects"  # the supercategory that it gives every class
+_OF_LABEL_STUDIO = "Label Studio"  # as the contributor
+
+_Id = Annotated[int | str, AfterValidator(str)]  # which one file may write both ways
 
 
 class _Image(BaseModel):
-    id: int | str
+    id: _Id
     file_name: str
     width: float | None = None
     height: float | None = None
@@ -27,18 +37,19 @@ class _Image(BaseModel):
 
 
 class _Category(BaseModel):
-    id: int | str
+    id: _Id
     name: str
     supercategory: JsonValue = None
 
 
 class _Annotation(BaseModel):
-    image_id: int | str
-    category_id: int | str
+    image_id: _Id
+    category_id: _Id
     bbox: Annotated[Box | None, BeforeValidator(lambda given: given or None)] = None
     segmentation: SkipValidation[object] = None
     iscrowd: bool | None = False
     attributes: JsonValue = None
+    ignore: JsonValue = None  # which Label Studio writes
 
     def box(self) -> Sequence[float]:
         if self.bbox is None:
@@ -60,11 +71,16 @@ class _File(BaseModel):
     images: list[_Image]
     categories: list[_Category]
     annotations: list[_Annotation]
+    info: JsonValue = None
+
+    def is_of_label_studio(self) -> bool:
+        named = isinstance(self.info, dict) and self.info.get("contributor") == _OF_LABEL_STUDIO
+        return named or any(one.ignore is not None for one in self.annotations)
 
 
 def parse(path: Path) -> list[Listed]:
     with validating(path):
-        file = _File.model_validate_json(read_text(path))
+        file = _File.model_validate_json(read_data(path))
     categories = {category.id: category for category in file.categories}
     images = {image.id: image.listed() for image in file.images}
     if len(images) < len(file.images) or len(categories) < len(file.categories):
@@ -72,9 +88,9 @@ def parse(path: Path) -> list[Listed]:
     for index, item in enumerate(file.annotations):
         place = f"{path}: annotations.{index}"
         if not (image := images.get(item.image_id)):
-            raise InputError(f"{place}: no image has id {item.image_id!r}")
+            raise InputError(f"{place}: no image has id {item.image_id}")
         if not (category := categories.get(item.category_id)):
-            raise InputError(f"{place}: no category has id {item.category_id!r}")
+            raise InputError(f"{place}: no category has id {item.category_id}")
         x0, y0, x1, y1 = item.box()
         if item.is_a_crowd(category):
             image.crowds.append((class_name(category.name), (x0, y0, x1, y1)))
@@ -82,4 +98,10 @@ def parse(path: Path) -> list[Listed]:
             image.objects.append(Label(category.name, (x0, y0, x1, y1), place))
     if crowds := sum(len(image.crowds) for image in images.values()):
         warn(f"{path}: skipped crowd regions: {crowds}")
-    return [*images.values()]
+    if not (file.is_of_label_studio() or path.name == "result.json"):
+        return [*images.values()]
+    # It lists an image once for each annotator, and also for one who skipped it.
+    last = {one.names[0]: one for one in sorted(images.values(), key=lambda one: bool(one.objects))}
+    if earlier := len(images) - len(last):
+        warn(f"{path}: skipped earlier labels of an image: {earlier}")
+    return [*last.values()]

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ _TO_COCO = "convert it to COCO or YOLO"
 
 VOC, YOLO, COCO, CVAT = map(Kind, ("Pascal VOC", "YOLO", "COCO", "CVAT"))
 LABELME, LABEL_STUDIO, BOX_TABLE = map(Kind, ("LabelMe", "Label Studio", "CSV"))
+NDJSON = Kind("Ultralytics' NDJSON")
+TOO_DEEP = Kind("JSON that is nested too deep", "the limit is 200 levels")
 CLASS_TABLE = Kind("a CSV of each image's class", "put the images into a folder for each class")
 UNKNOWN = Kind("an unknown format of boxes", _TO_COCO)
 
@@ -47,7 +50,7 @@ CORNERS, CORNER_AND_SIZE = (
 )
 
 _START = 2**16  # bytes
-_TITLE_ROWS = 20
+_TITLE_ROWS, _DEEPEST = 20, 200
 _NUMBER = r"[ \t]+[-+]?[\d.]+(?:e[-+]?\d+)?"
 _PICTURE = r"\S.*?\.(?:jpe?g|png|bmp|webp|tiff?)"
 _VIA = Kind("VGG Image Annotator", "use its export as COCO")
@@ -80,6 +83,7 @@ _XML = (
 )
 _LINES = (
     (YOLO, rf"\d+(?:\.0*)?(?:{_NUMBER}){{4,}}"),
+    (YOLO, r"\d+(?:[.,]0+)?(?:[,;\s]+-?[01](?:[.,]\d+)?(?:e-\d+)?){4,}[,;]?"),
     (Kind("KITTI", _TO_COCO), rf"[a-z]\S*(?:{_NUMBER}){{14,15}}"),
     (Kind("DOTA", _TO_COCO), rf"[\d.]+(?:{_NUMBER}){{7}} +\S+ +[01]"),
     (Kind("MOT", _TO_COCO), r"\d+(?:, ?-?[\d.]+){7,9}"),
@@ -99,11 +103,16 @@ def kind_of(path: Path) -> Kind | None:
         if suffix in (".csv", ".txt"):
             lines = start.splitlines()[:_TITLE_ROWS]
             return _of_table(lines) or _of_lines(lines[:3])
+        if suffix in (".ndjson", ".jsonl") and re.search(r'"type":\s*"dataset"', start):
+            return NDJSON
         signs = _XML if suffix == ".xml" else _JSON
         if kind := next((kind for kind, *words in signs if all(w in start for w in words)), None):
             return kind
         if suffix == ".json" and not start.startswith("[") and _is_coco(path):
             return COCO
+        brackets = re.sub(r'"(?:[^"\\]|\\.)*"|[^\[\]{}]', "", start) if suffix != ".xml" else ""
+        if max(accumulate(1 if one in "[{" else -1 for one in brackets), default=0) > _DEEPEST:
+            return TOO_DEEP
         return (
             UNKNOWN if re.search(r"[\"<](bbox|boxes|bndbox|x_?min|polygon)[\">]", start) else None
         )
@@ -147,7 +156,7 @@ def _is_coco(path: Path) -> bool:
     """A broken one too. Its `image_info` files list images that have no labels."""
     if path.stem.startswith(("captions_", "person_keypoints_", "image_info")):
         return False
-    content = sized(path).read_bytes()
+    content = sized(path).read_bytes().replace(b"\0", b"")  # as in UTF-16
     telling = "coco" in path.stem or b'"file_name"' in content or b'"bbox"' in content
     cut_off = not content.rstrip().endswith(b"}")
     return telling and (cut_off or b'"annotations"' in content)

@@ -11,7 +11,7 @@ from urllib.parse import parse_qs, unquote
 from pydantic import BaseModel, FiniteFloat, PositiveFloat, TypeAdapter
 
 from orthokeep.errors import InputError, listing, validating, warn
-from orthokeep.io.files import read_text
+from orthokeep.io.files import read_data
 from orthokeep.vision.data.formats.lookup import Listed
 from orthokeep.vision.data.images import SUFFIXES
 from orthokeep.vision.data.sample import Label, around
@@ -77,7 +77,7 @@ class _Task(BaseModel, extra="allow"):
 
 def parse(path: Path) -> list[Listed]:
     """A task that nobody has labelled is left out. Of several people's labels, the latest count."""
-    images, skipped, text = dict[str, Listed](), Counter[str](), read_text(path)
+    images, skipped, text = dict[str, Listed](), Counter[str](), read_data(path)
     with validating(path):
         text = text if text.lstrip().startswith("[") else f"[{text}]"  # a storage has one in a file
         for index, task in enumerate(TypeAdapter(list[_Task]).validate_json(text)):

@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from orthokeep.errors import validating
-from orthokeep.io.files import read_text
+from orthokeep.io.files import read_data
 from orthokeep.vision.data.directories import files_in
 from orthokeep.vision.data.formats import kinds, per_image
 from orthokeep.vision.data.formats.per_image import Pairing
@@ -69,7 +69,7 @@ def _paired(pairing: Pairing, label: Path) -> Sample | None:
 
 def _parsed(label: Path) -> _File:
     with validating(label):
-        return _File.model_validate_json(read_text(label))
+        return _File.model_validate_json(read_data(label))
 
 
 def _sample(image: Path, label: Path, file: _File) -> Sample:

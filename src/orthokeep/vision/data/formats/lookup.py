@@ -11,7 +11,7 @@ from pathlib import Path, PureWindowsPath
 from orthokeep.errors import InputError
 from orthokeep.vision.data.directories import shared_start
 from orthokeep.vision.data.images import images_in
-from orthokeep.vision.data.sample import Box, Label, spelling
+from orthokeep.vision.data.sample import Box, Label, spelling, unescaped
 
 _ANY_IMAGES = {"", "..", "data", "image", "images", "img", "imgs", "jpegimages", "photos"}
 
@@ -26,6 +26,7 @@ class Listed:
     crowds: list[tuple[str, Box]] = field(default_factory=list)
     refuted: list[Box] = field(default_factory=list)
     unit: float | None = None  # see `labelled`
+    split: str = ""  # in a file that has several
 
 
 class ImageLookup:
@@ -48,7 +49,7 @@ class ImageLookup:
                 return [path]
         fitting = [
             one
-            for one in self._by_name.get(spelling(written.name), [])
+            for one in self._by_name.get(spelling(unescaped(written.name)), [])
             if self._may_be(written, one)
         ]
         depths = {one: shared_start(written.parts[-2::-1], one.parts[-2::-1]) for one in fitting}
@@ -71,5 +72,5 @@ class ImageLookup:
         images = defaultdict(list)
         for image in images_in(self.root, deep=True):
             for name in (image.name, image.stem):  # CVAT names a video's frames with no suffix
-                images[spelling(name)].append(image)
+                images[spelling(unescaped(name))].append(image)
         return images

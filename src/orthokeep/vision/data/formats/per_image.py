@@ -8,7 +8,7 @@ from pathlib import Path, PureWindowsPath
 from orthokeep.errors import InputError
 from orthokeep.vision.data.directories import shared_start
 from orthokeep.vision.data.images import images_in
-from orthokeep.vision.data.sample import Sample, spelling
+from orthokeep.vision.data.sample import Sample, spelling, unescaped
 from orthokeep.vision.data.splits import USUAL, WHOLE, Split, Splits, canonical, readable
 
 LABEL_FOLDERS = ("Annotations", "annotations", "labels")
@@ -31,7 +31,7 @@ class Pairing:
         return found[0] if found else None
 
     def nearest(self, label: Path, stem: str) -> list[Path]:
-        images = self._by_stem.get(spelling(stem), [])
+        images = self._by_stem.get(spelling(unescaped(stem)), [])
         if beside := [image for image in images if image.parent == label.parent]:
             return [image for image in beside if image.stem == stem] or beside
         # Where labels lie among images, one with no image must not take another folder's.
@@ -45,7 +45,7 @@ class Pairing:
     def _by_stem(self) -> dict[str, list[Path]]:
         images = defaultdict(list)
         for image in images_in(self.root, deep=True):
-            images[spelling(image.stem)].append(image)
+            images[spelling(unescaped(image.stem))].append(image)
         return images
 
     @cached_property

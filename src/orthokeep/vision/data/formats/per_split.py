@@ -1,4 +1,4 @@
-"""What the formats with one label file for a whole split share: COCO, Label Studio's and CSV."""
+"""What the formats with one label file for a whole split share: COCO, CSV and the like."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from orthokeep.errors import InputError
 from orthokeep.vision.data.directories import files_in, in_natural_order
-from orthokeep.vision.data.formats import coco, kinds, label_studio, table
+from orthokeep.vision.data.formats import coco, kinds, label_studio, ndjson, table
 from orthokeep.vision.data.formats.lookup import ImageLookup, Listed
 from orthokeep.vision.data.formats.per_image import LABEL_FOLDERS
 from orthokeep.vision.data.images import images_in
@@ -21,6 +21,7 @@ _Parser = Callable[[Path], list[Listed]]
 PARSERS: dict[kinds.Kind, _Parser] = {
     kinds.COCO: coco.parse,
     kinds.LABEL_STUDIO: label_studio.parse,
+    kinds.NDJSON: ndjson.parse,
     kinds.BOX_TABLE: table.parse,
 }
 
@@ -28,7 +29,11 @@ PARSERS: dict[kinds.Kind, _Parser] = {
 def find(root: Path, *, formats: Sequence[kinds.Kind] = (*PARSERS,)) -> Splits:
     """Beside the images, or in a folder of labels."""
     folders = (root / name for name in (".", *LABEL_FOLDERS))
-    paths = [one for folder in folders for one in files_in(folder, {".json", ".csv"})]
+    paths = [
+        one
+        for folder in folders
+        for one in files_in(folder, {".json", ".csv", ".ndjson", ".jsonl"})
+    ]
     return of_files(images_root(root), paths, formats)
 
 
@@ -44,17 +49,28 @@ def of_files(
     found = {path: kinds.kind_of(path) for path in paths}
     if not (kind := next((one for one in formats if one in found.values()), None)):
         return {}
-    files: dict[str, Path] = {}
+    files: dict[str, tuple[Path, _Parser]] = {}
     for path in (path for path in paths if found[path] == kind):
-        split = split_in(path.stem) or WHOLE
-        if not files.setdefault(split, path).samefile(path):
-            raise InputError(
-                f"{path}: {files[split].name} labels the same split; give one of them as the data"
-            )
+        for split, parse in _splits_of(path, kind).items():
+            if not (first := files.setdefault(split, (path, parse))[0]).samefile(path):
+                raise InputError(
+                    f"{path}: {first.name} labels the same split; give one of them as the data"
+                )
     return {
-        split: Split(*(partial(use, root, path, PARSERS[kind]) for use in (_read, _files)))  # type: ignore[arg-type]
-        for split, path in files.items()
+        split: Split(partial(_read, root, *own), partial(_files, root, *own))
+        for split, own in files.items()
     }
+
+
+def _splits_of(path: Path, kind: kinds.Kind) -> dict[str, _Parser]:
+    if kind != kinds.NDJSON:
+        return {split_in(path.stem) or WHOLE: PARSERS[kind]}
+    images = PARSERS[kind](path)
+
+    def of(split: str) -> _Parser:
+        return lambda _: [one for one in images if one.split == split]
+
+    return {one.split: of(one.split) for one in images}
 
 
 def find_above(folder: Path) -> Splits:

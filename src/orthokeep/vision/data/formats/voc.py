@@ -5,7 +5,7 @@ from pathlib import Path, PurePosixPath
 from xml.etree.ElementTree import Element
 
 from orthokeep.errors import InputError
-from orthokeep.io.files import read_text
+from orthokeep.io.files import read_data
 from orthokeep.vision.data.directories import files_in
 from orthokeep.vision.data.formats import kinds, per_image
 from orthokeep.vision.data.formats.per_image import IMAGE_FOLDERS, LABEL_FOLDERS, Pairing
@@ -45,7 +45,7 @@ def _is_label(pairing: Pairing, path: Path) -> bool:
 def _listed_split(pairing: Pairing, labels: Sequence[Path], listing: Path) -> Split:
     def chosen() -> Split:
         """A line is the path within the folder of labels, or only the stem."""
-        lines = {line.strip().replace("\\", "/") for line in read_text(listing).splitlines()}
+        lines = {line.strip().replace("\\", "/") for line in read_data(listing).splitlines()}
         by_stem = {label.stem: label for label in labels}
         by_line = by_stem | {
             PurePosixPath(

@@ -1,5 +1,6 @@
 """An XML file whose elements know their lines."""
 
+import re
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, TreeBuilder
@@ -7,9 +8,10 @@ from xml.etree.ElementTree import Element, TreeBuilder
 from defusedxml.ElementTree import DefusedXMLParser, ParseError
 
 from orthokeep.errors import InputError
-from orthokeep.io.files import sized
+from orthokeep.io.files import read_data, sized
 
 _DEEPEST = 200
+_DECLARED = re.compile(rb"""<\?xml[^>]*encoding=["'](?!utf-?8)([\w.-]+)""", re.IGNORECASE)
 
 
 class XmlFile(TreeBuilder):
@@ -17,11 +19,12 @@ class XmlFile(TreeBuilder):
         super().__init__()
         self.path, self._lines, self._depth = path, dict[Element, int](), 0
         self._parser: Any = DefusedXMLParser(target=self)
-        content = sized(path).read_bytes()
+        declared = _DECLARED.match(sized(path).read_bytes())  # The parser knows few encodings.
+        content = read_data(path, declared=declared[1].decode() if declared else "")
         try:
             self._parser.feed(content)
             self.root: Element = self._parser.close()
-        except (ParseError, ValueError, LookupError) as error:
+        except (ParseError, ValueError) as error:
             raise InputError(f"{path}: broken XML: {error}") from error
 
     def place(self, element: Element) -> str:

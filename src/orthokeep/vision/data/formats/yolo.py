@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 from orthokeep.errors import InputError, listing, warn
-from orthokeep.io.files import read_text
+from orthokeep.io.files import read_data
 from orthokeep.vision.data.directories import files_in
 from orthokeep.vision.data.formats import per_image
 from orthokeep.vision.data.formats.per_image import Pairing
@@ -21,7 +21,7 @@ from orthokeep.vision.data.formats.yolo_config import (
 )
 from orthokeep.vision.data.formats.yolo_rows import objects_in
 from orthokeep.vision.data.images import SUFFIXES, images_in
-from orthokeep.vision.data.sample import Sample, class_name, labelled
+from orthokeep.vision.data.sample import Sample, class_name, labelled, unescaped
 from orthokeep.vision.data.splits import WHOLE, Split, Splits, readable
 
 _POLYGONS_ARE_LOST = "if you drew polygons, CVAT's YOLO export drops them; use its COCO export"
@@ -97,7 +97,7 @@ def _listed_splits(root: Path) -> Splits:
     splits, named = Splits(), files_in(root, {".names"}) or (root / "classes.txt").is_file()
     for path in files_in(root, {".txt"}) if named else ():
         if path.stem.lower() in SPLITS:
-            first = read_text(path).strip().partition("\n")[0].strip()
+            first = read_data(path).strip().partition("\n")[0].strip()
             if Path(first).suffix.lower() in SUFFIXES:
                 images = partial(_listed_images, path, [path.name], root)
                 splits[path.stem] = _split(images, lambda: names_near(root)[1], path)
@@ -114,8 +114,10 @@ def _listed_images(source: Path, entries: Sequence[str], base: Path) -> list[Pat
     for entry in entries:
         if (place := locate(entry, source, base)).is_dir():
             images += images_in(place, deep=True)
+        elif place.suffix.lower() in SUFFIXES:
+            images.append(place)
         else:
-            lines = filter(None, map(str.strip, read_text(place).splitlines()))
+            lines = filter(None, map(str.strip, read_data(place).splitlines()))
             images += [
                 locate(one, place, place.parent if one[:2] == "./" else base) for one in lines
             ]
@@ -145,7 +147,14 @@ def label_folders(folder: Path) -> list[Path]:
 def label_of(image: Path) -> Path | None:
     folders = *label_folders(image.parent), image.parent
     paths = (folder / f"{image.stem}.{suffix}" for folder in folders for suffix in ("txt", "TXT"))
-    return next((path for path in paths if path.is_file()), None)
+    others = (_labels_in(one, one.stat().st_mtime_ns) for one in folders if one.is_dir())
+    escaped = filter(None, (own.get(unescaped(image.stem)) for own in others))
+    return next((path for path in paths if path.is_file()), None) or next(escaped, None)
+
+
+@lru_cache(8)
+def _labels_in(folder: Path, _changed: int) -> dict[str, Path]:
+    return {unescaped(path.stem): path for path in files_in(folder, {".txt"})}
 
 
 def _read(images: list[Path], names: Mapping[int, str], source: Path) -> list[Sample]:

@@ -9,7 +9,7 @@ import yaml
 from pydantic import BaseModel, Field
 
 from orthokeep.errors import InputError, validating
-from orthokeep.io.files import LARGEST_SETTINGS, read_text
+from orthokeep.io.files import LARGEST_SETTINGS, read_data
 from orthokeep.vision.data.directories import files_in
 
 SUFFIXES = {".yaml", ".yml"}
@@ -27,14 +27,16 @@ class Config(BaseModel):
     entries: dict[str, list[str]]  # for each split, its folders or its lists of images
 
     def base(self) -> Path:
-        """The folder that `path` names, if that is on this machine, and else the file's own.
+        """The folder that `path` names, or that its end names here, and else the file's own.
 
         Ultralytics takes a relative one from the working folder, or from its folder of data sets.
         """
         folder, written = self.file.parent, PureWindowsPath(self.path).as_posix()
         starts = folder, folder.absolute().parent, folder / "datasets", Path()
         first = PureWindowsPath(next(iter(self.entries.values()), [""])[0]).as_posix()
-        places = (start / written for start in starts if self.path)
+        parts = [part for part in written.split("/")[1:] if part != ".."]
+        places = [start / written for start in starts if self.path]
+        places += [folder.joinpath(*parts[n:]) for n in range(len(parts))]
         return next((one for one in places if os.path.exists(one / first)), folder)  # noqa: PTH110
 
     def class_names(self) -> dict[int, str]:
@@ -56,7 +58,7 @@ def config_in(folder: Path) -> Config | None:
 def read_config(path: Path) -> Config | None:
     """None if it is some other YAML file."""
     try:  # BaseLoader keeps every scalar as text, so the classes `no` and `010` survive
-        content = yaml.load(read_text(path, LARGEST_SETTINGS), yaml.BaseLoader)
+        content = yaml.load(read_data(path, LARGEST_SETTINGS), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{path}: broken YAML: {' '.join(str(error).split())}") from error
     pairs = content.items() if isinstance(content, dict) else ()
@@ -94,7 +96,7 @@ def _name_lists(folder: Path) -> Iterator[Path]:
 
 
 def _names_in(path: Path) -> dict[int, str]:
-    return dict(enumerate(read_text(path).splitlines()))
+    return dict(enumerate(read_data(path).splitlines()))
 
 
 def located(folder: Path, written: str, base: Path) -> Path | None:

@@ -4,31 +4,44 @@ A detector's own output has a confidence at the end of each row, and a tracker's
 """
 
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from orthokeep.errors import InputError
-from orthokeep.io.files import read_text
+from orthokeep.io.files import read_data
 from orthokeep.vision.data.sample import LARGEST_FRACTION, Box, Label, around
 
 
 def objects_in(label: Path, names: Mapping[int, str]) -> list[Label]:
     """In fractions of the image."""
-    rows = {n: line.split() for n, line in enumerate(read_text(label).splitlines(), 1)}
+    rows = {n: _words(line) for n, line in enumerate(read_data(label).splitlines(), 1)}
     rows = {number: words for number, words in rows.items() if words}
     tracked, objects = _tracked([*rows.values()]), []
     for number, words in rows.items():
         try:
+            if len(words) == 1 and "," in words[0]:
+                raise ValueError("its commas may part the numbers or mark decimals; use points")
             if tracked is None:
                 raise ValueError(
                     "it may be a triangle, or a box with a confidence and the track number 1; "
                     "write 1.0 for a triangle, or remove the last two columns"
                 )
-            name, box = _parse(words[:-1] if tracked else words, names)
+            name, box = parse_row(words[:-1] if tracked else words, names)
         except ValueError as error:
             raise InputError(f"{label}: line {number}: {error}") from error
         objects.append(Label(name, box, f"{label}: line {number}"))
     return objects
+
+
+def _words(line: str) -> list[str]:
+    """A comma marks decimals if something else parts the numbers, and no point does."""
+    line = line.strip()
+    if "." not in line and re.search(r"\d[\s;]+[-\d]", line):
+        line = line.replace(",", ".")
+    elif "." not in line and line.count(",") > 4:
+        return [line]
+    return [*filter(None, re.split(r"[\s,;]+", line))]
 
 
 def _tracked(rows: list[list[str]]) -> bool | None:
@@ -41,7 +54,7 @@ def _tracked(rows: list[list[str]]) -> bool | None:
     return None if numbers == {1} and all(len(words) == 7 for words in rows) else False
 
 
-def _parse(words: list[str], names: Mapping[int, str]) -> tuple[str, Box]:
+def parse_row(words: Sequence[str | float], names: Mapping[int, str]) -> tuple[str, Box]:
     index, *values = map(float, words)
     if index not in names:
         raise ValueError(f"class {index:g} is not among the {len(names)} class names")

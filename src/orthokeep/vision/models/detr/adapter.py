@@ -62,19 +62,24 @@ _EPOCHS = Epochs(
 
 @register
 class Detr(EmbeddingAdapter, FromModel, FromFile, NativeFormat):
-    """Its `inputs` are the image's width and height, and then the frozen part's outputs."""
+    """Its `inputs` are the canvas's width and height, and then the frozen part's outputs.
+
+    The canvas is the image with any padding, in the image's pixels. Boxes are shares of that.
+    """
 
     model: Any
     traits = Traits(background=0)
     schedule = Schedule(epochs=_EPOCHS, damping=_DAMPING, samples=32)
     suffix = ""
 
-    def __init__(self, model: Any, processor: Any) -> None:
+    def __init__(self, model: Any, processor: Any, given: dict[str, Any] | None) -> None:
+        """`given` is its config as the file had it."""
         names = [model.config.id2label.get(index) for index in range(model.config.num_labels)]
         if None in names:
             raise InputError(f"{model.name_or_path}: its id2label has no {names.index(None)}")
         super().__init__(model, _unique(names))
         self.processor, self.network = processor, _NETWORKS[model.config.model_type](model)
+        self._given = given
         rows = len(self.class_layers()[0].weight) - self.network.softmax
         if rows != len(names):
             raise InputError(f"the model has {rows} classes, but its id2label names {len(names)}")
@@ -131,7 +136,8 @@ class Detr(EmbeddingAdapter, FromModel, FromFile, NativeFormat):
 
     @property
     def frozen_key(self) -> str:
-        return f"{self.model.config.model_type} {self.processor.size}"
+        padding = getattr(self.processor, "pad_size", None) if self.processor.do_pad else None
+        return f"{self.model.config.model_type} {self.processor.size} {padding}"
 
     def prepare(self, images: Tensor) -> list[Tensor]:
         return self.prepare_images([to_pil_image((one * 255).round().byte()) for one in images])
@@ -140,6 +146,9 @@ class Detr(EmbeddingAdapter, FromModel, FromFile, NativeFormat):
     def prepare_images(self, images: Sequence[Image.Image]) -> list[Tensor]:
         pixels = self.processor(list(images), return_tensors="pt").to(self.device)
         sizes = torch.tensor([image.size for image in images], device=self.device)
+        if (mask := pixels.get("pixel_mask")) is not None:
+            shown = torch.stack([mask[:, 0].sum(1), mask[:, :, 0].sum(1)], 1)
+            sizes = sizes * sizes.new_tensor(mask.shape[:0:-1]) / shown
         return [sizes, *self.network.encode(pixels)]
 
     def detect(self, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
@@ -213,9 +222,10 @@ class Detr(EmbeddingAdapter, FromModel, FromFile, NativeFormat):
     def from_model(
         cls, model: Any, classes: Sequence[str] | None, transform: Transform | None
     ) -> Self:
+        folder.require_transformers("the model")
         model = deepcopy(unwrapped(model))
         folder.check_task("the model", type(model).__name__, model.config.model_type, _NETWORKS)
-        adapter = cls(model, folder.processor_for(model))
+        adapter = cls(model, *folder.beside(model))
         if classes is not None and list(classes) != adapter.classes:
             adapter._rename(output_names(len(adapter.classes), classes))
             adapter.classes = _unique(classes)
@@ -237,7 +247,7 @@ class Detr(EmbeddingAdapter, FromModel, FromFile, NativeFormat):
     def write_file(self, path: Path, stamp: str | None = None) -> None:
         vars(self.model.config).pop("orthokeep", None)
         self.model.config.update({"orthokeep": stamp} if stamp else {})
-        folder.write(path, self.model, self.processor)
+        folder.write(path, self.model, self.processor, self._given)
 
 
 def _unique(names: Sequence[str]) -> list[str]:

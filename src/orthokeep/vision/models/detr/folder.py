@@ -5,18 +5,22 @@ import re
 import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from copy import deepcopy
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 
-from orthokeep.errors import InputError, extra, listing, warn
-from orthokeep.io.files import read_text
+from orthokeep.errors import InputError, about, extra, listing, warn
+from orthokeep.io.files import fetched, read_text
 
 _CONFIG = "config.json"
 _PROCESSOR = "preprocessor_config.json"
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_BACKBONE = "backbone_config"  # in which building a model notes things of its own
+_OLDEST = 5, 27
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = {".safetensors", ".pt", ".pth", ".bin", ".onnx", ".json"}
 
@@ -32,17 +36,27 @@ def is_hub_name(path: Path) -> bool:
     return bool(fits) and not path.exists()
 
 
-def read(path: Path, kinds: Collection[str]) -> tuple[Any, Any]:
-    """The model and its image processor, if its `model_type` is one of `kinds`."""
-    config = _file(path, _CONFIG)
-    with extra("transformers"):
-        from transformers import AutoModelForObjectDetection
+def require_transformers(source: object) -> None:
+    with about(source), extra("transformers"):
+        installed = import_module("transformers").__version__
+    if not _OLDEST <= tuple(map(int, installed.split(".")[:2])) < (_OLDEST[0] + 1,):
+        raise InputError(
+            f"{source}: needs transformers {_OLDEST[0]}.x from {_OLDEST[0]}.{_OLDEST[1]} on, not "
+            f"{installed}; in orthokeep's folder, run: pip install '.[transformers]'"
+        )
 
-    if config is None:
+
+def read(path: Path, kinds: Collection[str]) -> tuple[Any, Any, dict[str, Any]]:
+    """The model, its image processor and its config, if its `model_type` is one of `kinds`."""
+    require_transformers(
+        path if path.is_dir() else f"{path}: no such file or folder; as a hub's name"
+    )
+    from transformers import AutoModelForObjectDetection
+
+    if (config := _file(path, _CONFIG)) is None:
         raise InputError(f"{path}: has no {_CONFIG}")
     kind = _checked_kind(path, config, kinds)
-    weights = next(filter(None, (_file(path, name) for name in _WEIGHTS)), None)
-    if weights is None and not path.is_dir():
+    if not _file(path, *_WEIGHTS) and not path.is_dir():
         raise InputError(f"{path}: has no {' or '.join(_WEIGHTS)}")
     with _loading(path):
         model, report = AutoModelForObjectDetection.from_pretrained(
@@ -55,16 +69,19 @@ def read(path: Path, kinds: Collection[str]) -> tuple[Any, Any]:
         )
     if unfit := {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}:
         raise InputError(f"{path}: its weights do not fit {_CONFIG}: {listing(sorted(unfit), 3)}")
-    return model, _processor(path, kind, _file(path, _PROCESSOR))
+    model._apply(torch.clone)  # Windows will not rename a folder with a mapped file.
+    return model, _processor(path, kind, _file(path, _PROCESSOR)), json.loads(config.read_bytes())
 
 
-def processor_for(model: Any) -> Any:
-    """A model in Python has no image processor, but remembers where it was loaded from."""
-    source, file = Path(model.name_or_path), None
-    if model.name_or_path:
+def beside(model: Any) -> tuple[Any, dict[str, Any] | None]:
+    """The processor and the config of a model in Python, from where it was loaded."""
+    source, processor, config = Path(model.name_or_path), None, None
+    if model.name_or_path and (source.is_dir() or is_hub_name(source)):
         with suppress(InputError):
-            file = _file(source, _PROCESSOR) if source.is_dir() or is_hub_name(source) else None
-    return _processor(model.name_or_path or type(model).__name__, model.config.model_type, file)
+            processor, config = _file(source, _PROCESSOR), _file(source, _CONFIG)
+    name = model.name_or_path or type(model).__name__
+    given = json.loads(config.read_bytes()) if config else None
+    return _processor(name, model.config.model_type, processor), given
 
 
 def check_destination(path: Path, kinds: Collection[str]) -> None:
@@ -80,15 +97,29 @@ def check_destination(path: Path, kinds: Collection[str]) -> None:
             ) from error
 
 
-def write(path: Path, model: Any, processor: Any) -> None:
+def write(path: Path, model: Any, processor: Any, given: dict[str, Any] | None) -> None:
     try:
         with _quiet():
             model.save_pretrained(path)
             processor.save_pretrained(path)
+            if given:
+                (path / _CONFIG).write_text(
+                    json.dumps(_in_the_form_of(given, model.config), indent=2)
+                )
     except SafetensorError as error:  # its name for a full disk too
         raise OSError(str(error)) from error
     for weights in path.glob("*.safetensors"):  # which safetensors lets only their owner read
         shutil.copymode(path / _CONFIG, weights)
+
+
+def _in_the_form_of(given: dict[str, Any], config: Any) -> dict[str, Any]:
+    """With only what has changed since. An older transformers refuses what a newer one adds."""
+    loaded = type(config).from_dict(deepcopy(given))
+    before, now = (json.loads(one.to_json_string()) for one in (loaded, config))
+    result = {key: value for key, value in given.items() if key in now or key not in before}
+    result |= {k: value for k, value in now.items() if value != before.get(k) and k != _BACKBONE}
+    same = {"num_labels": config.num_labels, "torch_dtype": "float32"}
+    return result | {key: same[key] for key in same.keys() & given.keys()}
 
 
 def check_task(source: object, architecture: str, kind: str, kinds: Collection[str]) -> None:
@@ -123,24 +154,37 @@ def _processor(source: object, kind: str, file: Path | None) -> Any:
         return AutoImageProcessor.from_pretrained(file.parent, trust_remote_code=False)
 
 
-def _file(path: Path, name: str) -> Path | None:
-    """A file of the model, if it has one. The hub's files land together in one cached folder."""
+def _file(path: Path, *names: str) -> Path | None:
+    """The first of these files that the model has. The hub's land together in one cached folder."""
     if path.is_dir():
-        return path / name if (path / name).is_file() else None
-    import huggingface_hub
-    from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+        return next((fetched(path / name) for name in names if (path / name).is_file()), None)
+    import huggingface_hub as hub
+    from huggingface_hub import errors
 
-    try:
-        with _quiet():
-            return Path(huggingface_hub.hf_hub_download(path.as_posix(), name))
-    except Exception as error:  # the hub's client passes on the errors of several libraries
-        absent = isinstance(error, RemoteEntryNotFoundError | LocalEntryNotFoundError)
-        if absent and name != _CONFIG:
-            return None
-        raise InputError(
-            f"{path}: no such file or folder, and no model of that name could be fetched from the "
-            f"Hugging Face hub ({type(error).__name__})"
-        ) from error
+    failure = None
+    for name in names:
+        try:
+            with _quiet():
+                return Path(hub.hf_hub_download(path.as_posix(), name))
+        except errors.RemoteEntryNotFoundError:
+            continue
+        except Exception as error:  # the hub's client passes on the errors of several libraries
+            known_to_lack = (
+                hub.try_to_load_from_cache(path.as_posix(), name) is hub._CACHED_NO_EXIST
+            )
+            failure = failure if known_to_lack else error
+    if failure is None:
+        return None
+    status = getattr(getattr(failure, "response", None), "status_code", None)
+    cause = (
+        "has no model of that name, or none for you"
+        if status in (401, 403, 404)
+        else "cannot be reached"
+    )
+    kind = type(failure).__name__
+    raise InputError(
+        f"{path}: no such file or folder, and the Hugging Face hub {cause} ({kind})"
+    ) from failure
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from pathlib import Path
 from orthokeep.arrays import digest_of
 from orthokeep.errors import InputError, has_torch
 from orthokeep.io import tensorfile
-from orthokeep.io.files import check_writable, replacing, replacing_folder, restore_folder
+from orthokeep.io.files import check_writable, fetched, replacing, replacing_folder, restore_folder
 from orthokeep.io.tensorfile import Section
 from orthokeep.vision.models import onnx
 from orthokeep.vision.models.protocols import Editable, NativeFormat, Predictor
@@ -23,7 +23,7 @@ def read_adapter(
     path: Path, like: Predictor | None = None
 ) -> tuple[Predictor, Mapping[str, object]]:
     """And the header of its section. `like` supplies a network that the file cannot build."""
-    if onnx.is_one(path):
+    if onnx.is_one(fetched(path)):
         return onnx.read(path), {}
     if not has_torch():
         raise InputError(

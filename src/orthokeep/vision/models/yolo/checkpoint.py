@@ -10,6 +10,7 @@ from copy import deepcopy
 from io import BytesIO
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -39,6 +40,8 @@ _ACTIVATION = re.compile(r"(torch\.)?nn\.(SiLU|ReLU|LeakyReLU|Hardswish|Mish|GEL
 _SPPF_DEFAULTS = [5, 3, False]  # after the width: kernel size, poolings and shortcut
 _TWO_BRANCHES = {"RepConv": ("conv1", "conv2"), "RepVGGDW": ("conv", "conv1")}
 _HEADS = ("", "one2one_")
+# Releases 8.3.0 to 8.3.16 gave a YOLOv8 the head of YOLO11. We note that in its yaml by this key.
+_DEPTHWISE = "depthwise_head"
 _STAMP = "orthokeep"
 _CREDITS = ("version", "license", "docs")
 _SUPPORTED = "only Ultralytics' YOLOs that detect upright boxes are supported"
@@ -84,6 +87,10 @@ def build(yaml: dict[str, Any], class_width: int | None = None) -> Network:
         posed["head"][-1][3] = ["nc"]
         network = networks().DetectionModel(posed, verbose=False)
         detect = network.model[-1]
+        if yaml.get(_DEPTHWISE):
+            inputs = [layers[0].conv.in_channels for layers in detect.cv2]
+            with patch.object(type(detect), "legacy", False):
+                detect.cv3 = type(detect)(posed["nc"], detect.reg_max, False, inputs).cv3
         for head in heads(network):
             for layers in head.classes:
                 layers[-1] = nn.Conv2d(layers[-1].in_channels, classes, 1)
@@ -110,6 +117,7 @@ def rebuilt(stored: nn.Module | Record, source: object) -> Network:
 
 
 def _rebuilt(stored: nn.Module | Record, source: object) -> Network:
+    stored = vars(stored).get("_modules", {}).get("student_model", stored)  # of a distillation
     facts = vars(stored)
     if "yaml" not in facts:
         raise InputError(f"{source}: is a {type(stored).__name__}; {_SUPPORTED}")
@@ -121,6 +129,9 @@ def _rebuilt(stored: nn.Module | Record, source: object) -> Network:
         yaml.pop("end2end", None)
     last, *_ = (tensor for name, tensor in weights.items() if name.endswith("cv3.0.2.weight"))
     network = build(yaml, class_width=last.shape[1])
+    depthwise = {name for name in weights if name.endswith(".cv3.0.0.0.conv.weight")}
+    if depthwise - network.state_dict().keys():
+        network = build(yaml | {_DEPTHWISE: True}, class_width=last.shape[1])
     if not any(".bn." in name for name in weights):
         warn(
             f"{source}: was saved fused, without its BatchNorm statistics. It predicts as ever, "

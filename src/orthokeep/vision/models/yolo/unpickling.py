@@ -6,9 +6,10 @@ So every allowed name is bound to a stand-in that only records what it is given.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile, ZipFile
 
 import torch
 
@@ -20,6 +21,7 @@ _ALLOWED = (
     "torch.nn.modules.",
     "torchvision.transforms.",
     "pathlib.",
+    "types.SimpleNamespace",
     "numpy.dtype",
     "numpy.core.multiarray.scalar",
     "numpy._core.multiarray.scalar",
@@ -27,6 +29,8 @@ _ALLOWED = (
     "dill._dill._load_type",  # Ultralytics 8.2 saves with dill wherever that is installed.
 )
 _YOLOV5 = "models.yolo."
+_DILLS_CODE = b"dill._dill\n_create_"
+_TRANSFORMS = "augmentations"  # an argument of training, which may hold objects of any library
 
 
 class Record:
@@ -54,22 +58,38 @@ def starts_like_a_pickle(path: Path) -> bool:
 def unpickle(path: Path) -> Any:
     """The file's tensors and plain values, with a `Record` in place of every other object."""
     require_safe_unpickling(path)
+    names: list[str] = []
     try:
         with _own_allow_list():
             names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-            _check(names, path)
+            _check_kind(names, path)
             torch.serialization.add_safe_globals([(_stand_in(name), name) for name in names])
-            return torch.load(path, map_location="cpu", weights_only=True)
+            content = torch.load(path, map_location="cpu", weights_only=True)
     except InputError:
         raise
     except Exception as error:  # Damage can make the unpickler raise nearly anything.
+        _check_code(names, path)
         raise InputError(f"{path}: damaged, or not an Ultralytics checkpoint") from error
+    if not _has_transforms(content):
+        _check_code(names, path)
+    return content
+
+
+def _has_transforms(content: Any) -> bool:
+    """Among the arguments of its training, which the file and each model in it may hold."""
+    if isinstance(content, Record):
+        content = vars(content)
+    if not isinstance(content, dict):
+        return False
+    holders = (content.get(key) for key in ("train_args", "args", "model", "ema"))
+    return bool(content.get(_TRANSFORMS)) or any(map(_has_transforms, holders))
 
 
 def plain(value: Any) -> Any:
     """A copy with nothing but Python's own values. A path becomes text, and other objects None."""
     if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items() if isinstance(key, str | int)}
+        kept = (key for key in value if isinstance(key, str | int) and key != _TRANSFORMS)
+        return {key: plain(value[key]) for key in kept}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if isinstance(value, Record) and type(value).__name__.endswith("Path"):
@@ -79,7 +99,7 @@ def plain(value: Any) -> Any:
     return value if isinstance(value, str | int | float) else None
 
 
-def _check(names: list[str], path: Path) -> None:
+def _check_kind(names: list[str], path: Path) -> None:
     if any(name.startswith(_YOLOV5) for name in names):
         raise InputError(
             f"{path}: is from the YOLOv5 or YOLOv7 repository; only the ultralytics package's "
@@ -87,6 +107,16 @@ def _check(names: list[str], path: Path) -> None:
         )
     if any(name.startswith("__torch__.") for name in names):
         raise InputError(f"{path}: is a TorchScript export; give the .pt that it was made from")
+
+
+def _check_code(names: list[str], path: Path) -> None:
+    with suppress(BadZipFile, OSError), ZipFile(path) as archive:
+        pickles = (archive.read(one) for one in archive.namelist() if one.endswith("/data.pkl"))
+        if any(_DILLS_CODE in one for one in pickles):
+            raise InputError(
+                f"{path}: refused, since dill has stored code in it. It is not damaged: if you "
+                "trust it, open it with a current Ultralytics, and save it again"
+            )
     if foreign := sorted(name for name in names if not name.startswith(_ALLOWED)):
         raise InputError(
             f"{path}: refused, since it names code that is no part of an Ultralytics detector: "
@@ -95,7 +125,7 @@ def _check(names: list[str], path: Path) -> None:
 
 
 def _stand_in(name: str) -> Callable[..., Any]:
-    if name.startswith("dill."):
+    if name == "dill._dill._load_type":
         return lambda kind: {"set": set}[kind]
     return type(name.rpartition(".")[2], (Record,), {})
 
