@@ -303,7 +303,7 @@ class TwinSettings(Table):
     unit: Unit = "kg/s"  # of the plant file, of readings that name none, and of the report
     timezone: str | None = None  # of times that name none, and of the report
     currency: Annotated[str, Field(max_length=10)] = ""
-    heartbeat: str | None = None  # a tag in which the twin counts up while it may write
+    heartbeat: str | None = None  # a tag in which the twin counts up, while it writes or publishes
     plant_heartbeat: str | None = None  # a tag that must keep changing for it to write
 
     @field_validator("topic")

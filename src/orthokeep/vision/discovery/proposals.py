@@ -23,7 +23,8 @@ from orthokeep.vision.models.protocols import (
 )
 from orthokeep.vision.runtime import inference
 
-_MOST, _MOST_PARTS = 24, 48  # proposals in a frame, and further ones of a YOLO
+_MOST = 24  # proposals in a frame
+_MOST_PARTS, _MOST_OWN_PARTS = 48, 20  # further ones: of a YOLO, and of our detector's worse boxes
 _PART = -4.75  # as the odds of those, which count neither as objects nor as the background
 _CELLS, _CONSIDERED = 600, 60  # the likeliest, before and after suppression
 _SAME_IOU, _VOTING_IOU = 0.5, 0.6
@@ -56,8 +57,9 @@ def proposals_in(adapter: Predictor, image: Image.Image) -> FrameProposals:
     with inference():
         inputs, scale = _prepared(adapter, image)
         found = detect_in(adapter, inputs, image.size)
-        if isinstance(adapter, DenseSolvable) and adapter.names_every_object:
-            boxes, odds = _of_cells(adapter.cells(inputs))
+        cells = adapter.cells(inputs) if isinstance(adapter, Dense) else None
+        if cells and isinstance(adapter, DenseSolvable) and adapter.names_every_object:
+            boxes, odds = _of_cells(cells)
             # The dense head's faint scores are noise, and no sign of an object.
             added = adapter.confident(found.at(found.classes >= adapter.trained))
             boxes, odds = _with_added(boxes / scale, odds, added)
@@ -66,10 +68,11 @@ def proposals_in(adapter: Predictor, image: Image.Image) -> FrameProposals:
         boxes = clipped(boxes, image.size)
         kept = np.flatnonzero(_is_visible(boxes))[:_MOST]
         boxes, odds = boxes[kept], odds[kept]
-        if isinstance(adapter, Dense) and not names_every_object(adapter):
-            parts = clipped(_parts(adapter.cells(inputs)) / scale, image.size)
+        if cells:
+            parts = clipped(_parts(cells) / scale, image.size)
             parts = parts[_is_visible(parts) & (overlaps(parts, boxes) <= _VOTING_IOU).all(1)]
-            boxes = np.concatenate([boxes, parts[:_MOST_PARTS]], dtype=np.float32)
+            most = _MOST_OWN_PARTS if names_every_object(adapter) else _MOST_PARTS
+            boxes = np.concatenate([boxes, parts[:most]], dtype=np.float32)
             odds = np.append(odds, np.full(len(boxes) - len(odds), _PART, np.float32))
         some = boxes if len(boxes) else as_boxes([0, 0, *image.size])  # never none
         features = Embedder.of(adapter).embeddings(inputs, [some * scale])[: len(boxes)]
@@ -111,7 +114,7 @@ def _of_cells(cells: CellOutputs) -> tuple[Floats, Floats]:
 
 
 def _parts(cells: CellOutputs) -> Floats:
-    """A YOLO gives a helmet no score. But neighbouring cells on it agree on its box, whereas on
+    """A helmet gets no score. But neighbouring cells on it agree on its box, whereas on
     the background each box moves along with its cell.
     """
     boxes, (centres, strides) = cells.boxes, cells.grid
