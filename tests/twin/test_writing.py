@@ -167,8 +167,8 @@ TestNoOrderGivesAnUnsafeWrite.settings = settings(max_examples=200, stateful_ste
 
 def test_it_reaches_the_advice_in_round_numbers_and_then_rests(tmp_path):
     bench = Bench(tmp_path)
-    assert bench.run(20, 55.4321) == [51.5, 53, 54.5, 55.4]
-    assert len(bench.said("write")) == 4
+    assert bench.run(20, 55.4321) == [53, 54.5, 55.4]
+    assert len(bench.said("write")) == 3
 
 
 def test_a_whole_number_with_a_slow_rate_moves_at_that_rate(tmp_path):
@@ -210,8 +210,8 @@ def test_a_write_that_does_not_show_is_not_repeated(tmp_path):
     for _ in range(40):
         written += bench.run(1, 70)
         bench.value = 50
-    assert written == [51.5]
-    assert "it reads 50, though 51.5 was written" in bench.said("override")[0]
+    assert written == [53]
+    assert "it reads 50, though 53 was written" in bench.said("override")[0]
 
 
 def test_a_permit_must_be_true_and_hands_back_as_it_comes_on(tmp_path):
@@ -222,4 +222,4 @@ def test_a_permit_must_be_true_and_hands_back_as_it_comes_on(tmp_path):
     assert not bench.run(5, 70, True) + bench.run(2, 70, None) + bench.run(5, 70, True)
     bench.run(1, 70, False)
     bench.restart()
-    assert bench.run(5, 70, True)[0] == 41.5
+    assert bench.run(5, 70, True)[0] == 43

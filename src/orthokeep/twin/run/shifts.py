@@ -69,7 +69,7 @@ class _Entry(Record):
     version: Literal[1] = 1
     start: float | None = None  # of what is still to be reported on
     setup: str | None = None  # all of the plant file that its statuses depend on
-    changed: float = 0  # when that last changed
+    changed: float | None = None  # when that last changed
     statuses: list[Status] = []
     events: list[Logged] = []
 
@@ -79,7 +79,8 @@ class Journal:
 
     def __init__(self, layout: Layout, clock: Clock, out: Path, now: float) -> None:
         self._out, self._path = out, out / "state" / "journal.jsonl"
-        self.book, self._changed = Logbook(layout, {}, clock, now), 0.0
+        self.book = Logbook(layout, {}, clock, now)
+        self._changed: float | None = None
         nodes = {name: [node.targets(), bool(node.scale)] for name, node in layout.nodes.items()}
         self._setup = json.dumps([layout.twin.step, [*layout.materials], nodes])
         for entry in self._entries():
@@ -120,7 +121,7 @@ class Journal:
 
     def _since_the_change(self, shift: Shift) -> Shift:
         """With a name that leaves the files of its first part as they are."""
-        if self._changed <= shift.start:
+        if self._changed is None or self._changed <= shift.start:
             return shift
         name = f"{shift.name} from {self.book.clock.at(self._changed):%H.%M.%S}"
         return Shift(name, self._changed, shift.end)
