@@ -45,7 +45,7 @@ entrypoint()
 def installed(_: Bench, folder: Path) -> None:
     uv, package = [sys.executable, "-m", "uv", "--quiet"], Path(__file__).parents[1] / "edge"
     subprocess.check_call([*uv, "venv", "--python", sys.executable, folder / "venv"])
-    wanted = "--reinstall-package", "orthokeep-edge", f"{package}[video]"
+    wanted = "--compile-bytecode", "--reinstall-package", "orthokeep-edge", f"{package}[video]"
     subprocess.check_call([*uv, "pip", "install", "--python", folder / "venv", *wanted])
 
 
