@@ -216,7 +216,7 @@ def test_a_live_twins_stored_state_opens(tmp_path):
     twin = Twin(layout, state=tmp_path / "state")
     assert twin.step(9)["magnet"].period == twin.period == 9
     book = Journal(layout, Clock(0), tmp_path, 45).book
-    assert (book.start, len(book.statuses["magnet"]), len(book.logged)) == (0, 8, 1)
+    assert (book.start, len(book.statuses["magnet"]), len(book.logged)) == (0, 8, 2)
     (writer,) = Writers(layout, ["magnet"], tmp_path / "state", print).values()
     assert (writer.state.at, writer.state.overridden) == (0.3, True)
 

@@ -20,6 +20,7 @@ from orthokeep.study.comparison.runs import learn_all
 from orthokeep.study.comparison.task import Task
 from orthokeep.vision.data import DataSet, Sample
 from orthokeep.vision.data.boxes import Detections
+from orthokeep.vision.learning.folds import Folds
 from orthokeep.vision.learning.targets.new_images import NewImages, choose_stream
 from orthokeep.vision.learning.targets.pseudo_labels import unlabelled_classes, with_detections
 from orthokeep.vision.models.inference.features import FeatureCache, view_features
@@ -112,7 +113,7 @@ def test_false_detections_are_unlearned_and_not_filled_back_in(colour_blind, tmp
         (["--absent", "disc"], "finds no disc in these photos"),
         (["--labels", "all"], "finds no bar, disc in these photos"),
         (["--absent", "dics"], "no class 'dics', only bar, disc"),
-        (["--image-size", 64], "only a YOLO's image size"),
+        (["--image-size", 64], "only the image size of a YOLO"),
     ],
 )
 def test_a_lesson_that_can_change_nothing_is_refused(options, said, base_model, run, tmp_path):
@@ -198,7 +199,7 @@ def test_the_default_detector_trains_with_one_of_the_papers_methods(tmp_path, mo
 
 def test_a_comparisons_default_is_what_learn_does(base_model, scenes, tmp_path):
     stream = choose_stream(DataSet(scenes).training(), "cross", 6, seed=0)
-    task = Task("cross", [], stream, [], [])
+    task = Task("cross", [], Folds(stream).one_after_another(stream), [], [])
     learner = make_method("auto", Model.load(base_model, CPU), task, 0, tmp_path).learner({})
     learn_all(learner, task, "")
     vision.learn(base_model, scenes, tmp_path / "new", containing="cross", limit=6)

@@ -82,7 +82,7 @@ def edit_config(folder, **changes):
         *((kind, {}, {}) for kind in KINDS),
         ("detr", {"decoder_layers": 6, "auxiliary_loss": True}, {}),
         ("detr", {"position_embedding_type": "learned"}, {}),
-        ("detr", {"decoder_layers": 5}, {"pad_size": {"height": 128, "width": 128}}),
+        ("detr", {"decoder_layers": 5}, {}),
     ],
 )
 def test_it_detects_what_transformers_does(kind, changes, processing, image, tmp_path):

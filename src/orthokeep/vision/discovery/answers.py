@@ -22,6 +22,7 @@ _LEVEL, _RISE = 2.2, 0.15  # standard deviations of the likeness
 _SAME_IOU = 0.7
 _NEAR_IOU, _INSIDE = 0.4, 0.7
 _POSSIBLE = 0.35  # of the likeness, from which an unconfirmed proposal may be of the class
+_REACHING = 0.1  # of a confirmed object
 _ALIKE = 0.1  # the same, for the median of a group
 
 
@@ -80,7 +81,11 @@ def _settled(boxes: ArrayLike, answers: Sequence[Answer], name: str) -> NDArray[
 def sample_of(
     image: Path, in_frame: FrameProposals, answers: Sequence[Answer], likenesses: Mapping[str, Head]
 ) -> Sample:
-    """The frame of these answers. What may be of a class, but is unconfirmed, becomes a crowd."""
+    """The frame of these answers. What may be of a class, but is unconfirmed, becomes a crowd.
+
+    A crowd is painted over. So it must not reach into a confirmed object, whose features would
+    then be unlike those in any real frame.
+    """
     labels = [one for one in answers if one.right and one.name != NOTHING]
     crowds = []
     for name, likeness in likenesses.items():
@@ -88,7 +93,9 @@ def sample_of(
         boxes = np.concatenate(
             [possible, in_frame.found.boxes[np.array(in_frame.found.names) == name]]
         )
-        crowds += [(name, tuple(box)) for box in boxes[~_settled(boxes, answers, name)].tolist()]
+        apart = (overlaps([one.box for one in labels], boxes, of_first=True) <= _REACHING).all(0)
+        boxes = boxes[apart & ~_settled(boxes, answers, name)]
+        crowds += [(name, tuple(box)) for box in boxes.tolist()]
     refuted = [
         one.box
         for one in answers
