@@ -177,7 +177,7 @@ def test_the_download_gives_the_lesson_that_the_page_gives(own_model, belt_frame
     for frame in sorted(belt_frames.iterdir())[:10]:
         there, here = (vision.load_model(one)(frame) for one in (own_model, out))
         assert there.names == here.names
-        assert there.scores == pytest.approx(here.scores, abs=0.01)  # The file's boxes are rounded.
+        assert there.scores == pytest.approx(here.scores, abs=1e-3)
 
 
 def test_with_a_certificate_it_serves_https(own_model, belt_frames, tmp_path):

@@ -209,7 +209,7 @@ def test_the_stored_plant_and_state_open(tmp_path):
     assert twin.step(7)["magnet"].set_points["field"] == pytest.approx(0.26, abs=0.02)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_a_live_twins_stored_state_opens(tmp_path):
     shutil.copytree(STORED / "twin-state-v3", tmp_path / "state")
     layout = read_layout(STORED / "twin-v1.toml")

@@ -105,7 +105,15 @@ def test_a_timm_backbone_is_tuned_once_and_needs_no_download_later(tmp_path, mon
 
 def test_evaluate_json(run, base_model, scenes):
     scores = json.loads(run("evaluate", base_model, scenes, "--json")[1])
-    assert list(scores) == ["f1", "map50", "classes", "confusion", "map", "map75"]
+    assert list(scores) == [
+        "f1",
+        "map50",
+        "classes",
+        "confusion",
+        "map",
+        "map75",
+        "unknown_classes",
+    ]
     assert scores["confusion"]["labels"] == ["bar", "disc", "cross", "background"]
     assert sum(scores["confusion"]["counts"][2]) == 40
     assert f"F1 {scores['f1']:.3f}" in run("evaluate", base_model, scenes / "test")[1]

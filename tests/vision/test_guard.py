@@ -75,7 +75,7 @@ def test_a_few_detections_prove_little(kept, lost, overruled, absent, harmful):
     one = Outcome("kept", "cup", Sample(Path(), (9, 9), (), ()), box(0))
     outcomes = [one] * kept + [one._replace(kind="lost")] * lost
     outcomes += [one._replace(kind="lost", asked=True, certainty=0.9)] * overruled
-    old = SimpleNamespace(adapter=adapter(CLASSES), statistics=None, rates=None)
+    old = SimpleNamespace(adapter=adapter(CLASSES), statistics_of_every_class=None)
     assert (f1_drops(old, old.adapter, outcomes, absent)["cup"] > 0.1) == harmful
 
 

@@ -10,6 +10,7 @@ from orthokeep.page.frames import KeptFrame
 from orthokeep.page.index import Index
 from orthokeep.page.store import Store
 from orthokeep.vision.data import Sample
+from orthokeep.vision.data.directories import in_natural_order
 from orthokeep.vision.data.writing import write_coco_archive
 from orthokeep.vision.discovery import answers as answering
 from orthokeep.vision.discovery.answers import NOTHING, Answer
@@ -45,7 +46,7 @@ class Answered:
     ) -> dict[str, Sample]:
         """Their frames by id, written to `folder`, with `everything` that has been said of them.
 
-        Those that teach nothing are left out.
+        Those that teach nothing are left out. The order is a data set's.
         """
         index, frames = self.index, dict.fromkeys(one.frame for one in answers)
         for id in frames:  # The likenesses are measured among the frames that have proposals.
@@ -60,7 +61,8 @@ class Answered:
             said = [one for one in everything if one.frame == frame.id]
             path = written(frame, folder / f"{stem}.jpg")
             samples[frame.id] = answering.sample_of(path, index.in_frame(frame), said, likenesses)
-        return {id: one for id, one in samples.items() if one.names or one.refuted}
+        ids = {one.image: id for id, one in samples.items() if one.names or one.refuted}
+        return {ids[path]: samples[ids[path]] for path in in_natural_order(ids)}
 
     def write_answers(self, path: Path) -> list[Sample]:
         """As a data set, from which `learn` gives the lesson that the page would."""

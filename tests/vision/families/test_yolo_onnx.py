@@ -204,9 +204,10 @@ def test_a_merged_class_is_corrected_as_a_whole(exported, scenes, tmp_path):
     for label in photos.glob("*.xml"):
         label.unlink()
     vision.classes(exported, path := tmp_path / "m.onnx", rename={"disc": "bar"})
-    before = len(vision.predict(path, photos))
+    before = sum(one["score"] for one in vision.predict(path, photos))
     vision.learn(path, photos, path, absent=["bar"])
-    assert len(vision.predict(path, photos)) < 0.5 * before
+    after = sum(one["score"] for one in vision.predict(path, photos))
+    assert after < 0.45 * before  # Either of its two outputs alone has half.
 
 
 def test_a_devices_answers_come_home(run, trained, exported, beside_a_cross, scenes, tmp_path):
