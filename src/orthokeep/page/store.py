@@ -111,7 +111,7 @@ class Store:
                 if id not in others:
                     continue
                 if other.contradicts(answer):
-                    said = f"{'' if other.right else 'not '}{other.name or 'nothing to detect'}"
+                    said = other.in_words()
                     raise ConflictError(
                         f"An earlier answer says that this is {said}. To change it, take that back."
                     )

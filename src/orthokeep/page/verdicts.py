@@ -177,13 +177,12 @@ def _suspects(
         if one.frame not in frames:
             continue
         sample, before, after = frames[one.frame]
-        said = f"{'' if one.right else 'not '}{one.name or 'nothing to detect'}"
         if overruled := [
             name for name in _names_at(before, one.box) if name in hurt and one.denies(name)
         ]:
-            text = f"Ticked as {said}, but it looks like {overruled[0]}."
+            text = f"Ticked as {one.in_words()}, but it looks like {overruled[0]}."
         elif one.right and one.name in unlearned and one.name not in _names_at(after, one.box):
-            text = f"Ticked as {said}, but it is unlike the others."
+            text = f"Ticked as {one.in_words()}, but it is unlike the others."
         else:
             continue
         yield Suspect(id=id, frame=one.frame, size=sample.size, box=one.box, text=text)

@@ -11,6 +11,7 @@ from orthokeep.errors import InputError, about, warn
 from orthokeep.plant.description import Camera, Conveyor, Description
 from orthokeep.twin.messages import Reading
 from orthokeep.twin.run.clock import Clock
+from orthokeep.twin.signals.base import drained
 from orthokeep.vision.counting.motion import needed
 from orthokeep.vision.data.live_names import is_live
 from orthokeep.vision.data.pictures import Picture
@@ -46,7 +47,7 @@ class Streams:
             raise
 
     def collect(self) -> list[Reading]:
-        return [self._readings.popleft() for _ in range(len(self._readings))]
+        return drained(self._readings)
 
     def close(self) -> None:
         self._closed.set()

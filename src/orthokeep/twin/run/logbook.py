@@ -38,6 +38,8 @@ class Logbook:
         self.final = start  # the time up to which there are estimates
         self.measured: set[float] = set()  # the steps of which any sensor told
         self.blind = not any(one.field != "set_points" for one in layout.signals().values())
+        feeds = (node for node in layout.nodes.values() if isinstance(node, Feed))
+        self._expected = sum(sum(feed.expected.values()) for feed in feeds)
         self._since: dict[tuple[str, str], float] = {}  # of the silences and stops that go on
         self._told: set[tuple[str, str]] = set()
 
@@ -89,8 +91,7 @@ class Logbook:
 
     def _drop_if_wild(self, status: Status) -> None:
         """Such as a register that has overflowed. The estimate has given it no weight either."""
-        feeds = (node for node in self.layout.nodes.values() if isinstance(node, Feed))
-        most = max(sum(sum(feed.expected.values()) for feed in feeds), status.total[0])
+        most = max(self._expected, status.total[0])
         if status.reading and abs(status.reading[0]) > _WILD * most > 0:
             unit = self.layout.twin.unit
             flow, status.reading = status.reading[0] / KG_PER_SECOND[unit], None

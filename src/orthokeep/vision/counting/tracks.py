@@ -9,10 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from orthokeep.arrays import Floats
-from orthokeep.vision.data.boxes import Detections, nms, overlaps
+from orthokeep.vision.data.boxes import Detections, one_for_each_object
 from orthokeep.vision.data.scaling import Size
-
-_SAME_OBJECT_IOU = 0.7
 
 
 @dataclass(eq=False)
@@ -33,8 +31,8 @@ class Track:
 
 
 def objects_in(found: Detections, size: Size) -> Detections:
-    """With one detection for each, since some models give an object several names."""
-    found = found.at(nms(overlaps(found.boxes, found.boxes) > _SAME_OBJECT_IOU, found.scores))
+    """One detection for each, in shares of the frame's size."""
+    found = one_for_each_object(found)
     return Detections(found.boxes / (size * 2), found.classes, found.scores, found.class_names)
 
 

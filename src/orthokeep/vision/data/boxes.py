@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 EVERYWHERE = (0.0, 0.0, 1e9, 1e9)  # a classifier's box, which is clipped like any other
 IOU = 0.5  # from which a box counts as on its object
+_SAME_OBJECT_IOU = 0.7
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,3 +83,8 @@ def nms(rivals: NDArray[np.bool_], scores: Floats) -> Indices:
             kept.append(index)
             free &= ~rivals[index]
     return np.array(kept, np.int64)
+
+
+def one_for_each_object(found: Detections) -> Detections:
+    """Some models give an object several names. The surest stays."""
+    return found.at(nms(overlaps(found.boxes, found.boxes) > _SAME_OBJECT_IOU, found.scores))

@@ -22,8 +22,8 @@ _LEVEL, _RISE = 2.2, 0.15  # standard deviations of the likeness
 _SAME_IOU = 0.7
 _NEAR_IOU, _INSIDE = 0.4, 0.7
 _POSSIBLE = 0.35  # of the likeness, from which an unconfirmed proposal may be of the class
-_REACHING = 0.1  # of a confirmed object
 _ALIKE = 0.1  # the same, for the median of a group
+_REACHING = 0.1  # of a confirmed object
 
 
 class Answer(NamedTuple):
@@ -33,6 +33,9 @@ class Answer(NamedTuple):
     box: Box
     name: str
     right: bool
+
+    def in_words(self) -> str:
+        return f"{'' if self.right else 'not '}{self.name or 'nothing to detect'}"
 
     def is_on(self, other: "Answer") -> bool:
         return self.frame == other.frame and overlaps(self.box, other.box).item() > _SAME_IOU

@@ -19,7 +19,7 @@ from orthokeep.core.memory.statistics import RunningStatistics, Statistics
 from orthokeep.errors import InputError
 from orthokeep.progress import track
 from orthokeep.vision.data import Sample
-from orthokeep.vision.data.boxes import nms, overlaps
+from orthokeep.vision.data.boxes import one_for_each_object
 from orthokeep.vision.data.totals import Group, Total
 from orthokeep.vision.models.inference.detection import detect_in
 from orthokeep.vision.models.inference.features import view_features
@@ -35,7 +35,6 @@ _MISCOUNTED = 0.2  # the variance that each object adds to a count
 _REMEMBERED, _GUESSED = 200, 1  # objects, as which an old class's mean counts
 _FIRST_SHARE = 0.1  # of the detections, with which a cluster starts
 _AXES = 3
-_SAME_OBJECT_IOU = 0.7
 _LEAST_GROUPS, _LEAST_CORRELATION = 4, 0.4
 _SUREST = 20.0  # log-odds, which a total can still overrule
 
@@ -104,7 +103,7 @@ def _detected(adapter: Embedder, image: Sample) -> tuple[Sample, Floats]:
         inputs = view_features(adapter, [view_of(adapter, image)])
     found = adapter.confident(detect_in(adapter, inputs, image.size))
     if not names_every_object(adapter):  # It may give one object several names.
-        found = found.at(nms(overlaps(found.boxes, found.boxes) > _SAME_OBJECT_IOU, found.scores))
+        found = one_for_each_object(found)
     names = tuple(adapter.classes[index] for index in found.classes)
     sample = replace(image, names=names, boxes=tuple(map(tuple, found.boxes.tolist())))
     boxes = view_of(adapter, sample).labels(adapter.classes).boxes
